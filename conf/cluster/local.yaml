@@ -1,0 +1,2 @@
+# Run on this machine.
+name: local

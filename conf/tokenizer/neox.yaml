@@ -1,0 +1,2 @@
+# GPT-NeoX and Pythia: 50,277 ids.
+path: EleutherAI/pythia-70m

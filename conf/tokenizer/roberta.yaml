@@ -1,0 +1,2 @@
+# RoBERTa: 50,265 ids.
+path: FacebookAI/roberta-base

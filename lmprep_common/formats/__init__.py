@@ -1,0 +1,1 @@
+"""Token file layouts. Each format has its writer beside its reader."""

@@ -1,0 +1,70 @@
+"""Cerebras's HDF5 corpus: in each file, one rank-1 dataset named `data`. h5py is imported on use, for start-up time."""
+
+import functools
+import io
+import os
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmprep_common import UserError
+from lmprep_common.formats.disk_array import DiskArray, OutputFile, from_file
+
+NAMES = "[0-9]*-[0-9]*.h5"
+
+
+def dtype_for(vocab_size: int, max_id: int) -> np.dtype:
+    size = max(vocab_size, max_id)
+    return np.dtype("u1" if size < 256 else "<u2" if size < 65536 else "<u4")
+
+
+def file_name(number: int, count: int) -> str:
+    """Padded so that the names sort as text, which is how the trainer orders them."""
+    return f"{number:0{max(2, len(str(count - 1)))}d}-00.h5"
+
+
+def write(name: str, tokens: DiskArray) -> OutputFile:
+    """h5py lays out the header and the tokens follow as plain bytes, so no HDF5 lock is ever taken."""
+    import h5py
+
+    layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    layout.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    layout.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    layout.set_obj_track_times(False)
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        file["first"] = h5py.SoftLink("/")  # makes HDF5 allocate its table of names now, ahead of the tokens
+        space = h5py.h5s.create_simple((len(tokens),))
+        offset = h5py.h5d.create(file.id, b"data", h5py.h5t.py_create(tokens.dtype), space, layout).get_offset()
+        del file["first"]
+    header = buffer.getvalue()
+    if offset is not None and len(header) > offset:
+        raise RuntimeError(f"HDF5 {h5py.version.hdf5_version} put metadata after the tokens")
+    return OutputFile(name, chain([header.ljust(offset or 0, b"\0")], tokens.chunks()))
+
+
+def read(path: Path) -> DiskArray:
+    import h5py
+
+    try:
+        with h5py.File(path, locking=False) as file:
+            data = file["data"]
+            if data.ndim != 1 or data.dtype.kind not in "iu":
+                raise UserError(f"{path} holds {data.dtype} of shape {data.shape}, not a row of token ids.")
+            dtype, count, offset = data.dtype, len(data), data.id.get_offset()
+    except (OSError, KeyError, RuntimeError, ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is not an HDF5 file with a dataset `data`: {error}") from None
+    if offset is not None:
+        return from_file(path, dtype, offset, count)
+    version = object()  # a file that is opened anew may have been replaced
+    return DiskArray(dtype, [count], lambda _, start, stop: _chunked(path, os.getpid(), version)[start:stop])
+
+
+@functools.lru_cache(maxsize=32)
+def _chunked(path: Path, pid: int, version: object) -> Any:
+    """Chunked or compressed data needs h5py, whose handles must not be used across a fork."""
+    import h5py
+
+    return h5py.File(path, locking=False)["data"]

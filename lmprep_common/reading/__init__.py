@@ -1,0 +1,1 @@
+"""From input paths to documents: inputs -> segments -> batches -> records."""

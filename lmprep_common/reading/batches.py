@@ -1,0 +1,113 @@
+"""Cuts text into batches of whole records, without parsing it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from lmprep_common.reading.first_bytes import HEAD_BYTES, actual_format
+
+BY_LINE = ("jsonl", "lines", "blocks")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    max_record_bytes: int
+    batch_bytes: int
+    skip_bad: bool = False
+    keys: tuple[str, ...] = ("text",)
+    join_lists: bool = True  # False: a list of strings is a bad record
+    strip_lines: bool = False
+
+
+@dataclass
+class Batch:
+    kind: str  # jsonl, lines, blocks, whole, array or shard: bytes; members: (name, bytes) pairs; parquet: rows
+    payload: Any
+    lines_before: int | None = 0  # None for a range of a plain file, which is read without counting up to it
+    member: str = ""  # the file inside an archive
+    stored_bytes: int = 0  # how much of the input file this batch accounts for
+    cut_short: bool = False  # the final record was too large to read whole
+    last: bool = False
+
+
+def plain_range(raw: IO[bytes], format: str, start: int, size: int, options: ReadOptions) -> Batch:
+    """The records from the first cut after `start` to the first cut after the range's end."""
+    end = min(start + options.batch_bytes, size)
+    batch = Batch(format, b"", None if start else 0, stored_bytes=end - start)
+    raw.seek(start)
+    if not start or _seek_cut(raw, format, end, options):
+        first = raw.tell()
+        raw.seek(end)
+        tail, batch.cut_short = _rest_of_record(raw, format, options)
+        raw.seek(first)
+        batch.payload = raw.read(max(0, end - first)) + tail[max(0, first - end) :]
+    return batch
+
+
+def stream_batches(stream: IO[bytes], format: str, place: str, options: ReadOptions) -> Iterator[Batch]:
+    data = stream.read(max(options.batch_bytes, HEAD_BYTES))
+    format = actual_format(data[:HEAD_BYTES], format, place)
+    if data and format not in BY_LINE:
+        yield Batch(format, data + read_at_most(stream, options.max_record_bytes + 1))
+        return
+    lines_before = 0
+    while data:
+        tail, cut_short = _rest_of_record(stream, format, options)
+        data += tail
+        yield Batch(format, data, lines_before, cut_short=cut_short)
+        if cut_short and not options.skip_bad:
+            return  # that batch fails the job
+        lines_before += count_lines(data, format)
+        data = stream.read(options.batch_bytes)
+
+
+def count_lines(data: bytes, format: str) -> int:
+    count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    if format != "blocks" and b"\r" in data:
+        count += data.count(b"\r") - data.count(b"\r\n")
+    return count
+
+
+def read_at_most(stream: IO[bytes], limit: int) -> bytes:
+    """In steps, because `read(limit)` would allocate the limit for every small file."""
+    steps: list[bytes] = []
+    while limit > 0 and (step := stream.read(min(limit, 1 << 16))):
+        steps.append(step)
+        limit -= len(step)
+    return b"".join(steps)
+
+
+def _seek_cut(raw: IO[bytes], format: str, end: int, options: ReadOptions) -> bool:
+    """Moves to where `_rest_of_record` would stop. False if that is where it would stop from `end`, too."""
+    if not raw.readline(end - raw.tell()).endswith(b"\n"):
+        return False
+    while format == "blocks":
+        if raw.tell() > end or not (line := raw.readline(options.batch_bytes + options.max_record_bytes)):
+            return False
+        if line.isspace() and line.endswith(b"\n"):
+            break
+    return True
+
+
+def _rest_of_record(stream: IO[bytes], format: str, options: ReadOptions) -> tuple[bytes, bool]:
+    """The rest of the line, or of the block and its blank line; and whether that was too much to keep."""
+    kept = bytearray()
+    unkept_lines: int | None = None
+    line_is_blank = False  # a line entered in its middle never counts as blank
+    while piece := stream.readline(1 << 16):
+        line_is_blank = line_is_blank and piece.isspace()
+        line_ended = piece.endswith(b"\n")
+        if len(kept) <= options.max_record_bytes + 2 or line_is_blank and unkept_lines is None:
+            kept += piece
+        else:
+            unkept_lines = (unkept_lines or 0) + line_ended
+            if not options.skip_bad:
+                break
+        if line_ended and (line_is_blank or format != "blocks"):
+            break
+        line_is_blank = line_is_blank or line_ended
+    if unkept_lines is not None:  # a stand-in for the rest, after which lines keep their numbers
+        kept += b"..." + b"\n" * unkept_lines
+    return bytes(kept), unkept_lines is not None

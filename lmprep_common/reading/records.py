@@ -1,0 +1,235 @@
+"""Turns a batch into documents: decoding, parsing, and the rules for what is a bad record."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+from xxhash import xxh3_64_intdigest
+
+from lmprep_common import UserError
+from lmprep_common.reading import parquet
+from lmprep_common.reading.batches import BY_LINE, Batch, ReadOptions
+from lmprep_common.reading.inputs import some_of
+from lmprep_common.reading.segments import reading, shard_batches
+
+Fields = Mapping[str, Any]
+
+_NO_FIELDS: Fields = MappingProxyType({})
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_JSON_TYPES = {type(None): "null", bool: "a boolean", int: "a number", float: "a number", list: "a list"}
+
+
+class BadRecord(NamedTuple):
+    reason: str  # counted under this
+    detail: str = ""
+
+
+@dataclass
+class Documents:
+    """A batch's documents under one key, as parallel lists. Lines count from 1 within the batch."""
+
+    texts: list[str] = field(default_factory=list)
+    fields: list[Fields] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    hashes: list[int] = field(default_factory=list)
+    bad: list[tuple[int, BadRecord]] = field(default_factory=list)
+    text_bytes: int = 0
+    surrogates_replaced: int = 0
+
+    def digest(self) -> tuple[int, int]:
+        """Two sums from which `SourceDigest` gets a value that does not depend on where batches were cut."""
+        hashes = np.array(self.hashes, np.uint64)
+        return int(hashes.sum()), int((hashes * np.array(self.lines, np.uint64)).sum())
+
+
+@dataclass
+class SourceDigest:
+    """The sum of hash * (2 * line + 1) over a file: it changes when any text changes or moves."""
+
+    value: int = 0
+    lines: int = 0
+
+    def add(self, digest: tuple[int, int], line_count: int) -> None:
+        hashes, hashes_by_line = digest
+        self.value = (self.value + 2 * hashes_by_line + (2 * self.lines + 1) * hashes) % 2**64
+        self.lines += line_count
+
+
+class Records:
+    """A parsed batch. In Parquet a line is a row; in an archive or JSON array it is a member or element."""
+
+    def __init__(self, batch: Batch, path: str, options: ReadOptions) -> None:
+        self._batch, self._path, self._options = batch, path, options
+        self._member_names: list[str] = []
+        self.line_count = 0
+        self._values = list(self._parse(batch))
+        if batch.cut_short:
+            self._values[-1] = (self._values[-1][0], self._too_large())
+
+    def member(self, line: int) -> str:
+        """The name of the archive member that is this document, if it is one."""
+        return self._member_names[line - 1] if self._member_names else ""
+
+    def place(self, line: int, lines_before: int) -> str:
+        file = f"{self._path} ({self._batch.member})" if self._batch.member else self._path
+        unit = {"parquet": "row", "array": "element", "members": "record"}.get(self._batch.kind, "line")
+        return (
+            f"{file}, member {self.member(line)}" if self.member(line) else f"{file}, {unit} {lines_before + line}"
+        )
+
+    def documents(self, key: str) -> Documents:
+        found = Documents()
+        limit, by_lines = self._options.max_record_bytes, self._batch.kind == "lines"
+        for line, value in self._values:
+            text = value.get(key) if type(value) is dict else value
+            if type(text) is not str or (text is value and len(self._options.keys) > 1):
+                text = self._unusual_text(value, key)
+                if isinstance(text, BadRecord):
+                    found.bad.append((line, text))
+                    continue
+            try:
+                data = text.encode()
+            except UnicodeEncodeError:
+                text, replaced = _SURROGATE.subn("\ufffd", text)
+                found.surrogates_replaced += replaced
+                data = text.encode()
+            if len(data) > limit + 1:
+                found.bad.append((line, self._too_large()))
+                continue
+            found.text_bytes += len(data)
+            if by_lines:  # a line hashes alike whether or not a script strips it
+                stripped = text.strip()
+                text, data = stripped if self._options.strip_lines else text, stripped.encode()
+            found.texts.append(text)
+            found.fields.append(_NO_FIELDS if type(value) is str else value)
+            found.lines.append(line)
+            found.hashes.append(xxh3_64_intdigest(data))
+        return found
+
+    def _unusual_text(self, record: Any, key: str) -> str | BadRecord:
+        if isinstance(record, BadRecord):
+            return record
+        if isinstance(record, str):
+            return BadRecord("missing key", "plain text has no keys to choose from")
+        if not isinstance(record, Mapping):
+            return BadRecord("not a record", f"it is {_type_name(record)}, not an object or a string")
+        try:
+            text = record[key]
+        except KeyError:
+            keys = some_of([repr(name) for name in record], 20) or "none"
+            return BadRecord("missing key", f"no {key!r}; the keys are {keys}. Set text_key")
+        if isinstance(text, bytes):
+            return _decode(text)
+        if self._options.join_lists and isinstance(text, list) and all(isinstance(item, str) for item in text):
+            return "\n\n".join(text)
+        return text if isinstance(text, str) else BadRecord("not text", f"{key!r} is {_type_name(text)}")
+
+    def _too_large(self) -> BadRecord:
+        return BadRecord("record too large", f"over max_record_bytes={self._options.max_record_bytes}")
+
+    def _parse(self, batch: Batch) -> Iterator[tuple[int, Any]]:
+        limit = self._options.max_record_bytes
+        if batch.kind in BY_LINE:
+            yield from self._parse_lines(batch)
+            return
+        values: list[Any]
+        if batch.kind == "parquet":
+            values = parquet.split_rows(batch.payload)
+        elif batch.kind == "array":
+            values = self._parse_array(batch.payload)
+        elif batch.kind == "whole":
+            data = batch.payload.removeprefix(codecs.BOM_UTF8)
+            values = [self._too_large() if len(batch.payload) > limit else _decode(_with_lf(data))]
+        else:
+            members = batch.payload
+            if batch.kind == "shard":
+                with reading(f"{self._path} ({batch.member})"):
+                    members = [member for inner in shard_batches(batch, self._options) for member in inner.payload]
+            self._member_names = [name for name, _ in members]
+            values = [self._too_large() if len(data) > limit else _decode(data) for _, data in members]
+        self.line_count = len(values)
+        yield from enumerate(values, 1)
+
+    def _parse_array(self, data: bytes) -> list[Any]:
+        too_large = len(data) > self._options.max_record_bytes
+        values = self._too_large() if too_large else _parse_json(data)
+        if isinstance(values, BadRecord):
+            raise UserError(
+                f"{self._path} starts as one JSON array, which cannot be read: {values.reason} ({values.detail}). "
+                "Put one record on each line, as `jq -c '.[]'` does."
+            )
+        return list(values)
+
+    def _parse_lines(self, batch: Batch) -> Iterator[tuple[int, Any]]:
+        limit, data = self._options.max_record_bytes, batch.payload
+        if batch.lines_before == 0:
+            data = data.removeprefix(codecs.BOM_UTF8)
+        # In blocks a lone CR is text, as in OpenWebText's articles, unless it is the file's only kind of line end.
+        keep_cr = batch.kind == "blocks" and (b"\n" in data or batch.lines_before != 0)
+        lines = (data.replace(b"\r\n", b"\n") if keep_cr else _with_lf(data)).split(b"\n")
+        ended = len(lines) - 1  # how many lines have a line end
+        if not lines[-1]:
+            lines.pop()
+        self.line_count = len(lines)
+        if batch.kind == "blocks":
+            for number, block in _blocks(lines):
+                yield number, self._too_large() if len(block) > limit else _decode(block)
+            return
+        for number, line in enumerate(lines, 1):
+            if len(line) > limit:
+                yield number, self._too_large()
+            elif batch.kind == "lines":
+                yield number, _decode(line + b"\n" if number <= ended else line)
+            else:
+                try:
+                    yield number, orjson.loads(line)
+                except orjson.JSONDecodeError:
+                    if line.removeprefix(codecs.BOM_UTF8).strip():
+                        yield number, _parse_json(line)
+
+
+def _with_lf(data: bytes) -> bytes:
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
+def _blocks(lines: list[bytes]) -> Iterator[tuple[int, bytes]]:
+    start = 0
+    for number, line in enumerate([*lines, b""]):
+        if not line or line.isspace():
+            if start < number:
+                yield start + 1, b"\n".join(lines[start:number])
+            start = number + 1
+
+
+def _decode(data: bytes) -> str | BadRecord:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start)
+        where = f"on line {line + 1} of the document" if line else f"at offset {error.start}"
+        return BadRecord("invalid UTF-8", f"byte 0x{data[error.start]:02x} {where}; save the file as UTF-8")
+
+
+def _parse_json(data: bytes) -> Any:
+    """For what orjson refuses and Python's writer produces: NaN, lone surrogates. Joined files bring inner BOMs."""
+    text = _decode(data.removeprefix(codecs.BOM_UTF8))
+    if isinstance(text, BadRecord):
+        return text
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        hint = "" if text.lstrip().startswith(("{", "[")) else "; for plain text set input_format=lines"
+        line = f"line {error.lineno}, " if error.lineno > 1 else ""
+        return BadRecord("broken JSON", f"{error.msg.removesuffix(' at')} at {line}column {error.colno}{hint}")
+    except (RecursionError, ValueError) as error:
+        return BadRecord("broken JSON", str(error))
+
+
+def _type_name(value: Any) -> str:
+    return _JSON_TYPES.get(type(value), f"of type {type(value).__name__}")

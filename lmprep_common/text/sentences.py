@@ -1,0 +1,30 @@
+"""Sentence splitting with NLTK's English Punkt."""
+
+from collections.abc import Callable
+
+from lmprep_common import UserError
+
+
+def sentence_splitter(keep_newlines: bool) -> Callable[[str], list[str]]:
+    """Loads the model now, downloading it if need be, so that workers and compute nodes do not have to."""
+    import nltk
+    from nltk.tokenize import punkt
+
+    class WhitespaceStaysWithSentence(punkt.PunktLanguageVars):
+        # NeMo's pattern also starts with \S*, which finds the same boundaries but is quadratic on unspaced text.
+        _period_context_fmt = r"%(SentEndChars)s \s* (?=(?P<after_tok> %(NonWord)s | (?P<next_tok>\S+) ))"
+
+    try:
+        splitter = punkt.PunktTokenizer()
+    except LookupError:
+        try:
+            nltk.download("punkt_tab", quiet=True, raise_on_error=True)
+            splitter = punkt.PunktTokenizer()
+        except (LookupError, ValueError, OSError):
+            raise UserError(
+                "split_sentences needs NLTK's punkt_tab, which could not be downloaded. On a machine with a network run "
+                "`python -m nltk.downloader -d DIR punkt_tab`, copy DIR here, and set NLTK_DATA=DIR."
+            ) from None
+    if keep_newlines:
+        splitter._lang_vars = WhitespaceStaysWithSentence()
+    return splitter.tokenize
