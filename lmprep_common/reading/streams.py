@@ -52,12 +52,10 @@ class _Frames(io.RawIOBase):
                 return len(data)
 
 
-def decompressed(raw: IO[bytes], compression: str | None) -> io.BufferedReader:
-    stream: Any = raw
-    if compression == "gz":
-        stream = gzip.GzipFile(fileobj=raw)
-    elif compression:
-        stream = _Frames(raw, _DECOMPRESSORS[compression])
+def decompressed(raw: IO[bytes], compression: str | None) -> IO[bytes]:
+    if not compression:
+        return raw
+    stream: Any = gzip.GzipFile(fileobj=raw) if compression == "gz" else _Frames(raw, _DECOMPRESSORS[compression])
     return io.BufferedReader(stream, 1 << 16)
 
 

@@ -11,8 +11,10 @@ def sentence_splitter(keep_newlines: bool) -> Callable[[str], list[str]]:
     from nltk.tokenize import punkt
 
     class WhitespaceStaysWithSentence(punkt.PunktLanguageVars):
-        # NeMo's pattern also starts with \S*, which finds the same boundaries but is quadratic on unspaced text.
-        _period_context_fmt = r"%(SentEndChars)s \s* (?=(?P<after_tok> %(NonWord)s | (?P<next_tok>\S+) ))"
+        # Starting only where a word starts finds NeMo's boundaries, without its quadratic time on unspaced text.
+        _period_context_fmt = (
+            r"(?<!\S) \S* %(SentEndChars)s \s* (?=(?P<after_tok> %(NonWord)s | (?P<next_tok>\S+) ))"
+        )
 
     try:
         splitter = punkt.PunktTokenizer()
@@ -22,8 +24,8 @@ def sentence_splitter(keep_newlines: bool) -> Callable[[str], list[str]]:
             splitter = punkt.PunktTokenizer()
         except (LookupError, ValueError, OSError):
             raise UserError(
-                "split_sentences needs NLTK's punkt_tab, which could not be downloaded. On a machine with a network run "
-                "`python -m nltk.downloader -d DIR punkt_tab`, copy DIR here, and set NLTK_DATA=DIR."
+                "split_sentences needs NLTK's punkt_tab, which could not be downloaded. On a machine with a "
+                "network run `python -m nltk.downloader -d DIR punkt_tab`, copy DIR here, and set NLTK_DATA=DIR."
             ) from None
     if keep_newlines:
         splitter._lang_vars = WhitespaceStaysWithSentence()
