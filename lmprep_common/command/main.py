@@ -26,7 +26,7 @@ from lmprep_common.command.help import groups_of, help_text
 from lmprep_common.running.estimate import dry_run_report
 from lmprep_common.running.job import Job
 from lmprep_common.running.output import Script
-from lmprep_common.running.pool import usable_cpus
+from lmprep_common.running.pool import tune_allocators, usable_cpus
 from lmprep_common.running.runner import run_job
 from lmprep_common.settings import JobSettings
 
@@ -71,6 +71,7 @@ class _Task:
 
     def __call__(self, composed: DictConfig) -> None:
         logging.raiseExceptions = False  # a full disk is reported once, by the job
+        tune_allocators()  # a compute node starts here
         # Hydra would swallow an exception, and Slurm would call the task COMPLETED.
         with _errors_as_messages():
             if self.from_flags:
@@ -86,6 +87,7 @@ def _run(
     flags: OriginalFlags,
     script_globals: dict[str, Any],
 ) -> None:
+    tune_allocators()
     path = Path(script_globals["__file__"])
     program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
     script = Script(path.stem, path.read_text("utf-8"), shlex.join([*program, *sys.argv[1:]]))

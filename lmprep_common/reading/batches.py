@@ -42,7 +42,10 @@ def plain_range(raw: IO[bytes], format: str, start: int, size: int, options: Rea
         raw.seek(end)
         tail, batch.cut_short = _rest_of_record(raw, format, options)
         raw.seek(first)
-        batch.payload = raw.read(max(0, end - first)) + tail[max(0, first - end) :]
+        if batch.cut_short:
+            batch.payload = raw.read(max(0, end - first)) + tail[max(0, first - end) :]
+        else:  # reading the tail again saves a copy of the whole range
+            batch.payload = raw.read(max(0, end + len(tail) - first))
     return batch
 
 

@@ -1,6 +1,7 @@
 """Turns a batch into documents: decoding, parsing, and the rules for what is a bad record."""
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from lmprep_common.reading import parquet
 from lmprep_common.reading.batches import BY_LINE, Batch, ReadOptions
 from lmprep_common.reading.inputs import some_of
 from lmprep_common.reading.segments import reading, shard_batches
+from lmprep_common.utf8 import utf8
 
 Fields = Mapping[str, Any]
 
@@ -31,11 +33,9 @@ class BadRecord(NamedTuple):
 
 
 @dataclass
-class Documents:
-    """A batch's documents under one key, as parallel lists. Lines count from 1 within the batch."""
+class Found:
+    """What is noted of a batch's documents as they are read. Lines count from 1 within the batch."""
 
-    texts: list[str] = field(default_factory=list)
-    fields: list[Fields] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     hashes: list[int] = field(default_factory=list)
     bad: list[tuple[int, BadRecord]] = field(default_factory=list)
@@ -83,8 +83,8 @@ class Records:
             f"{file}, member {self.member(line)}" if self.member(line) else f"{file}, {unit} {lines_before + line}"
         )
 
-    def documents(self, key: str) -> Documents:
-        found = Documents()
+    def documents(self, key: str, found: Found) -> Iterator[tuple[str, Fields]]:
+        """Each text with its record. One at a time, so that it is tokenized while still in the CPU's cache."""
         limit, by_lines = self._options.max_record_bytes, self._batch.kind == "lines"
         for line, value in self._values:
             text = value.get(key) if type(value) is dict else value
@@ -94,23 +94,21 @@ class Records:
                     found.bad.append((line, text))
                     continue
             try:
-                data = text.encode()
+                data = utf8(text)
             except UnicodeEncodeError:
                 text, replaced = _SURROGATE.subn("\ufffd", text)
                 found.surrogates_replaced += replaced
-                data = text.encode()
+                data = utf8(text)
             if len(data) > limit + 1:
                 found.bad.append((line, self._too_large()))
                 continue
             found.text_bytes += len(data)
             if by_lines:  # a line hashes alike whether or not a script strips it
                 stripped = text.strip()
-                text, data = stripped if self._options.strip_lines else text, stripped.encode()
-            found.texts.append(text)
-            found.fields.append(_NO_FIELDS if type(value) is str else value)
+                text, data = stripped if self._options.strip_lines else text, utf8(stripped)
             found.lines.append(line)
             found.hashes.append(xxh3_64_intdigest(data))
-        return found
+            yield text, _NO_FIELDS if type(value) is str else value
 
     def _unusual_text(self, record: Any, key: str) -> str | BadRecord:
         if isinstance(record, BadRecord):
@@ -172,26 +170,24 @@ class Records:
             data = data.removeprefix(codecs.BOM_UTF8)
         # In blocks a lone CR is text, as in OpenWebText's articles, unless it is the file's only kind of line end.
         keep_cr = batch.kind == "blocks" and (b"\n" in data or batch.lines_before != 0)
-        lines = (data.replace(b"\r\n", b"\n") if keep_cr else _with_lf(data)).split(b"\n")
-        ended = len(lines) - 1  # how many lines have a line end
-        if not lines[-1]:
-            lines.pop()
+        # With their line ends. This is several times faster than `split`.
+        lines = io.BytesIO(data.replace(b"\r\n", b"\n") if keep_cr else _with_lf(data)).readlines()
         self.line_count = len(lines)
         if batch.kind == "blocks":
             for number, block in _blocks(lines):
                 yield number, self._too_large() if len(block) > limit else _decode(block)
             return
         for number, line in enumerate(lines, 1):
-            if len(line) > limit:
+            if len(line) > limit + 1:
                 yield number, self._too_large()
             elif batch.kind == "lines":
-                yield number, _decode(line + b"\n" if number <= ended else line)
+                yield number, _decode(line)
             else:
                 try:
                     yield number, orjson.loads(line)
                 except orjson.JSONDecodeError:
                     if line.removeprefix(codecs.BOM_UTF8).strip():
-                        yield number, _parse_json(line)
+                        yield number, _parse_json(line.rstrip(b"\n"))
 
 
 def _with_lf(data: bytes) -> bytes:
@@ -203,7 +199,7 @@ def _blocks(lines: list[bytes]) -> Iterator[tuple[int, bytes]]:
     for number, line in enumerate([*lines, b""]):
         if not line or line.isspace():
             if start < number:
-                yield start + 1, b"\n".join(lines[start:number])
+                yield start + 1, b"".join(lines[start:number]).removesuffix(b"\n")
             start = number + 1
 
 

@@ -14,6 +14,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -69,19 +70,22 @@ class Assembly:
             size = checksum = 0
             path.unlink(missing_ok=True)
         to_skip, saved_at = size, time.monotonic()
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as staged:
-            staged.seek(size)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as staged, ThreadPoolExecutor(1) as writer:
+            writing = writer.submit(staged.seek, size)  # one chunk is written while the next is read and summed
             for chunk in file.chunks:
                 if isinstance(chunk, Deferred) and chunk.size <= to_skip:
                     to_skip -= chunk.size
                     continue
                 data = _bytes_of(chunk.load() if isinstance(chunk, Deferred) else chunk)
                 data, to_skip = data[to_skip:], max(0, to_skip - len(data))
-                staged.write(data)
                 size, checksum = size + len(data), zlib.crc32(data, checksum)
+                writing.result()
+                writing = writer.submit(_write_behind, staged, data)
                 if time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
+                    writing.result()
                     self._checkpoint(staged, file.name, size, checksum)
                     saved_at = time.monotonic()
+            writing.result()
             self._checkpoint(staged, file.name, size, checksum)
         self.outputs.append({"name": file.name, "size": size, "crc32": f"{checksum:08x}"})
         return file.name
@@ -215,6 +219,14 @@ def _exactly(count: int, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         yield block
     if count:
         raise UserError("The script's writer must give one row for each document. Drop documents before it.")
+
+
+def _write_behind(file: Any, data: memoryview) -> int:
+    """Has the disk start on the data now, so that the next sync finds little to wait for."""
+    written = file.write(data)
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return int(written)
 
 
 def _bytes_of(chunk: bytes | np.ndarray) -> memoryview:

@@ -11,7 +11,7 @@ from lmprep_common import UserError
 from lmprep_common.formats.corpus import Corpus, Written
 from lmprep_common.reading.batches import Batch, ReadOptions
 from lmprep_common.reading.inputs import InputFile
-from lmprep_common.reading.records import Documents, Fields, Records
+from lmprep_common.reading.records import Fields, Found, Records
 from lmprep_common.reading.segments import count_lines_before
 from lmprep_common.settings import JobSettings
 from lmprep_common.text.cleaning import Cleaner
@@ -83,16 +83,16 @@ def process_batch(job: Job, file: InputFile, segment: int, batch: Batch) -> Batc
     arrays, streams, bad = [], [], {}
     totals = Counter(stored_bytes=batch.stored_bytes)
     for key in job.reading.keys:
-        documents = records.documents(key)
-        for line, record in documents.bad:
+        found = Found()
+        key_arrays, counts, dropped = _encode_documents(job, records.documents(key, found), found, place)
+        for line, record in found.bad:
             if not job.reading.skip_bad:
                 raise UserError(
                     f"{place(line)}: {record.reason}: {record.detail}. on_bad_record=skip leaves such records out."
                 )
             bad[line, record] = [line, record.reason, record.detail, records.member(line)]
-        key_arrays, counts, dropped = _encode_documents(job, documents, place)
         arrays += key_arrays
-        streams.append({"counts": counts, "dropped": dropped, "digest": documents.digest()})
+        streams.append({"counts": counts, "dropped": dropped, "digest": found.digest()})
         totals.update({name: counts[name] for name in ("read", "text_bytes", "tokens")})
     notes = {
         "member": batch.member,
@@ -104,16 +104,16 @@ def process_batch(job: Job, file: InputFile, segment: int, batch: Batch) -> Batc
 
 
 def _encode_documents(
-    job: Job, documents: Documents, place: Callable[[int], str]
+    job: Job, documents: Iterator[tuple[str, Fields]], found: Found, place: Callable[[int], str]
 ) -> tuple[list[np.ndarray], dict[str, int], Counter[str]]:
-    dropped = Counter(record.reason for _, record in documents.bad)
+    dropped: Counter[str] = Counter()
     matches_before = job.tokenizer.special_matches if job.tokenizer else 0
     sequences: list[np.ndarray] = []
     kept, ends = [], []
-    edited = number = 0
-    clean, process, encode = job.clean, job.process, job.encode
-    try:
-        for number, (text, fields) in enumerate(zip(documents.texts, documents.fields, strict=True)):
+    edited = 0
+    clean, process, encode = job.clean.fix, job.process, job.encode
+    for number, (text, fields) in enumerate(documents):
+        try:
             text = clean(text)
             result = process(text, fields)
             if isinstance(result, str):
@@ -128,26 +128,27 @@ def _encode_documents(
                 dropped[str(result.reason)] += 1
             else:
                 raise UserError(f"The script's function returned {result!r:.40}, not a text or Drop('a reason').")
-    except Exception as error:
-        error.add_note(f"The document is at {place(documents.lines[number])}.")
-        raise
+        except Exception as error:
+            error.add_note(f"The document is at {place(found.lines[number])}.")
+            raise
+    dropped.update(record.reason for _, record in found.bad)
 
     lengths = np.fromiter(map(len, sequences), SEQUENCE_LENGTH, len(sequences))
     rows = np.empty(len(kept), BATCH_ROW)
     rows["sequences"] = np.diff(ends, prepend=0)
     rows["length"] = np.diff(np.cumsum(lengths, dtype=np.int64)[np.array(ends, np.int64) - 1], prepend=0)
-    rows["line"] = np.array(documents.lines, np.uint32)[kept]
-    rows["hash"] = np.array(documents.hashes, np.uint64)[kept]
+    rows["line"] = np.array(found.lines, np.uint32)[kept]
+    rows["hash"] = np.array(found.hashes, np.uint64)[kept]
     tokens = _narrow(np.concatenate(sequences) if sequences else np.empty(0, job.dtype), job.dtype)
     counts = {
-        "read": len(documents.texts) + len(documents.bad),
+        "read": len(found.lines) + len(found.bad),
         "written": len(kept),
         "tokens": len(tokens),
         "sequences": len(sequences),
-        "text_bytes": documents.text_bytes,
-        "bad_records": len(documents.bad),
+        "text_bytes": found.text_bytes,
+        "bad_records": len(found.bad),
         "edited_by_script": edited,
-        "surrogates_replaced": documents.surrogates_replaced,
+        "surrogates_replaced": found.surrogates_replaced,
     }
     if job.tokenizer:
         unknown = job.tokenizer.unk_id

@@ -4,6 +4,8 @@ Forking lets them inherit the loaded tokenizer and any function, even a lambda. 
 one hangs when a worker is killed, and neither lets a task report as it goes.
 """
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import queue
@@ -22,6 +24,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _TICK_SECONDS = 0.25
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 # A terminal and Slurm signal every process of a job. The parent alone decides what follows.
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -35,6 +38,14 @@ def usable_cpus() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(-(-int(quota) // int(period)))
     return max(1, min(limits))
+
+
+def tune_allocators() -> None:
+    """Batches come and go by the megabyte. Handing each back to the system costs a sixth of a job's time."""
+    gc.set_threshold(50_000)
+    with suppress(AttributeError):  # only glibc has mallopt
+        for option, size in ((_M_TRIM_THRESHOLD, 64 << 20), (_M_MMAP_THRESHOLD, 16 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 @contextmanager
@@ -145,6 +156,7 @@ def _serve(work: Callable[[Any], Iterable[Any]], connection: Connection) -> None
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.freeze()  # collecting inherited objects would copy every page that holds one
     with suppress(EOFError, ConnectionError):
         while True:
             task = connection.recv()

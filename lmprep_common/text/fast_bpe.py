@@ -2,18 +2,19 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import psutil
 import re2
 
 from lmprep_common import UserError
+from lmprep_common.utf8 import utf8
 
 log = logging.getLogger(__name__)
 
-# Everything below holds for these releases: tests/test_tokenizers.py sweeps all code points to prove it.
+# Everything below holds for these releases: tests/text/test_tokenizer.py sweeps all code points to prove it.
 CHECKED_VERSIONS = {"gigatoken": "0.10.", "tokenizers": "1.0."}
 # The letters and digits new in Unicode 17, which only one of the two libraries knows.
 _DISPUTED = (
@@ -23,14 +24,17 @@ _DISPUTED = (
 _DISPUTED_RANGES = [[chr(int(code, 16)) for code in span.split("-")] for span in _DISPUTED.split()]
 _DISPUTED_PATTERN = re2.compile(("[" + "".join("-".join(span) for span in _DISPUTED_RANGES) + "]").encode())
 _DISPUTED_LEAD_BYTES = {end.encode()[0] for span in _DISPUTED_RANGES for end in span}
-_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 CHECKED_SPLITS = (_SPLIT.replace("DIGITS", r"\p{N}{1,3}"), _SPLIT.replace("DIGITS", r"\p{N}"))  # GPT-4's, Qwen2's
 
 _PROBE = "It's 12345 O'CLOCK'S,  \t x\r\n\n\n    def f(a_b):\n\treturn é e\u0301 中文。 Привет 🙂\u00a0\u2003 ... "
 _FIRST_AUDIT_BYTES = 1 << 18  # every process compares its first documents with the reference,
 _AUDIT_SHARE = 500  # and then one byte in this many
-_CACHE_BYTES = 96 << 20  # gigatoken's cache of words has no bound of its own
-_MEMORY_CHECK_BYTES = 1 << 18
+_CACHE_BYTES = 160 << 20  # gigatoken's cache of words has no bound of its own
+_MEMORY_CHECK_BYTES = 1 << 20
 
 
 class FastBpe:
@@ -39,32 +43,14 @@ class FastBpe:
         self._audit_credit = _FIRST_AUDIT_BYTES * _AUDIT_SHARE
         self._until_memory_check = _MEMORY_CHECK_BYTES
         self._memory_floor: int | None = None
-        self._start_afresh()
-
-    @classmethod
-    def load(cls, spec: dict[str, Any], content: bytes, reference: Callable[[str], np.ndarray]) -> Self | None:
-        """None if this tokenizer, or these library versions, are left to the reference."""
-        if not _is_checked_kind(spec):
-            return None
-        for library, checked in CHECKED_VERSIONS.items():
-            if not version(library).startswith(checked):
-                log.info("%s %s is unchecked, so `tokenizers` does all the encoding.", library, version(library))
-                return None
-        try:
-            fast = cls(content, reference)
-        except (RuntimeError, ValueError):
-            return None
-        return fast if np.array_equal(fast._encode(_PROBE.encode()), reference(_PROBE)) else None
+        # Loaded on first use, and so in a worker: tables inherited through a fork are half as fast.
+        self._encode: Callable[[bytes], np.ndarray] = self._load_and_encode
 
     def encode(self, text: str) -> np.ndarray:
         """`text` must not spell a special token: gigatoken always matches those."""
-        data = text.encode()
+        data = utf8(text)
         size = len(data)
-        if (
-            size != len(text)
-            and any(lead in data for lead in _DISPUTED_LEAD_BYTES)
-            and _DISPUTED_PATTERN.search(data)
-        ):
+        if size != len(text) and _has_disputed_character(data):
             return self._reference(text)
         ids = self._encode(data)
         self._audit_credit += size
@@ -80,20 +66,40 @@ class FastBpe:
             self._bound_cache()
         return ids
 
+    def _load_and_encode(self, data: bytes) -> np.ndarray:
+        import gigatoken
+
+        self._encode = lambda data: self._reference(data.decode())
+        with suppress(RuntimeError, ValueError):  # it refuses this tokenizer
+            fast = gigatoken.Tokenizer.from_json(self._content).backend.encode
+            if np.array_equal(fast(_PROBE.encode()), self._reference(_PROBE)):
+                self._encode = fast
+        return self._encode(data)
+
     def _bound_cache(self) -> None:
+        import psutil
+
         self._until_memory_check = _MEMORY_CHECK_BYTES
         resident = psutil.Process().memory_info().rss
         if self._memory_floor is None:
             self._memory_floor = resident
         elif resident > self._memory_floor + _CACHE_BYTES:
-            del self._encode
-            self._start_afresh()
-            self._memory_floor = None
+            self._encode, self._memory_floor = self._load_and_encode, None
 
-    def _start_afresh(self) -> None:
-        import gigatoken
 
-        self._encode = gigatoken.Tokenizer.from_json(self._content).backend.encode
+def is_checked(spec: dict[str, Any]) -> bool:
+    """False if this tokenizer, or these library versions, are left to the reference."""
+    if not _is_checked_kind(spec):
+        return False
+    for library, checked in CHECKED_VERSIONS.items():
+        if not version(library).startswith(checked):
+            log.info("%s %s is unchecked, so `tokenizers` does all the encoding.", library, version(library))
+            return False
+    return True
+
+
+def _has_disputed_character(data: bytes) -> bool:
+    return any(lead in data for lead in _DISPUTED_LEAD_BYTES) and bool(_DISPUTED_PATTERN.search(data))
 
 
 def _is_checked_kind(spec: dict[str, Any]) -> bool:

@@ -15,7 +15,7 @@ import tokenizers
 from lmprep_common import UserError
 from lmprep_common.reading.inputs import some_of
 from lmprep_common.settings import TokenizerSettings
-from lmprep_common.text.fast_bpe import FastBpe
+from lmprep_common.text.fast_bpe import FastBpe, is_checked
 from lmprep_common.text.tokenizer_files import TokenizerFile, locate, parse_json, special_token
 
 
@@ -142,21 +142,21 @@ class HuggingFaceTokenizer(Tokenizer):
         if spec["model"].get("dropout"):  # it would give other ids on every run
             spec["model"]["dropout"] = None
             self.saved = orjson.dumps(spec)
-        self._compile()
+        self._compile(spec)
         if need_pad:
             self.pad_id = self._own_pad_id(spec)
             if self.pad_id is None:
                 self.pad_id = self.vocabulary().get("<pad>", self.max_id + 1)
                 spec["added_tokens"] = [*(spec.get("added_tokens") or []), special_token("<pad>", self.pad_id)]
                 self.saved = orjson.dumps(spec)
-                self._compile()
+                self._compile(spec)
         model = spec["model"]
         self.unk_id = self.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
         self._special_starts = {token[0] for token in self._specials}
         self._special_pattern = re.compile("|".join(map(re.escape, self._specials)))
-        self._fast = FastBpe.load(spec, self.saved, self._reference_ids) if fast else None
+        self._fast = FastBpe(self.saved, self._reference_ids) if fast and is_checked(spec) else None
 
-    def _compile(self) -> None:
+    def _compile(self, spec: dict[str, Any]) -> None:
         tokenizers.set_max_threads(1)  # workers are processes, and threads do not survive their fork
         try:
             editable = tokenizers.Tokenizer.from_str(self.saved.decode())
@@ -168,7 +168,8 @@ class HuggingFaceTokenizer(Tokenizer):
         start = next(i for i in range(len(marked) + 1) if marked[i : i + len(bare)] == bare)
         self.own_markers = Markers(marked[:start], marked[start + len(bare) :])
         self._specials = {token.content: i for i, token in self._compiled.added_tokens.items() if token.special}
-        ids = self.vocabulary().values()
+        pieces = spec["model"]["vocab"]  # far quicker than asking for the vocabulary
+        ids = {*(pieces.values() if isinstance(pieces, dict) else range(len(pieces))), *self._compiled.added_tokens}
         self.vocab_size, self.max_id = len(ids), max([*ids, *marked])
 
     def encode(self, text: str) -> np.ndarray:
