@@ -59,6 +59,14 @@ class ClusterSettings(Checked):
 
 
 @dataclass(kw_only=True)
+class ToolSettings(Checked):
+    """Of the scripts that read finished tokens."""
+
+    input: Any
+    tokenizer: TokenizerSettings  # only for other tools' files
+
+
+@dataclass(kw_only=True)
 class OutputSettings(Checked):
     input: Any  # a path or a list of paths
     output_dir: str  # the command line fills in the default

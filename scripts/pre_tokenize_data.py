@@ -12,15 +12,13 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
-
-import numpy as np
 
 from lmprep_common.command.main import OriginalFlags, run_preparation
 from lmprep_common.formats import npy
-from lmprep_common.formats.corpus import ROW, Corpus, Written
-from lmprep_common.formats.disk_array import spill
-from lmprep_common.formats.reordering import permutation, selection, shuffled_rows
+from lmprep_common.formats.corpus import Corpus, Written, slice_bounds
+from lmprep_common.formats.reordering import permutation, selection, shuffled_rows, spilled_rows
 from lmprep_common.reading.inputs import find_inputs, format_of, patterns_of
 from lmprep_common.running.job import Drop, Fields, Job, JobCorpus, read_options
 from lmprep_common.settings import TokenSettings, at_least
@@ -56,9 +54,7 @@ def build_job(settings: Settings) -> Job:
 
     def write(corpus: JobCorpus) -> Written:
         corpus = corpus.of_inputs(permutation(len(inputs), "files", settings.random_seed))
-        slices = list(
-            shuffled_slices(corpus, math.inf if one_file else settings.token_per_file, settings.random_seed)
-        )
+        slices = list(shuffled_slices(corpus, math.inf if one_file else settings.token_per_file, settings.random_seed))
         names = [settings.prefix] if one_file else [f"{settings.prefix}_slice_{n}" for n in range(len(slices))]
         files = [npy.write(f"{name}.npy", piece.tokens) for name, piece in zip(names, slices, strict=True)]
         return Written("npy", files, (rows for piece in slices for rows in piece.rows()))
@@ -79,27 +75,15 @@ def build_job(settings: Settings) -> Job:
 
 
 def shuffled_slices(corpus: Corpus, token_per_file: float, seed: int) -> Iterator[Corpus]:
-    """A slice closes with the document that brings it to `token_per_file`, so no document is cut."""
-    rows = spill(corpus.rows(), ROW, corpus.scratch / "rows")
-    bounds, slice_start, seen = [0], 0, 0
-    for block in rows.blocks():
-        ends = block["start"] + block["length"]
-        while (last := int(np.searchsorted(ends, slice_start + token_per_file))) < len(block):
-            bounds.append(seen + last + 1)
-            slice_start = int(ends[last])
-        seen += len(block)
-    for first, stop in zip(bounds, [*bounds[1:], len(rows)], strict=True):
-        if first < stop:
-            yield selection(
-                corpus, shuffled_rows(rows.part(first, stop).blocks(), stop - first, corpus.scratch, seed)
-            )
+    rows = spilled_rows(corpus.rows(), corpus.scratch)
+    for (first, _), (stop, _) in pairwise(slice_bounds(rows.blocks(), token_per_file)):
+        shuffled = shuffled_rows(rows.part(first, stop).blocks(), stop - first, corpus.scratch, seed)
+        yield selection(corpus, shuffled)
 
 
 def is_one_file(given: Any) -> bool:
     patterns = patterns_of(given)
-    return (
-        len(patterns) == 1 and os.path.isfile(patterns[0]) and not format_of(patterns[0]).startswith(("zip", "tar"))
-    )
+    return len(patterns) == 1 and os.path.isfile(patterns[0]) and not format_of(patterns[0]).startswith(("zip", "tar"))
 
 
 def adjust_flags(values: dict[str, Any]) -> None:

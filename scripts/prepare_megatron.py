@@ -50,9 +50,7 @@ def process_document(text: str, fields: Fields, settings: Settings) -> str | Dro
 def build_job(settings: Settings) -> Job:
     keys = list(dict.fromkeys(settings.json_keys or [settings.text_key]))
     level = "sentence" if settings.split_sentences else "document"
-    inputs = find_inputs(
-        settings, lambda name: format_of(name, settings.input_format, "lines"), settings.files_filter
-    )
+    inputs = find_inputs(settings, lambda name: format_of(name, settings.input_format, "lines"), settings.files_filter)
     tokenizer = load_tokenizer(settings.tokenizer, settings.special_tokens, settings.engine, settings.need_pad_id)
     markers = Markers(after=[tokenizer.eos_id] if settings.append_eod else [])
     split = sentence_splitter(settings.keep_newlines) if settings.split_sentences else lambda text: [text]
@@ -97,9 +95,7 @@ def chunking_for(settings: Settings, pad_id: int | None) -> megatron.Chunking | 
     if pad_id is None:
         raise UserError("dataset_impl=retmmap pads its chunks, so it needs need_pad_id=true.")
     if settings.chunk_size % settings.chunk_stride_size:
-        raise UserError(
-            f"chunk_stride_size={settings.chunk_stride_size} must divide chunk_size={settings.chunk_size}."
-        )
+        raise UserError(f"chunk_stride_size={settings.chunk_stride_size} must divide chunk_size={settings.chunk_size}.")
     return megatron.Chunking(settings.chunk_size, settings.chunk_stride_size, settings.retrieval_db, pad_id)
 
 

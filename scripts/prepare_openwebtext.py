@@ -37,7 +37,7 @@ def process_document(text: str, fields: Fields, settings: Settings) -> str | Dro
 
 
 def encode(text: str) -> list[np.ndarray]:
-    """An article loses its empty lines, so that a blank line can end it. As bytes, only ASCII whitespace is stripped."""
+    """Empty lines go, so that a blank line can end the article. As bytes, only ASCII whitespace is stripped."""
     lines = filter(None, map(bytes.strip, text.encode().split(b"\n")))
     return [np.frombuffer(b"\n".join([*lines, b"", b""]), np.uint8)]
 

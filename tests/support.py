@@ -1,6 +1,7 @@
 """Runs the scripts as users do, and reads their files without any of lmprep's code."""
 
 import functools
+import itertools
 import json
 import os
 import random
@@ -160,8 +161,34 @@ def megatron_documents(prefix):
     starts = np.frombuffer(index, "<i8", count, 34 + 4 * count) // tokens.itemsize
     bounds = np.frombuffer(index, "<i8", bound_count, 34 + 12 * count)
     sequences = [tokens[start : start + length].tolist() for start, length in zip(starts, lengths, strict=True)]
-    return [[t for sequence in sequences[a:b] for t in sequence] for a, b in zip(bounds, bounds[1:], strict=False)]
+    return [[t for sequence in sequences[a:b] for t in sequence] for a, b in itertools.pairwise(bounds)]
 
 
 def slices_of(folder):
     return [np.load(path) for path in sorted(Path(folder).glob("*.npy"), key=lambda p: (len(p.name), p.name))]
+
+
+def llmc_ids(pattern):
+    """As llm.c's loader reads shards."""
+    shards = []
+    for path in sorted(Path().glob(pattern)):
+        magic, version, count, *zeros = np.fromfile(path, "<i4", 256).tolist()
+        shards.append(np.fromfile(path, {(20240520, 1): "<u2", (20240801, 7): "<u4"}[magic, version], offset=1024))
+        assert len(shards[-1]) == count and not any(zeros)
+    return np.concatenate(shards).tolist()
+
+
+def documents_in(folder, format, side="train", eos=EOS):
+    """Each with its EOS last, whatever the format does."""
+    place = Path(folder, side) if Path(folder, side).is_dir() else Path(folder)
+    if format == "megatron":
+        (index,) = place.glob("*.idx")
+        return megatron_documents(index.with_suffix(""))
+    if format == "llmc":
+        first, *rest = llmc_ids(f"{folder}/corpus_{side}_*.bin")
+        return split_after([*rest, first], eos)
+    if format == "nanogpt":
+        return split_after(np.fromfile(f"{folder}/{side}.bin", np.uint16).tolist(), eos)
+    if format == "hdf5":
+        return split_after(h5_ids(place), eos)
+    return [document for ids in slices_of(place) for document in split_after(ids.tolist(), eos)]

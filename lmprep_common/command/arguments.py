@@ -90,9 +90,7 @@ def parse(argv: Sequence[str], types: Mapping[str, Any], groups: Sequence[str], 
             )
             raise UserError(f"There is no flag {name}.{hint} --help lists the keys.")
         elif not equals:
-            raise UserError(
-                f"{word} is not key=value. To read a path, write input={word}; for several, input=[a,b]."
-            )
+            raise UserError(f"{word} is not key=value. To read a path, write input={word}; for several, input=[a,b].")
         else:
             typed.append((name, value))
 
@@ -132,9 +130,7 @@ def _override(key: str, value: str, types: Mapping[str, Any], groups: Sequence[s
     if bare in groups:
         if not re.fullmatch(r"[\w,()*-]+(/[\w-]+)?", value) or (bare == "tokenizer" and "/" in value):
             way_out = {"tokenizer": "tokenizer.path", "dataset": "input"}.get(bare)
-            raise UserError(
-                f"{bare}= takes the name of a preset." + (f" Write {way_out}={value}." if way_out else "")
-            )
+            raise UserError(f"{bare}= takes the name of a preset." + (f" Write {way_out}={value}." if way_out else ""))
         return f"{bare}={value}"
     if bare not in types:
         raise UserError(f"There is no key {bare}.{_suggestion(bare, [*types, *groups])} --help lists the keys.")

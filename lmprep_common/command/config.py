@@ -34,9 +34,7 @@ def to_settings(config: DictConfig, hydra_config: Any, script_name: str) -> Any:
     if missing := sorted(key for key in OmegaConf.missing_keys(values) if key != "output_dir" and key in known):
         raise UserError(f"Give {missing[0]}=... on the command line. --help explains it.")
     if "output_dir" in known and OmegaConf.is_missing(config, "output_dir"):
-        config.output_dir = str(OUTPUTS_DIR / script_name / _folder_name(values, hydra_config)).replace(
-            "${", r"\${"
-        )
+        config.output_dir = str(OUTPUTS_DIR / script_name / _folder_name(values, hydra_config)).replace("${", r"\${")
     fields = {key: config[key] for key in known}
     return settings_type(**{k: OmegaConf.to_object(v) if OmegaConf.is_config(v) else v for k, v in fields.items()})
 
@@ -45,9 +43,7 @@ def _folder_name(config: DictConfig, hydra_config: Any) -> str:
     """The presets, then each setting that differs from theirs, and a hash where that is not readable in full."""
     choices = hydra_config.runtime.choices
     presets = {group: choices[group] for group in PRESET_GROUPS if choices.get(group)}
-    plain = _preset_values(
-        hydra_config.job.config_name, tuple(f"{group}={name}" for group, name in presets.items())
-    )
+    plain = _preset_values(hydra_config.job.config_name, tuple(f"{group}={name}" for group, name in presets.items()))
     changed = {key: value for key, value in _data_values(config).items() if value != plain.get(key)}
     words, is_exact = dict(presets), True
     for key, value in changed.items():

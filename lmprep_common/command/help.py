@@ -36,9 +36,7 @@ def help_text(script: Script, docstring: str, config_name: str, types: dict[str,
             "",
             *textwrap.wrap("The original's flags work too: " + " ".join(flags.table), 110, break_on_hyphens=False),
         ]
-    return "\n".join(
-        [*lines, "", "-m runs every combination of comma-separated values. --cfg job shows the settings."]
-    )
+    return "\n".join([*lines, "", "-m runs every combination of comma-separated values. --cfg job shows the settings."])
 
 
 def _explanations(config_name: str) -> dict[str, tuple[str, str]]:

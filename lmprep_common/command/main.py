@@ -106,9 +106,7 @@ def _run(
         sys.argv[1:] = [*parsed.overrides, f"hydra.job.name={arguments.quoted(script.name)}", *parsed.hydra_flags]
         os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us
         # On a compute node, the script's folder is not where imports look.
-        os.environ["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [os.environ.get("PYTHONPATH"), _import_folder(path)])
-        )
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _import_folder(path)]))
         if sys.version_info >= (3, 14):  # whose argparse rejects a help string of Hydra 1.3
             argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[method-assign]
         with sweep.supervised(script, build_job, _errors_as_messages):
@@ -140,15 +138,11 @@ def _errors_as_messages() -> Iterator[None]:
 
 def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return (
-            f"Cannot write {error.filename or 'the output'}: {error.strerror}. Make room; the same command resumes."
-        )
+        return f"Cannot write {error.filename or 'the output'}: {error.strerror}. Make room; the same command resumes."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if isinstance(error, HydraException | OmegaConfBaseException):
         causes = [error, *([error.__cause__] if isinstance(error.__cause__, OmegaConfBaseException) else [])]
-        text = ": ".join(
-            str(cause).split("Config search path")[0].split("    reference_type")[0] for cause in causes
-        )
+        text = ": ".join(str(cause).split("Config search path")[0].split("    reference_type")[0] for cause in causes)
         return " ".join(text.split("object_type=")[0].split())
     return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"

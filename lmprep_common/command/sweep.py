@@ -25,7 +25,7 @@ from omegaconf import DictConfig, open_dict
 from lmprep_common import UserError
 from lmprep_common.command.config import to_settings
 from lmprep_common.formats.manifest import megabytes
-from lmprep_common.running.estimate import estimate, free_bytes
+from lmprep_common.running.estimate import Estimate, free_bytes
 from lmprep_common.running.job import Job
 from lmprep_common.running.output import Output, Script
 from lmprep_common.running.runner import output_of
@@ -70,9 +70,7 @@ def supervised(
         if failures := _slurm_failures(sweep, error):
             raise UserError(failures) from None
     if unfinished := [str(output.folder) for output in sweep.outputs if not output.finished()]:
-        raise UserError(
-            f"Every task ended, but {', '.join(unfinished)} is not finished. Run the same command again."
-        )
+        raise UserError(f"Every task ended, but {', '.join(unfinished)} is not finished. Run the same command again.")
 
 
 def _check(sweep: _Sweep, config: DictConfig) -> None:
@@ -112,14 +110,14 @@ def _check(sweep: _Sweep, config: DictConfig) -> None:
             output = output_of(job, settings, sweep.script)
             if (place := os.path.realpath(output.manifest_path)) in outputs:
                 raise UserError(
-                    f"It would write to {output.folder}, as would {outputs[place][0]}. Sweep only over keys that change "
-                    "the data, and leave output_dir unset or use ${key} in it."
+                    f"It would write to {output.folder}, as would {outputs[place][0]}. Sweep only over keys that "
+                    "change the data, and leave output_dir unset or use ${key} in it."
                 )
             outputs[place] = label, output
             if not settings.dry_run and not output.finished():
                 output.check()
                 _require_readable(job, output)
-                needed.append((output, estimate(job, seconds=0).output_bytes))
+                needed.append((output, Estimate(job, seconds=0).output_bytes))
         except UserError as error:
             raise UserError(
                 f"With {label}: {error}" if label else str(error), *getattr(error, "__notes__", [])
@@ -160,9 +158,7 @@ def _check_space(needed: list[tuple[Output, float]]) -> None:
 
 def _check_slurm(tasks: int) -> None:
     if not all(map(shutil.which, ("sbatch", "srun", "scontrol"))):
-        raise UserError(
-            "cluster=slurm needs Slurm's sbatch, srun and scontrol. Run it on the cluster's login node."
-        )
+        raise UserError("cluster=slurm needs Slurm's sbatch, srun and scontrol. Run it on the cluster's login node.")
     shown = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True)
     if shown.returncode:
         raise UserError(f"Slurm does not answer: {shown.stderr.strip()}")

@@ -43,6 +43,18 @@ def placed(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         yield rows
 
 
+def slice_bounds(blocks: Iterable[np.ndarray], token_per_file: float) -> list[tuple[int, int]]:
+    """The documents and tokens before each slice, and in all. A slice closes with the document that fills it."""
+    bounds = [(0, 0)]
+    documents = tokens = 0
+    for rows in blocks:
+        ends = tokens + np.cumsum(rows["length"], dtype=np.int64)
+        while (last := int(np.searchsorted(ends, bounds[-1][1] + token_per_file))) < len(rows):
+            bounds.append((documents + last + 1, int(ends[last])))
+        documents, tokens = documents + len(rows), tokens + int(rows["length"].sum(dtype=np.int64))
+    return bounds + [(documents, tokens)] * (documents > bounds[-1][0])
+
+
 def with_columns(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A copy in another row type. Columns that `rows` lacks are zero."""
     converted = np.zeros(len(rows), dtype)

@@ -100,9 +100,7 @@ def _spans(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndar
     if ends[-1] == len(data) and np.array_equal(starts, ends - lengths):
         return data
     if ends[-1] > 32 * len(starts):  # long spans are quicker to slice than to index
-        return np.concatenate(
-            [data[a:b] for a, b in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)]
-        )
+        return np.concatenate([data[a:b] for a, b in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)])
     index = np.repeat(starts - (ends - lengths), lengths)
     index += np.arange(len(index))
     return data.take(index)
@@ -156,7 +154,7 @@ def from_memory(values: np.ndarray) -> DiskArray:
     return DiskArray(values.dtype, [len(values)], lambda _, start, stop: values[start:stop])
 
 
-def concatenate(arrays: Sequence[DiskArray], dtype: DTypeLike = None) -> DiskArray:
+def concatenate(arrays: Sequence[DiskArray], dtype: DTypeLike | None = None) -> DiskArray:
     """The caller sees to it that `dtype` holds every value."""
     dtype = np.result_type(*{array.dtype for array in arrays}) if dtype is None else dtype
     return DiskArray(dtype, [len(array) for array in arrays], lambda i, start, stop: arrays[i].read(start, stop))

@@ -1,6 +1,9 @@
 """The manifest, and the names of the other bookkeeping files. docs/formats.md describes its contents."""
 
 import json
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +39,32 @@ def load(path: Path) -> Manifest:
     return manifest
 
 
-def missing_or_resized(manifest: Manifest, folder: Path) -> list[str]:
+def missing_or_resized(manifest: Manifest, folder: Path, only: Iterable[Path] | None = None) -> list[str]:
     problems = []
-    for output in manifest["outputs"]:
-        path = folder / output["name"]
+    outputs = {folder / output["name"]: output for output in manifest["outputs"]}
+    for path in outputs if only is None else only:
+        output = outputs[path]
         if not path.is_file():
             problems.append(f"{path} is missing")
         elif (size := path.stat().st_size) != output["size"]:
             problems.append(f"{path} has {size:,} bytes, not {output['size']:,}")
     return problems
+
+
+def with_wrong_checksum(manifest: Manifest, folder: Path) -> list[str]:
+    """Reads every file that has the right size."""
+
+    def problem(output: dict[str, Any]) -> str | None:
+        path, checksum = folder / output["name"], 0
+        if not path.is_file() or path.stat().st_size != output["size"]:
+            return None
+        with path.open("rb", buffering=0) as file:
+            while data := file.read(1 << 20):
+                checksum = zlib.crc32(data, checksum)
+        return None if f"{checksum:08x}" == output["crc32"] else f"{path} does not match its checksum"
+
+    with ThreadPoolExecutor(4) as threads:
+        return list(filter(None, threads.map(problem, manifest["outputs"])))
 
 
 def summary(manifest: Manifest, folder: Path) -> str:
@@ -56,9 +76,10 @@ def summary(manifest: Manifest, folder: Path) -> str:
         dropped = "".join(f"; {count:,} dropped: {reason}" for reason, count in counts["dropped"].items())
         lines.append(f"  data       {names or 'none'}, {megabytes(sum(sizes[name] for name in files))}")
         lines.append(f"  documents  {counts['read']:,} read, {counts['written']:,} written{dropped}")
-        if tokenizer := manifest["tokenizer"]:
-            markers = stream["markers"]
-            lines.append(f"  tokens     {counts['tokens']:,} as {stream['dtype']}, by {tokenizer['name']}")
+        if stream["format"] != "text":
+            tokenizer = manifest["tokenizer"]["name"] if manifest["tokenizer"] else "an unknown tokenizer"
+            lines.append(f"  tokens     {counts['tokens']:,} as {stream['dtype']}, by {tokenizer}")
+        if stream["format"] != "text" and (markers := stream["markers"]):
             lines.append(f"  markers    {markers['before']} before and {markers['after']} after each document")
         if counts.get("unknown_tokens"):
             lines.append(f"  unknown    {counts['unknown_tokens'] / counts['tokens']:.2%} of the tokens")

@@ -15,9 +15,7 @@ _MMAP, _LAZY, _RETRIEVAL = b"MMIDIDX\0\0", b"TNTIDX\0\0", b"MMIDRET\0\0"
 _MMAP_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
 _LAZY_HEADER = struct.Struct("<8s6Q")  # magic, version, dtype, token bytes, sequences (twice), documents + 1
 _RETRIEVAL_HEADER = struct.Struct("<9sIIBQQQ?")  # magic, version, stride, dtype, entries, chunk size, chunks, db
-_DTYPES = {
-    code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()
-}
+_DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _STEP = 1 << 20
 
@@ -118,9 +116,7 @@ def read(prefix: str) -> Pair:
         head = file.read(64)
 
     def arrays(offset: int, *shapes: tuple[str, int]) -> list[DiskArray]:
-        offsets = offset + np.cumsum(
-            [0] + [np.dtype(dtype).itemsize * count for dtype, count in shapes], dtype=object
-        )
+        offsets = offset + np.cumsum([0] + [np.dtype(dtype).itemsize * count for dtype, count in shapes], dtype=object)
         return [from_file(path, dtype, at, count) for (dtype, count), at in zip(shapes, offsets, strict=False)]
 
     def computed(count: int, values: Callable[[int, int], np.ndarray]) -> DiskArray:
@@ -129,9 +125,7 @@ def read(prefix: str) -> Pair:
     try:
         if head.startswith(_MMAP):
             _, version, code, count, bound_count = _MMAP_HEADER.unpack_from(head)
-            lengths, starts, bounds = arrays(
-                _MMAP_HEADER.size, ("<i4", count), ("<i8", count), ("<i8", bound_count)
-            )
+            lengths, starts, bounds = arrays(_MMAP_HEADER.size, ("<i4", count), ("<i8", count), ("<i8", bound_count))
             layout, unit = "mmap", _DTYPES[code].itemsize
         elif head.startswith(_LAZY):
             _, version, code, _, count, _, bound_count = _LAZY_HEADER.unpack_from(head)
@@ -140,9 +134,7 @@ def read(prefix: str) -> Pair:
             layout, unit = "lazy", 1
         elif head.startswith(_RETRIEVAL):
             _, version, _, code, count, size, chunks, is_db = _RETRIEVAL_HEADER.unpack_from(head)
-            sizes, starts, _ = arrays(
-                _RETRIEVAL_HEADER.size, ("<i4", count), ("<i8", count), ("<i8", count + chunks)
-            )
+            sizes, starts, _ = arrays(_RETRIEVAL_HEADER.size, ("<i4", count), ("<i8", count), ("<i8", count + chunks))
             lengths = computed(count, lambda start, stop: sizes.read(start, stop) + np.int64(size * is_db))
             bounds = computed(count + 1, np.arange)
             layout, unit = "retmmap", _DTYPES[code].itemsize
@@ -151,12 +143,7 @@ def read(prefix: str) -> Pair:
         dtype = _DTYPES[code]
     except (struct.error, KeyError):
         raise UserError(f"{path} has a damaged header, or a dtype that is not an integer.") from None
-    if (
-        version != 1
-        or not len(bounds)
-        or bounds.read(0, 1)[0]
-        or bounds.read(len(bounds) - 1, len(bounds))[0] != count
-    ):
+    if version != 1 or not len(bounds) or bounds.read(0, 1)[0] or bounds.read(len(bounds) - 1, len(bounds))[0] != count:
         raise UserError(f"{path} has an unknown version, or its documents do not cover its sequences.")
     tokens = from_file(Path(f"{prefix}.bin"), dtype)
     indexed = int(starts.read(count - 1, count)[0]) // unit + int(lengths.read(count - 1, count)[0]) if count else 0

@@ -82,9 +82,13 @@ def shuffled_rows(blocks: Iterable[np.ndarray], count: int, scratch: Path, *seed
     return sorted_rows(blocks, count, lambda rows: scramble(rows["start"], *seed), scratch)
 
 
+def spilled_rows(blocks: Iterable[np.ndarray], scratch: Path) -> DiskArray:
+    return spill(blocks, ROW, scratch / f"{secrets.token_hex(8)}.rows")
+
+
 def selection(corpus: Corpus, blocks: Iterable[np.ndarray]) -> Corpus:
     """The documents that `blocks` lists, by their rows in `corpus`, in that order."""
-    rows = spill(blocks, ROW, corpus.scratch / f"{secrets.token_hex(8)}.rows")
+    rows = spilled_rows(blocks, corpus.scratch)
     bounds, tokens, sequences = [0], [], []
     for start in range(0, len(rows), _WINDOW_ROWS):
         block = rows.read(start, min(start + _WINDOW_ROWS, len(rows)))

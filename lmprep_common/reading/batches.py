@@ -102,7 +102,7 @@ def _rest_of_record(stream: IO[bytes], format: str, options: ReadOptions) -> tup
     while piece := stream.readline(1 << 16):
         line_is_blank = line_is_blank and piece.isspace()
         line_ended = piece.endswith(b"\n")
-        if len(kept) <= options.max_record_bytes + 2 or line_is_blank and unkept_lines is None:
+        if len(kept) <= options.max_record_bytes + 2 or (line_is_blank and unkept_lines is None):
             kept += piece
         else:
             unkept_lines = (unkept_lines or 0) + line_ended

@@ -50,6 +50,4 @@ def actual_format(head: bytes, format: str, place: str) -> str:
 
 @functools.cache
 def _warn_of_json_as_text() -> None:
-    log.warning(
-        "warning: an input looks like JSON but is read as plain text. If it is JSONL, set input_format=jsonl."
-    )
+    log.warning("warning: an input looks like JSON but is read as plain text. If it is JSONL, set input_format=jsonl.")

@@ -84,7 +84,7 @@ def find_inputs(
         if os.path.isfile(pattern):
             found = [pattern]
         else:
-            matches = _expand(os.path.join(pattern, files_filter or "") if os.path.isdir(pattern) else pattern)
+            matches = expand(os.path.join(pattern, files_filter or "") if os.path.isdir(pattern) else pattern)
             found = [path for match in matches for path in _walk(match, pattern, never_entered, left_out)]
         usable = [path for path in found if format_for(path)]
         left_out += set(found).difference(usable)
@@ -107,7 +107,7 @@ def some_of(names: Sequence[str], shown: int = 5) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
-def _expand(pattern: str) -> list[str]:
+def expand(pattern: str) -> list[str]:
     if os.path.lexists(pattern):
         return [pattern]
     # Brackets that exist on disk are part of a name, not a character class.

@@ -70,9 +70,7 @@ def _row_groups(path: str, segment_bytes: int) -> tuple[Any, dict[int, list[tupl
         group = metadata.row_group(number)
         size = sum(group.column(column).total_compressed_size for column in range(group.num_columns))
         if group.num_rows:
-            segments.setdefault(min(position // segment_bytes, last_segment), []).append(
-                (number, rows_before, size)
-            )
+            segments.setdefault(min(position // segment_bytes, last_segment), []).append((number, rows_before, size))
         position += size
         rows_before += group.num_rows
     return metadata, segments

@@ -79,9 +79,7 @@ class Records:
     def place(self, line: int, lines_before: int) -> str:
         file = f"{self._path} ({self._batch.member})" if self._batch.member else self._path
         unit = {"parquet": "row", "array": "element", "members": "record"}.get(self._batch.kind, "line")
-        return (
-            f"{file}, member {self.member(line)}" if self.member(line) else f"{file}, {unit} {lines_before + line}"
-        )
+        return f"{file}, member {self.member(line)}" if self.member(line) else f"{file}, {unit} {lines_before + line}"
 
     def documents(self, key: str, found: Found) -> Iterator[tuple[str, Fields]]:
         """Each text with its record. One at a time, so that it is tokenized while still in the CPU's cache."""

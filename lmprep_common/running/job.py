@@ -58,9 +58,7 @@ class Job:
     libraries: Sequence[str] = ()  # others whose version can change the output
 
 
-def read_options(
-    settings: JobSettings, *keys: str, join_lists: bool = True, strip_lines: bool = False
-) -> ReadOptions:
+def read_options(settings: JobSettings, *keys: str, join_lists: bool = True, strip_lines: bool = False) -> ReadOptions:
     skip_bad = settings.on_bad_record == "skip"
     return ReadOptions(settings.max_record_bytes, settings.batch_bytes, skip_bad, keys, join_lists, strip_lines)
 

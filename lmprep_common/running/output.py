@@ -45,14 +45,13 @@ def describe_job(
         "lmprep_format": manifests.FORMAT_VERSION,
         "lmprep_version": lmprep_common.__version__,
         "command": script.command,
+        "working_directory": os.getcwd(),
         "settings": json.loads(json.dumps(settings, default=str)),
         "versions": {library: version(library) for library in libraries},
         "tokenizer": None,
         "script": {"name": script.name, "text": script.text},
         "input_root": root,
-        "inputs": [
-            {"name": f.path[len(root) :].lstrip("/"), "size": f.size, "mtime_ns": f.mtime_ns} for f in inputs
-        ],
+        "inputs": [{"name": f.path[len(root) :].lstrip("/"), "size": f.size, "mtime_ns": f.mtime_ns} for f in inputs],
     }
 
 
@@ -91,16 +90,12 @@ class Output:
         for other in self._other_work():
             with suppress(FileNotFoundError):
                 if any(other.glob("parts/*.ledger")) or any(other.glob("assembly-*/files/*")):
-                    self._refuse(
-                        "unfinished work", self._changes(manifests.load(other / "job.json"), unfinished=True)
-                    )
+                    self._refuse("unfinished work", self._changes(manifests.load(other / "job.json"), unfinished=True))
         if manifest := self._manifest():
             if changes := self._changes(manifest, unfinished=False):
                 self._refuse("a finished output", changes)
             if problems := manifests.missing_or_resized(manifest, self.folder):
-                raise UserError(
-                    f"The finished output is damaged: {some_of(problems)}. overwrite=true makes it again."
-                )
+                raise UserError(f"The finished output is damaged: {some_of(problems)}. overwrite=true makes it again.")
         elif in_the_way and not is_ours:
             raise UserError(
                 f"{self.folder} holds {some_of(in_the_way)} without a manifest. "
@@ -176,9 +171,7 @@ class Output:
         for name in sorted(before["inputs"].keys() | now["inputs"].keys()):
             was, new = before["inputs"].get(name), now["inputs"].get(name)
             if was and new and was != new:
-                changes.append(
-                    f"the input {name} has another {'size' if was[0] != new[0] else 'modification time'}"
-                )
+                changes.append(f"the input {name} has another {'size' if was[0] != new[0] else 'modification time'}")
             elif was != new:
                 changes.append(f"the input {name} is {'new' if new else 'gone'}")
         return changes or (["the order of the inputs changed"] if before != now else [])

@@ -46,10 +46,10 @@ class Parts:
             part = secrets.randbits(64)
             self._own = part, os.open(self._path(part), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         part, descriptor = self._own
-        pieces = [*(array.view(np.uint8) for array in result.arrays), json.dumps(result.notes).encode()]
+        pieces: list[Any] = [*(array.view(np.uint8) for array in result.arrays), json.dumps(result.notes).encode()]
         with open(descriptor, "wb", closefd=False) as file:
             offset = file.tell()
-            file.writelines(pieces)  # type: ignore[arg-type]
+            file.writelines(pieces)
         sizes = [len(piece) for piece in pieces]
         return input, segment, number, batch.last, result.line_count, batch.stored_bytes, part, offset, sizes
 
@@ -98,9 +98,7 @@ class Parts:
         parts, offsets = entries["part"], entries["offset"] + entries["sizes"][:, :number].sum(1)
 
         def read(piece: int, start: int, stop: int) -> np.ndarray:
-            return self.file(int(parts[piece])).read(
-                dtype, int(offsets[piece]) + start * dtype.itemsize, stop - start
-            )
+            return self.file(int(parts[piece])).read(dtype, int(offsets[piece]) + start * dtype.itemsize, stop - start)
 
         return DiskArray(dtype, entries["sizes"][:, number] // dtype.itemsize, read)
 

@@ -34,13 +34,9 @@ def write_results(job: Job, parts: Parts, entries: np.ndarray, assembly: Assembl
     has_bad_records = any(tally["counts"]["bad_records"] for tally in tallies)
     for key, tally in zip(keys, tallies, strict=True):
         if not tally["counts"]["tokens"]:
-            drops = "".join(
-                f", {count:,} dropped: {reason}" for reason, count in tally["counts"]["dropped"].items()
-            )
+            drops = "".join(f", {count:,} dropped: {reason}" for reason, count in tally["counts"]["dropped"].items())
             example = (
-                f" The first bad record: {next(_bad_records(job, parts, entries)).decode()}"
-                if has_bad_records
-                else ""
+                f" The first bad record: {next(_bad_records(job, parts, entries)).decode()}" if has_bad_records else ""
             )
             raise NoTokens(
                 f"The job gave no tokens for {key!r}: {tally['counts']['read']:,} records read{drops}.{example}"
@@ -70,10 +66,7 @@ def _tally(job: Job, parts: Parts, entries: np.ndarray) -> list[dict[str, Any]]:
     dropped: list[Counter[str]] = [Counter() for _ in keys]
     digests = [[SourceDigest() for _ in job.inputs] for _ in keys]
     sources: list[list[dict[str, Any]]] = [
-        [
-            {"path": file.path, "format": file.format, "recipe": key, "documents": 0, "tokens": 0}
-            for file in job.inputs
-        ]
+        [{"path": file.path, "format": file.format, "recipe": key, "documents": 0, "tokens": 0} for file in job.inputs]
         for key in keys
     ]
     for entry in entries:

@@ -68,9 +68,7 @@ def run_job(job: Job, settings: JobSettings, script: Script) -> None:
     if manifest := manifest or output.finished():
         output.clean_up()
         seconds = time.monotonic() - started
-        rate = (
-            f"{manifests.megabytes(text_bytes)} of text in {seconds:.1f} s, {text_bytes / 1e6 / seconds:.1f} MB/s"
-        )
+        rate = f"{manifests.megabytes(text_bytes)} of text in {seconds:.1f} s, {text_bytes / 1e6 / seconds:.1f} MB/s"
         log.info("Finished. This run took %s.\n%s", rate, manifests.summary(manifest, output.folder))
         _warn(manifest, output)
 
@@ -176,6 +174,4 @@ def _warn(manifest: Manifest, output: Output) -> None:
             "warning: text that spells a special token became that token %d times. See special_tokens.", matches
         )
     if (share := counts["unknown_tokens"] / counts["tokens"]) > _HIGH_UNKNOWN_SHARE:
-        log.warning(
-            "warning: %.0f%% of the tokens are unknown. Does this tokenizer cover the language?", 100 * share
-        )
+        log.warning("warning: %.0f%% of the tokens are unknown. Does this tokenizer cover the language?", 100 * share)

@@ -34,7 +34,7 @@ _PROBE = "It's 12345 O'CLOCK'S,  \t x\r\n\n\n    def f(a_b):\n\treturn é e\u030
 _FIRST_AUDIT_BYTES = 1 << 18  # every process compares its first documents with the reference,
 _AUDIT_SHARE = 500  # and then one byte in this many
 _CACHE_BYTES = 160 << 20  # gigatoken's cache of words has no bound of its own
-_MEMORY_CHECK_BYTES = 1 << 20
+_MEMORY_CHECK_BYTES = 2 << 20
 
 
 class FastBpe:

@@ -12,9 +12,7 @@ def sentence_splitter(keep_newlines: bool) -> Callable[[str], list[str]]:
 
     class WhitespaceStaysWithSentence(punkt.PunktLanguageVars):
         # Starting only where a word starts finds NeMo's boundaries, without its quadratic time on unspaced text.
-        _period_context_fmt = (
-            r"(?<!\S) \S* %(SentEndChars)s \s* (?=(?P<after_tok> %(NonWord)s | (?P<next_tok>\S+) ))"
-        )
+        _period_context_fmt = r"(?<!\S) \S* %(SentEndChars)s \s* (?=(?P<after_tok> %(NonWord)s | (?P<next_tok>\S+) ))"
 
     try:
         splitter = punkt.PunktTokenizer()

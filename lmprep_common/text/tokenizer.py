@@ -74,9 +74,7 @@ class Tokenizer(ABC):
         token_id, token = self._settings.eos_id, self._settings.eos_token
         if token_id is not None:
             if not 0 <= token_id <= self.max_id or self.id_to_token(token_id) is None:
-                raise UserError(
-                    f"tokenizer.eos_id={token_id} is not in {self.name}, whose ids end at {self.max_id}."
-                )
+                raise UserError(f"tokenizer.eos_id={token_id} is not in {self.name}, whose ids end at {self.max_id}.")
             return token_id
         if token is not None:
             if (token_id := self.token_to_id(token)) is None:
@@ -113,9 +111,7 @@ def open_tokenizer(
     need_pad: bool = False,
 ) -> Tokenizer:
     if file.content.startswith(b"version https://git-lfs"):
-        raise UserError(
-            f"{file.name} is a Git LFS pointer, not the tokenizer. Run `git lfs pull` in its repository."
-        )
+        raise UserError(f"{file.name} is a Git LFS pointer, not the tokenizer. Run `git lfs pull` in its repository.")
     tokenizer: Tokenizer
     if re.match(rb'\s*\{\s*"', file.content.removeprefix(codecs.BOM_UTF8)):
         tokenizer = HuggingFaceTokenizer(file, settings, special_tokens, engine == "auto", need_pad)
@@ -260,9 +256,7 @@ class SentencePieceTokenizer(Tokenizer):
         return self._model.decode([int(token_id) for token_id in ids if token_id < self._pieces])
 
     def vocabulary(self) -> dict[str, int]:
-        return {
-            piece: token_id for token_id, piece in enumerate(self._model.id_to_piece(list(range(self._pieces))))
-        }
+        return {piece: token_id for token_id, piece in enumerate(self._model.id_to_piece(list(range(self._pieces))))}
 
     def id_to_token(self, token_id: int) -> str | None:
         return self._model.id_to_piece(token_id) if token_id < self._pieces else None
@@ -275,7 +269,5 @@ class SentencePieceTokenizer(Tokenizer):
         token_id = self._model.eos_id() if role == "eos" else self._model.bos_id()
         if token_id < 0:
             way_out = "Set tokenizer.eos_token or tokenizer.eos_id, or do" if role == "eos" else "Do"
-            raise UserError(
-                f"The SentencePiece model {self.name} has no {role.upper()} token. {way_out} without one."
-            )
+            raise UserError(f"The SentencePiece model {self.name} has no {role.upper()} token. {way_out} without one.")
         return token_id

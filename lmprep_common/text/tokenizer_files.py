@@ -59,9 +59,7 @@ def locate(settings: TokenizerSettings) -> TokenizerFile:
         content = _from_vocabulary(Path(settings.vocab_file).expanduser(), merges, settings.lowercase)
         return TokenizerFile(settings.vocab_file, content)
     if settings.merge_file or not settings.path:
-        raise UserError(
-            "Give tokenizer.path, or tokenizer.vocab_file (with tokenizer.merge_file for GPT-2's pair)."
-        )
+        raise UserError("Give tokenizer.path, or tokenizer.vocab_file (with tokenizer.merge_file for GPT-2's pair).")
     path = Path(settings.path).expanduser()
     if path.is_file():
         beside = Repository(str(path.parent)) if path.name == "tokenizer.json" else None

@@ -28,8 +28,7 @@ def chinese_texts(count):
     characters = [chr(code) for code in range(0x4E00, 0x4E00 + 2500)]
     words = ["".join(generator.choices(characters, k=generator.randint(2, 4))) for _ in range(30_000)]
     return [
-        f"标题{n}\n\n" + "，".join(generator.choices(words, k=generator.randint(5, 60))) + "。"
-        for n in range(count)
+        f"标题{n}\n\n" + "，".join(generator.choices(words, k=generator.randint(5, 60))) + "。" for n in range(count)
     ]
 
 

@@ -1,0 +1,156 @@
+"""Finds and opens finished token files: ours by their manifest, other tools' by their names."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmprep_common import UserError
+from lmprep_common.formats import flat, hdf5, megatron, npy
+from lmprep_common.formats import manifest as manifests
+from lmprep_common.formats.disk_array import DiskArray, concatenate, from_file
+from lmprep_common.formats.manifest import Manifest
+
+_FORMATS_BY_SUFFIX = {".h5": "hdf5", ".hdf5": "hdf5", ".idx": "megatron", ".bin": "megatron", ".npy": "npy"}
+_READERS: dict[str, Callable[[Path], DiskArray]] = {
+    "hdf5": hdf5.read,
+    "npy": npy.read,
+    "nanogpt": flat.read_nanogpt,
+    "llmc": flat.read_llmc,
+    "text": functools.partial(from_file, dtype="u1"),
+}
+
+
+class Unfinished(UserError):
+    def __init__(self, work: Path) -> None:
+        super().__init__(f"The job in {work.parent} is not finished. inspect_tokens.py says what is missing.")
+        self.work = work
+
+
+@dataclass
+class Stream:
+    """Files that are read as one run of tokens. A job has one for each JSON key; an export, one for each split."""
+
+    format: str
+    files: list[Path]
+    manifest_path: Path | None = None  # None for another tool's files, and then the next two are empty
+    manifest: Manifest | None = None
+    entry: dict[str, Any] | None = None  # its part of the manifest
+
+    @property
+    def folder(self) -> Path:
+        return (self.manifest_path or self.files[0]).parent
+
+    @property
+    def path(self) -> str:
+        """What names this stream alone, as far as a path can."""
+        if self.format == "megatron" and len(self.files) == 2:
+            return str(self.files[0].with_suffix(""))
+        if self.format == "llmc":
+            return str(self.files[0]).rpartition("_")[0]
+        if self.format == "npy" and self.manifest and "_slice_" in self.files[0].name:
+            return str(self.files[0]).rpartition("_slice_")[0]
+        return str(self.files[0] if len(self.files) == 1 else self.files[0].parent)
+
+    @functools.cached_property
+    def pairs(self) -> list[megatron.Pair]:
+        return [megatron.read(str(path.with_suffix(""))) for path in self.files if path.suffix == ".idx"]
+
+    @functools.cached_property
+    def pieces(self) -> list[DiskArray]:
+        """The tokens of each file or pair."""
+        if self.manifest and (problems := manifests.missing_or_resized(self.manifest, self.folder, self.files)):
+            raise UserError(f"The output is damaged: {problems[0]}.")
+        if self.format == "megatron":
+            return [pair.tokens for pair in self.pairs]
+        return [_READERS[self.format](path) for path in self.files]
+
+    @functools.cached_property
+    def tokens(self) -> DiskArray:
+        return self.pieces[0] if len(self.pieces) == 1 else concatenate(self.pieces)
+
+
+def find_streams(given: str | os.PathLike[str]) -> list[Stream]:
+    """`given` is a folder, a manifest, a token file, or the prefix that some files share."""
+    path = Path(os.path.abspath(os.path.expanduser(given)))
+    if path.is_file() and path.name.endswith(manifests.MANIFEST):
+        return _streams_of(path)
+    folder = path if path.is_dir() else path.parent
+    if not folder.is_dir():
+        raise UserError(f"There is nothing at {path}.")
+    ours = _streams_in(folder)
+    if not ours and folder.name in ("train", "val"):  # a split of an export
+        ours = [stream for stream in _streams_in(folder.parent) if stream.files[0].parent == folder]
+    if path == folder:
+        _require_finished(folder, ours)
+        return ours or [_foreign(list(folder.iterdir()), path)]
+    if named := [stream for stream in ours if _is_named(stream, path)]:
+        return named
+    if not any(path in stream.files for stream in ours):  # one file of several is taken as it is
+        _require_finished(folder, ours)
+    is_pair = _FORMATS_BY_SUFFIX.get(path.suffix) == "megatron" or not path.exists()
+    prefix = path.with_suffix("") if path.exists() else path
+    candidates = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")] if is_pair else [path]
+    return [_foreign([file for file in candidates if file.exists()], path)]
+
+
+def find_stream(given: str | os.PathLike[str]) -> Stream:
+    """For callers that must not mix, say, training and validation data."""
+    streams = find_streams(given)
+    if len(streams) > 1:
+        raise UserError(f"{given} holds several sets of tokens. Name one: {', '.join(s.path for s in streams)}.")
+    return streams[0]
+
+
+def _streams_of(path: Path) -> list[Stream]:
+    manifest = manifests.load(path)
+    try:
+        return [
+            Stream(entry["format"], [path.parent / name for name in entry["files"]], path, manifest, entry)
+            for entry in manifest["streams"]
+        ]
+    except (KeyError, TypeError):
+        raise UserError(f"{path} is damaged.") from None
+
+
+def _streams_in(folder: Path) -> list[Stream]:
+    """Another tool may have a manifest.json too. Ours has a document table beside it."""
+    has_table = any(folder.glob(f"*{manifests.TABLE}"))
+    found = sorted(folder.glob(f"*{manifests.MANIFEST}"))
+    return [s for path in found if has_table or b'"lmprep_format"' in path.read_bytes() for s in _streams_of(path)]
+
+
+def _is_named(stream: Stream, path: Path) -> bool:
+    by_file = path in stream.files and (len(stream.files) == 1 or stream.format == "megatron")
+    return by_file or str(path) == stream.path or Path(f"{path}.{manifests.MANIFEST}") == stream.manifest_path
+
+
+def _require_finished(folder: Path, ours: list[Stream]) -> None:
+    for place in [folder, *[folder.parent] * (folder.name in ("train", "val"))]:
+        for work in place.glob(f".*{manifests.WORK_FOLDER}*"):
+            prefix = work.name[1:].rpartition(manifests.WORK_FOLDER)[0]
+            if not (place / f"{prefix}{manifests.MANIFEST}").exists():
+                raise Unfinished(work)
+    listed = {stream.entry["table"] for stream in ours if stream.entry}
+    if orphans := sorted({path.name for path in folder.glob(f"*{manifests.TABLE}")} - listed):
+        raise UserError(f"{folder} has {orphans[0]} but not its {manifests.MANIFEST}, so it may be a partial copy.")
+
+
+def _foreign(candidates: list[Path], named: Path) -> Stream:
+    files = [path for path in candidates if path.suffix in _FORMATS_BY_SUFFIX and not path.name.startswith(".")]
+    formats = {_FORMATS_BY_SUFFIX[path.suffix] for path in files}
+    if not formats:
+        raise UserError(f"There are no token files at {named}: no manifest, .h5, .npy, or .bin with its .idx.")
+    if len(formats) > 1:
+        raise UserError(f"{named} holds both {' and '.join(sorted(formats))} files. Name the ones to read.")
+    (format,) = formats
+    if format == "megatron":
+        partners = {path.with_suffix(".idx" if path.suffix == ".bin" else ".bin") for path in files}
+        if missing := sorted(partners.difference(files)):
+            raise UserError(f"{missing[0]} is missing.")
+    # HDF5 files and Megatron prefixes sort as text, as in their trainers. Slices are numbered without padding.
+    width = 20 if format == "npy" else 0
+    return Stream(format, sorted(files, key=lambda p: (re.sub(r"\d+", lambda n: n[0].zfill(width), p.stem), p.suffix)))

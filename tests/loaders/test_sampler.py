@@ -1,0 +1,78 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lmprep_common import UserError
+from lmprep_common.loaders import GlobalBatchSampler
+
+
+def global_batches(samples, size, ranks, **options):
+    samplers = [GlobalBatchSampler(range(samples), size, rank=r, world_size=ranks, **options) for r in range(ranks)]
+    parts = [list(sampler) for sampler in samplers]
+    assert list(map(len, parts)) == list(map(len, samplers))
+    return [list(itertools.chain(*batch)) for batch in itertools.zip_longest(*parts, fillvalue=[])]
+
+
+def test_every_sample_once_in_the_same_global_batches_at_any_rank_count():
+    generator = random.Random(0)
+    for samples in [1, 2, 63, 64, 65, 20_000, *(generator.randint(3, 500) for _ in range(10))]:
+        alone = global_batches(samples, 12, 1, drop_last=False)
+        assert sorted(itertools.chain(*alone)) == list(range(samples))
+        assert global_batches(samples, 12, generator.choice([2, 3, 4, 12]), drop_last=False) == alone
+    assert list(map(len, global_batches(30, 12, 2))) == [12, 12]
+
+
+def test_order_is_well_mixed_and_depends_on_seed_and_epoch():
+    sampler = GlobalBatchSampler(range(10_000), 10_000, seed=0)
+    orders = [*sampler, *sampler, *GlobalBatchSampler(range(10_000), 10_000, seed=1), range(10_000)]
+    correlations = np.corrcoef([*orders, np.roll(orders[0], 1)]) - np.eye(5)
+    assert np.abs(correlations).max() < 0.05
+
+
+def test_a_trillion_samples_need_no_memory():
+    sampler = GlobalBatchSampler(range(10**12), 1000)
+    sampler.seek(10**9 - 1)
+    (last,) = sampler
+    assert len(set(last)) == 1000 and 0.9e12 < max(last) < 1e12 and sampler.epoch == 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stop", [1, 5, 7, 10])
+def test_stateful_dataloader_resumes_exactly(workers, stop):
+    def new_loader():
+        return StatefulDataLoader(range(20), batch_sampler=GlobalBatchSampler(range(20), 4), num_workers=workers)
+
+    def steps(loader, count):
+        return list(itertools.islice((batch.tolist() for _ in range(9) for batch in loader), count))
+
+    plain = GlobalBatchSampler(range(20), 4)
+    expected = [batch for _ in range(4) for batch in plain]
+    first, second, third = new_loader(), new_loader(), new_loader()
+    seen = steps(first, stop)
+    second.load_state_dict(first.state_dict())
+    seen += steps(second, 2)
+    third.load_state_dict(second.state_dict())
+    assert seen + steps(third, 18 - stop) == expected
+    plain.seek(stop)
+    assert next(iter(plain)) == expected[stop]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_peek_loses_nothing_and_a_state_between_epochs_resumes(workers):
+    plain = GlobalBatchSampler(range(40), 4)
+    first, second = (
+        StatefulDataLoader(range(40), batch_sampler=GlobalBatchSampler(range(40), 4), num_workers=workers)
+        for _ in range(2)
+    )
+    next(iter(first))
+    assert [batch.tolist() for batch in first] == list(plain)
+    second.load_state_dict(first.state_dict())
+    assert [batch.tolist() for batch in second] == list(plain)
+
+
+def test_a_state_of_other_data_is_refused():
+    with pytest.raises(UserError, match="samples=20"):
+        GlobalBatchSampler(range(21), 4).load_state_dict(GlobalBatchSampler(range(20), 4).state_dict())
