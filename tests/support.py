@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
+import zstandard
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -111,6 +112,11 @@ def write_jsonl(path, records):
 
 def texts_of(path, key="text"):
     return [json.loads(line)[key] for line in Path(path).read_bytes().splitlines()]
+
+
+def real_texts(folder, corpus):
+    with zstandard.open(folder / f"{corpus}.jsonl.zst") as file:
+        return [json.loads(line)["text"] for line in file.read().splitlines()]
 
 
 def made_up_texts(count, seed=0, most_words=40):

@@ -20,7 +20,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from lmprep_common import UserError
 from lmprep_common.command.config import to_settings
@@ -80,7 +80,8 @@ def _check(sweep: _Sweep, config: DictConfig) -> None:
         _run_locally_without_ranks(config)
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
     params = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
-    overrides = parser.parse_overrides([*params, *config.hydra.overrides.task])
+    typed: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved: ${key} differs from point to point
+    overrides = parser.parse_overrides([*params, *typed])
     swept = {override.key_or_group for override in overrides if override.is_sweep_override()}
     if forbidden := sorted(key for key in swept if key in ("world_size", "dry_run") or key.startswith("cluster")):
         raise UserError(f"{forbidden[0]} cannot be swept: it belongs to the launch. Give it one value.")

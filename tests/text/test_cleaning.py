@@ -1,0 +1,94 @@
+import random
+import sys
+
+import ftfy
+import pytest
+
+from lmprep_common.text.cleaning import Cleaner
+from support import real_texts
+
+NORMALIZERS = [None, "NFC", "NFKC"]
+WORDS = ["é", "naïve", "à la", "Привет", "中文", "“quoted”", "it’s", "—", "€5", "½", "😀", "ñ", "İ", "ß", "…", "ا"]
+PIECES = [
+    *WORDS,
+    *(word.encode().decode(codec, "replace") for word in WORDS for codec in ("latin-1", "cp1252", "cp1251", "cp437")),
+    *(word.encode().decode("latin-1").encode().decode("latin-1") for word in WORDS),
+    *[
+        "&amp;",
+        "&lt;",
+        "&gt;",
+        "&eacute;",
+        "&#233;",
+        "&#x27;",
+        "&#10;",
+        "&#13;",
+        "&nbsp;",
+        "&amp;amp;",
+        "&",
+        "amp;",
+        ";",
+    ],
+    *[
+        "<",
+        ">",
+        "<b>",
+        "＜",
+        "＆",
+        "；",
+        "﹠",
+        "Ａ",
+        "ﬁ",
+        "ŉ",
+        "ǳ",
+        "\u3000",
+        "ﾞ",
+        "ｶ",
+        "\u212b",
+        "\u037e",
+        "\u1100",
+        "\u1161",
+    ],
+    *["\0", "\x07", "\x0b", "\x1b", "[31m", "\x1b[0m", "\x1c", "\x7f", "\x80", "\x85", "\x93", "\ufeff", "\u206a"],
+    *"\u02bc‘’‚‛“”„‟'\"",
+    *"\u0301\u0308\u0323\u0338\u0344\ufffd?\xa0\xadÃÂâÐÎœŒ€™°",
+    *["\n", "\n", "\r", "\r\n", "\u2028", "\u2029", " ", " ", " ", "a", "e", "A", "x y", "1", "."],
+]
+
+
+@pytest.mark.parametrize("normalizer", NORMALIZERS)
+def test_equals_ftfy_on_made_up_trouble(normalizer):
+    generator, fix = random.Random(str(normalizer)), Cleaner(True, normalizer).fix
+    for _ in range(25_000):
+        text = "".join(generator.choices(PIECES, k=generator.randint(1, 9)))
+        assert fix(text) == ftfy.fix_text(text, normalization=normalizer), ascii(text)
+
+
+@pytest.mark.parametrize("normalizer", NORMALIZERS)
+def test_equals_ftfy_on_every_character_of_the_basic_plane(normalizer):
+    fix = Cleaner(True, normalizer).fix
+    for character in map(chr, range(0x10000)):
+        assert fix(f"’{character}a") == ftfy.fix_text(f"’{character}a", normalization=normalizer), ascii(character)
+
+
+def test_equals_ftfy_on_a_line_that_it_cuts():
+    text = "a" * 999_999 + "e\u0301 &amp;"
+    assert Cleaner(True, "NFC").fix(text) == ftfy.fix_text(text) != text[:999_999] + "é &"
+
+
+@pytest.mark.parametrize(("corpus", "step"), [("web", 1), ("mixed", 15)])
+def test_equals_ftfy_on_real_text(real_data, corpus, step):
+    fix = Cleaner(True, "NFC").fix
+    assert not [text for text in real_texts(real_data, corpus)[::step] if fix(text) != ftfy.fix_text(text)]
+
+
+def test_only_the_lines_that_need_it_reach_ftfy(monkeypatch):
+    fix, fix_text, seen = Cleaner(True, "NFC").fix, ftfy.fix_text, []
+    monkeypatch.setattr(ftfy, "fix_text", lambda text, *rest: seen.append(text) or fix_text(text, *rest))
+    assert fix("“plain”\ncafÃ©\nﬁne\r\n中文") == '"plain"\ncafé\nfine\n中文'
+    assert seen == ["cafÃ©\n"]
+
+
+def test_an_unchecked_ftfy_gets_all_the_text(monkeypatch):
+    monkeypatch.setattr(sys.modules["ftfy"], "__version__", "7.0.0")
+    monkeypatch.setattr(ftfy, "fix_text", lambda text, normalization: text.upper())
+    assert Cleaner(True, None).fix("plain") == "PLAIN"
