@@ -26,7 +26,7 @@ from lmprep_common.scripts.tools.exporting import Export
 from lmprep_common.settings import OutputSettings, ToolSettings, at_least, one_of
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings(OutputSettings, ToolSettings):
     """The defaults of these are in conf/export_tokens.yaml."""
 

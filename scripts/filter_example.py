@@ -18,7 +18,7 @@ from lmprep_common.text.cleaning import Cleaner
 from lmprep_common.text.tokenizer import Markers, load_tokenizer
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings(TokenSettings):
     no_artifacts: bool  # a key of conf/preprocess_pile.yaml, which this copy shares
     min_words: int = 10  # Drop documents with fewer words, counted between spaces.

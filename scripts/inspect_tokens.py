@@ -25,7 +25,7 @@ from lmprep_common.scripts.tools.verify_sources import SourceCheck
 from lmprep_common.settings import ToolSettings, at_least, one_of
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings(ToolSettings):
     """The defaults of these are in conf/inspect_tokens.yaml."""
 
@@ -58,11 +58,9 @@ def summarize(settings: Settings) -> None:
 def verify(settings: Settings) -> None:
     findings = Findings()
     streams = [stream for path in paths_of(settings.input) for stream in find_streams(path)]
-    for manifest_path, group in groupby(streams, lambda stream: stream.manifest_path):
-        outputs, earlier_problems = (
-            [Documents(stream, settings.tokenizer) for stream in group],
-            len(findings.problems),
-        )
+    for _, group in groupby(streams, lambda stream: stream.manifest_path or stream.path):
+        outputs = [Documents(stream, settings.tokenizer) for stream in group]
+        manifest_path, earlier_problems = outputs[0].stream.manifest_path, len(findings.problems)
         try:
             if manifest_path:
                 check_files(manifest_path, findings)

@@ -26,7 +26,7 @@ from lmprep_common.text.cleaning import Cleaner
 from lmprep_common.text.tokenizer import Markers, load_tokenizer
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings(TokenSettings):
     """A field with a default, added here, is a new key. The defaults of these are in conf/pre_tokenize_data.yaml."""
 

@@ -24,7 +24,7 @@ from lmprep_common.text.sentences import sentence_splitter
 from lmprep_common.text.tokenizer import Markers, load_tokenizer
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings(TokenSettings):
     """A field with a default, added here, is a new key. The defaults of these are in conf/prepare_megatron.yaml."""
 

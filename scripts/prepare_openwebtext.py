@@ -23,7 +23,7 @@ from lmprep_common.settings import JobSettings
 from lmprep_common.text.cleaning import Cleaner
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings(JobSettings):
     """A field with a default, added here, is a new key. The defaults of these are in conf/prepare_openwebtext.yaml."""
 

@@ -33,7 +33,7 @@ LENGTH_EDGES = np.unique(np.ceil(2 ** np.arange(0, 32.5, 0.5)))
 MOST_DECODED, MOST_SHOWN = 20_000, 150  # tokens of one document
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings(ToolSettings):
     """The defaults of these are in conf/report_tokens.yaml."""
 

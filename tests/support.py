@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import signal
 import struct
 import subprocess
 import sys
@@ -25,6 +26,13 @@ DOCS = GOLDEN / "input" / "docs.jsonl"
 GPT2 = "openai-community/gpt2"
 EOS = 50256
 PREPARING_SCRIPTS = ["preprocess_pile", "prepare_megatron", "pre_tokenize_data", "prepare_openwebtext"]
+# For `copy_of`: notes each document in the file $TRACE, and then waits for $PAUSE seconds.
+TRACING = [
+    "import os as system, time",
+    "with open(system.environ.get('TRACE', system.devnull), 'a') as trace:",
+    "    trace.write(' '.join(text.split()[:2]) + '\\n')",
+    "time.sleep(float(system.environ.get('PAUSE', 0)))",
+]
 
 
 def command(script, *arguments):
@@ -34,9 +42,8 @@ def command(script, *arguments):
 
 def run(script, *arguments, fails=False, env=None, **options):
     """All that the script printed. It must succeed or, with `fails`, fail without a traceback."""
-    env = os.environ | {name: str(value) for name, value in (env or {}).items()}
     done = subprocess.run(
-        command(script, *arguments), capture_output=True, encoding="utf-8", timeout=240, env=env, **options
+        command(script, *arguments), capture_output=True, encoding="utf-8", timeout=240, env=_with(env), **options
     )
     printed = done.stdout + done.stderr
     assert bool(done.returncode) == fails, printed
@@ -44,10 +51,25 @@ def run(script, *arguments, fails=False, env=None, **options):
     return printed
 
 
-def start(script, *arguments, **options):
+def start(script, *arguments, env=None, **options):
     """In a process group of its own, so that a test can kill exactly the job."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
-    return subprocess.Popen(command(script, *arguments), start_new_session=True, **options)
+    return subprocess.Popen(command(script, *arguments), start_new_session=True, env=_with(env), **options)
+
+
+def _with(variables):
+    return os.environ | {name: str(value) for name, value in (variables or {}).items()}
+
+
+def kill(process):
+    """SIGKILL to a job from `start`, workers and all."""
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+
+
+def traced(path):
+    return Path(path).read_text().splitlines() if Path(path).exists() else []
 
 
 def wait_until(condition, seconds=120):

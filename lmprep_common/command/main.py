@@ -132,7 +132,7 @@ def _errors_as_messages() -> Iterator[None]:
             if "pdb" in sys.modules or sys.gettrace():
                 raise
             traceback.print_exception(error)
-        print("error: " + " ".join([_message(error), *getattr(error, "__notes__", [])]).strip(), file=sys.stderr)
+        print("error: " + "\n".join([_message(error).strip(), *getattr(error, "__notes__", [])]), file=sys.stderr)
         sys.exit(1)
 
 

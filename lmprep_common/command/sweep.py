@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -98,7 +98,7 @@ def _check(sweep: _Sweep, config: DictConfig) -> None:
         _check_slurm(len(tasks))
 
     outputs: dict[str, tuple[str, Output]] = {}
-    needed: list[tuple[Output, float]] = []
+    pending: list[tuple[Output, Job]] = []
     for point in points:
         label = " ".join(item for item in point if item.partition("=")[0] in swept)
         try:
@@ -118,12 +118,10 @@ def _check(sweep: _Sweep, config: DictConfig) -> None:
             if not settings.dry_run and not output.finished():
                 output.check()
                 _require_readable(job, output)
-                needed.append((output, Estimate(job, seconds=0).output_bytes))
+                pending.append((output, job))
         except UserError as error:
-            raise UserError(
-                f"With {label}: {error}" if label else str(error), *getattr(error, "__notes__", [])
-            ) from None
-    _check_space(needed)
+            raise UserError(f"With {label}: {error}" if label else str(error)) from None
+    _check_space(pending)
     if not config.dry_run and ("null" in ranks or len(ranks) == config.world_size):
         sweep.outputs = [output for _, output in outputs.values()]
     if on_slurm:
@@ -144,12 +142,16 @@ def _require_readable(job: Job, output: Output) -> None:
         raise UserError(f"Cannot write in {existing}. Choose another output_dir.")
 
 
-def _check_space(needed: list[tuple[Output, float]]) -> None:
+def _check_space(pending: list[tuple[Output, Job]]) -> None:
     """The estimates are rough, so only a clear lack is refused. Points are taken to share a file system."""
-    if not needed:
+    if not pending:
         return
-    used = sum(file.stat().st_size for output, _ in needed for file in output.work.glob("parts/*.part"))
-    size, free = sum(size for _, size in needed), free_bytes(needed[0][0].folder)
+    used = sum(file.stat().st_size for output, _ in pending for file in output.work.glob("parts/*.part"))
+    free = free_bytes(pending[0][0].folder)
+    # A script's own function may be too heavy for a login node, so it runs here only if its drops could matter.
+    size = sum(Estimate(replace(job, process=lambda text, _: text), seconds=0).output_bytes for _, job in pending)
+    if free + used < 2 * size:
+        size = sum(Estimate(job, seconds=0).output_bytes for _, job in pending)
     message = f"The output should be about {megabytes(size)}, twice that at the peak; {megabytes(free)} is free."
     if free + used < size:
         raise UserError(f"{message} Make room, or choose another output_dir.")

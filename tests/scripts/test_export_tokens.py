@@ -1,6 +1,4 @@
-import os
 import shutil
-import signal
 from pathlib import Path
 
 import ftfy
@@ -14,6 +12,7 @@ from support import (
     data_of,
     documents_in,
     ids_of,
+    kill,
     made_up_texts,
     manifest_of,
     pieces,
@@ -144,8 +143,7 @@ def test_a_killed_export_resumes_to_the_same_bytes():
     run(SCRIPT, *arguments, "output_dir=whole")
     process = start(SCRIPT, *arguments, "output_dir=killed")
     wait_until(lambda: list(Path("killed").glob(".*/assembly-*/files/20.staged")))
-    os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
+    kill(process)
     assert not list(Path("killed").glob("*.h5"))
     assert "unfinished" in run("inspect_tokens", "input=killed")
     run(SCRIPT, *arguments, "output_dir=killed")

@@ -1,0 +1,116 @@
+"""The four preparing scripts, file to file, beside their baselines. Each function yields the rows of a table."""
+
+import io
+import lzma
+import os
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
+import numpy as np
+from huggingface_hub import hf_hub_download
+from workspace import baseline, megabytes_of, require, script
+
+CORES = len(os.sched_getaffinity(0))
+HEADING = "Input", "Baseline", "lmprep MB/s", "Baseline MB/s", "Speed ratio", "lmprep MB", "Baseline MB"
+
+
+def row(input, name, megabytes, ours, theirs, their_rate=None):
+    rate, their_rate = megabytes / ours.seconds, their_rate or megabytes / theirs.seconds
+    figures = f"{rate:.1f}", f"{their_rate:.1f}", f"{rate / their_rate:.2f}"
+    return input, name, *figures, f"{ours.total_mb:.0f}", f"{theirs.total_mb:.0f}"
+
+
+def pile(space):
+    """The slow loop runs on a part, with its start-up time taken off."""
+    repeat, step = space.options.repeat, space.every_nth(20)
+    again = max(1, round(20 / space.megabytes))
+    source = space.write("in.jsonl.zst", space.lines, repeat)
+    parts = [space.write(f"part/{n:03d}.jsonl.zst", space.lines[::step][n::CORES], again) for n in range(CORES)]
+    tiny = space.write("tiny.jsonl.zst", [b'{"text": "a"}\n'])
+    ours, theirs, start_up = space.compare(
+        ours=script("preprocess_pile", f"input={source}", "normalizer=NFC", "output_dir=ours"),
+        theirs=[baseline("hdf5_loop", part, space.gpt2, f"theirs/{n:03d}.h5") for n, part in enumerate(parts)],
+        idle=[baseline("hdf5_loop", tiny, space.gpt2, f"idle/{n}.h5") for n in range(CORES)],
+    )
+    space.compare(1, check=script("preprocess_pile", "input=part", "normalizer=NFC", "output_dir=check"))
+    for paths in zip(*(sorted(space.folder.glob(f"{name}/*.h5")) for name in ("check", "theirs")), strict=True):
+        require(np.array_equal(*(h5py.File(path)["data"][:] for path in paths)), paths)
+    their_rate = megabytes_of(space.texts[::step]) * again / (theirs.seconds - start_up.seconds)
+    yield HEADING
+    yield row(".jsonl.zst", "ftfy and tokenizers in a loop", space.megabytes * repeat, ours, theirs, their_rate)
+
+
+def megatron(space):
+    options, megabytes = space.options, space.megabytes * space.options.repeat
+    plain, packed = (space.write(name, space.lines, options.repeat) for name in ("in.jsonl", "in.jsonl.zst"))
+    cases = [(".jsonl", plain, space.gpt2), (".jsonl.zst", packed, space.gpt2)]
+    cases += [(f".jsonl, {os.path.basename(options.tokenizer)}", plain, options.tokenizer)] if options.tokenizer else []
+    yield HEADING
+    results = []
+    for label, source, tokenizer in cases:
+        chosen = f"tokenizer.path={tokenizer}", "tokenizer.eos_token=<|endoftext|>"
+        ours, theirs = space.compare(
+            ours=script("prepare_megatron", f"input={source}", *chosen, "output_dir=ours"),
+            theirs=baseline("whole_file_gigatoken", source, tokenizer, "theirs/out"),
+        )
+        for ending in ("bin", "idx"):
+            space.require_same(f"ours/corpus_text_document.{ending}", f"theirs/out.{ending}")
+        results.append(ours)
+        yield row(label, "whole-file gigatoken", megabytes, ours, theirs)
+    if options.datatrove:
+        step = space.every_nth(30)
+        for n in range(CORES):
+            space.write(f"part/{n:03d}.jsonl", space.lines[::step][n::CORES])
+        theirs, _ = space.compare(
+            1,
+            theirs=baseline("datatrove", "part", space.gpt2, "theirs", python=options.datatrove),
+            check=script("prepare_megatron", "input=part", "output_dir=check"),
+        )
+        joined = b"".join(path.read_bytes() for path in sorted(space.folder.glob("theirs/*.bin")))
+        require(joined == (space.folder / "check/corpus_text_document.bin").read_bytes(), "datatrove's and ours")
+        their_rate = megabytes_of(space.texts[::step]) / theirs.seconds
+        yield row(".jsonl", "datatrove, on a part", megabytes, results[0], theirs, their_rate)
+
+
+def pretokenize(space):
+    """The corpus once, since the baseline holds every id in a Python list. The two shuffle differently."""
+    model = hf_hub_download("google-t5/t5-small", "spiece.model")
+    source = space.write("in.txt", (f"{text}\n".encode() for text in space.texts))
+    ours, theirs = space.compare(
+        ours=script("pre_tokenize_data", f"input={source}", "tokenizer=t5", "add_eos_token=false", "output_dir=ours"),
+        theirs=baseline("line_pool", source, model, "theirs/corpus.npy"),
+    )
+    counts = [np.bincount(np.load(space.folder / name / "corpus.npy")) for name in ("ours", "theirs")]
+    require(np.array_equal(*counts), "the counts of each id")
+    yield HEADING
+    yield row("lines, the corpus once", "a pool, one line a task", space.megabytes, ours, theirs)
+
+
+def openwebtext(space):
+    """Shards of about the real ones' size: 400 articles, xz at its default level."""
+
+    def shard_of(start):
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
+            for number, text in enumerate(space.texts[start : start + 400]):
+                member, data = tarfile.TarInfo(f"{number:07d}.txt"), text.encode()
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+        return lzma.compress(buffer.getvalue())
+
+    with ThreadPoolExecutor(CORES) as threads:
+        shards = list(threads.map(shard_of, range(0, len(space.texts), 400)))
+    for number, shard in enumerate(shards * space.options.repeat):
+        space.write(f"in/urlsf_subset00-{number}_data.xz", [shard])
+    ours, shuffled, theirs = space.compare(
+        ours=script("prepare_openwebtext", "input=in", "output_dir=ours"),
+        shuffled=script("prepare_openwebtext", "input=in", "output_dir=shuffled", "shuffle=true"),
+        theirs=baseline("shard_pool", "in", "theirs"),
+    )
+    for name in os.listdir(space.folder / "theirs"):
+        space.require_same(f"ours/{name}", f"theirs/{name}")
+    megabytes = space.megabytes * space.options.repeat
+    yield HEADING
+    yield row(".xz shards", "a pool, one shard a task", megabytes, ours, theirs)
+    yield row(".xz shards, shuffle=true", "lmprep without shuffle", megabytes, shuffled, ours)

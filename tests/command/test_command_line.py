@@ -1,0 +1,91 @@
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import EOS, PREPARING_SCRIPTS, ROOT, copy_of, data_of, h5_ids, ids_of, manifest_of, run, write_jsonl
+
+
+@pytest.mark.parametrize("script", PREPARING_SCRIPTS)
+def test_without_arguments_a_script_runs_its_sample_and_never_imports_torch(script):
+    printed = run(script, env={"PYTHONPROFILEIMPORTTIME": 1})
+    (folder,) = Path("outputs", script).iterdir()
+    assert manifest_of(folder)["streams"][0]["counts"]["tokens"] > 100 and str(folder) in printed
+    assert re.search(r"\| +numpy\n", printed) and not re.search(r"\| +torch\n", printed)
+
+
+@pytest.mark.parametrize("script", sorted(path.stem for path in ROOT.glob("scripts/[a-z]*.py")))
+def test_help_explains_every_key(script):
+    keys = re.findall(r"^  ([\w.]+)=.*\n( {6}\S)?", run(script, "--help").split("Presets:")[0], re.MULTILINE)
+    assert len(keys) > 10 and [key for key, explanation in keys if not explanation] == []
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("wrld_size=3", "Did you mean world_size?"),
+        ("+wrld_size=3", "Did you mean world_size?"),
+        ("eos_id=3", "Did you mean tokenizer.eos_id?"),
+        ("--no-ftfy", "Did you mean --no_ftfy?"),
+        ("corpus.jsonl", "write input=corpus.jsonl"),
+        ("dataset=pil", "pile"),
+        ("dataset=pile", "data/pile/train. Get the corpus from https://"),
+        ("workers=many", "workers"),
+        ("normalizer=nfc", "null, NFC, NFKC"),
+        ("rank=1", "below world_size=1"),
+    ],
+)
+def test_a_mistake_gets_one_message(argument, message, monkeypatch):
+    monkeypatch.delenv("LMPREP_DATA", raising=False)
+    printed = run("preprocess_pile", argument, fails=True)
+    assert message in printed and printed.startswith("error: ") and printed.count("\n") == 1
+
+
+@pytest.mark.parametrize("sweep", [[], ["-m"]])
+@pytest.mark.parametrize("name", ["2024_10", "a b=c [1] (中文),'x' #${y}"])
+def test_odd_paths_work_as_typed(name, sweep):
+    write_jsonl(f"{name}/in.jsonl", ["text"])
+    run("preprocess_pile", f"input={name}", *sweep, f"output_dir={name}0")
+    assert h5_ids(f"{name}0") == [*ids_of("text"), EOS]
+
+
+def test_a_sweep_writes_to_readable_folders_that_single_runs_share():
+    run("preprocess_pile", "-m", "tokenizer=gpt2,neox", "ftfy=false", "world_size=2", "engine=reference")
+    assert sorted(os.listdir("outputs/preprocess_pile")) == ["sample_gpt2_ftfy-false", "sample_neox_ftfy-false"]
+    assert "already finished" in run("preprocess_pile", "ftfy=false", "tokenizer=neox", "workers=1")
+
+
+def test_a_copy_gains_a_key_and_a_filter_with_no_other_change():
+    write_jsonl("in.jsonl", [{"text": "kept", "meta": {"score": 3}}, {"text": "poor", "meta": {"score": 1}}])
+    body = ["if fields['meta']['score'] < settings.min_score:", "    return Drop('low score')"]
+    script = copy_of("preprocess_pile", "elsewhere", body, "min_score: int = 0", name="scored.py")
+    run(script, "input=../in.jsonl", "min_score=2", cwd="elsewhere")
+    (folder,) = Path("elsewhere/outputs/scored").glob("in_gpt2_min_score-2*")
+    assert h5_ids(folder) == [*ids_of("kept"), EOS]
+    assert manifest_of(folder)["streams"][0]["counts"]["dropped"] == {"low score": 1}
+
+
+def test_the_command_line_wins_over_a_preset_and_a_preset_over_the_default():
+    assert "normalizer: NFC\n" in run("preprocess_pile", "dataset=pile", "--cfg", "job")
+    assert "normalizer: null\n" in run("preprocess_pile", "normalizer=null", "dataset=pile", "--cfg", "job")
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("conf/experiment/*.yaml")), ids=lambda path: path.stem)
+def test_every_recipe_runs_by_the_command_at_its_top(recipe):
+    import pyarrow.json
+    import pyarrow.parquet
+    import zstandard
+
+    sample = ROOT / "lmprep_common" / "sample"
+    for folder in ("pile/train", "fineweb_edu"):
+        Path("data", folder).mkdir(parents=True)
+    Path("data/pile/train/00.jsonl.zst").write_bytes(zstandard.compress((sample / "documents.jsonl").read_bytes()))
+    pyarrow.parquet.write_table(pyarrow.json.read_json(sample / "documents.jsonl"), "data/fineweb_edu/0.parquet")
+    shutil.copytree(sample / "wiki", "data/wiki_zh")
+    script, *arguments = re.search(r"# +python scripts/(.*)", recipe.read_text())[1].split()
+    run(script.removesuffix(".py"), *arguments, "cluster=local", "world_size=2", env={"LMPREP_DATA": "data"})
+    outputs = list(Path("outputs", script.removesuffix(".py")).iterdir())
+    assert len({str(data_of(folder)) for folder in outputs}) == (3 if "tokenizers" in recipe.stem else 1)
+    assert all("lmprep_common" not in manifest_of(folder)["input_root"] for folder in outputs)

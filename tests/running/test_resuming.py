@@ -1,0 +1,159 @@
+"""Whatever stops a job, the same command ends with the same bytes and repeats little."""
+
+import json
+import lzma
+import os
+import random
+import signal
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from archives import shard_of, tar_of
+from support import (
+    PREPARING_SCRIPTS,
+    TRACING,
+    copy_of,
+    data_of,
+    kill,
+    made_up_texts,
+    needs,
+    run,
+    start,
+    traced,
+    wait_until,
+    write_jsonl,
+)
+
+OPTIONS = {
+    "preprocess_pile": [],
+    "prepare_megatron": [],
+    "pre_tokenize_data": ["tokenizer=t5", "token_per_file=9000"],
+    "prepare_openwebtext": ["shuffle=true"],
+}
+DOCUMENTS = 1500
+
+
+def job_of(script):
+    """A traced copy, over inputs of every kind that is cut differently."""
+    texts = made_up_texts(DOCUMENTS)
+    plain, packed, rows = texts[:400], texts[400:1200], texts[1200:]
+    Path("in").mkdir()
+    if script == "prepare_openwebtext":
+        Path("in/a_data.xz").write_bytes(shard_of(plain + rows))
+        shards = {f"{start}_data.xz": shard_of(packed[start : start + 20]) for start in range(0, len(packed), 20)}
+        Path("in/b.tar.xz").write_bytes(lzma.compress(tar_of(shards)))
+    else:
+        write_jsonl("in/a.jsonl", plain)
+        Path("in/b.jsonl.zst").write_bytes(zstandard.compress(write_jsonl("packed", packed).read_bytes()))
+        pyarrow.parquet.write_table(pyarrow.table({"text": rows}), "in/c.parquet", row_group_size=50)
+    return copy_of(script, ".", TRACING), "input=in", "batch_bytes=4096", *OPTIONS[script]
+
+
+def visible(folder):
+    return list(Path(folder).glob("[!.]*"))
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("script", PREPARING_SCRIPTS)
+def test_kills_at_random_moments_and_any_parallelism(script):
+    job, generator = job_of(script), random.Random(script)
+    run(*job, "output_dir=whole", "workers=0")
+    for number, options in enumerate([["workers=2"], ["workers=1", "world_size=2", "-m"], ["workers=3"]]):
+        moment = generator.randint(250, 350)
+        process = start(*job, "output_dir=out", *options, env={"TRACE": f"trace{number}", "PAUSE": 0.015})
+        wait_until(lambda: len(traced(f"trace{number}")) > moment)  # noqa: B023
+        kill(process)
+        assert not visible("out")
+    run(*job, "output_dir=out", "world_size=3", "-m", env={"TRACE": "trace3"})
+    assert data_of("out") == data_of("whole")
+    times_done = Counter(text for number in range(4) for text in traced(f"trace{number}"))
+    assert len(times_done) == DOCUMENTS and len(traced("trace3")) < DOCUMENTS - 200
+    assert "already finished" in run(*job, "output_dir=out", env={"TRACE": "trace4"}) and not traced("trace4")
+
+
+def test_a_kill_in_the_assembly_keeps_what_it_wrote():
+    for number, text in enumerate(made_up_texts(300)):
+        write_jsonl(f"in/{number:03d}.jsonl", [text])
+    slowly = {"files = (hdf5": "files = (__import__('time').sleep(0.005) or hdf5"}
+    job = copy_of("preprocess_pile", ".", TRACING, replace=slowly), "input=in"
+    run(*job, "output_dir=whole")
+    process = start(*job, "output_dir=out")
+    wait_until(lambda: list(Path("out").glob(".*/assembly-*/files/50.staged")))
+    kill(process)
+    (first,) = Path("out").glob(".*/assembly-*/files/0.staged")
+    written = first.stat().st_mtime_ns
+    assert (
+        not visible("out") and "assembly" in json.loads(run("inspect_tokens", "input=out", "json=true"))["missing"][0]
+    )
+    run(*job, "output_dir=out", env={"TRACE": "trace"})
+    assert data_of("out") == data_of("whole")
+    assert Path("out/000-00.h5").stat().st_mtime_ns == written and not traced("trace")
+
+
+@pytest.fixture
+def small_disk():
+    """Its argument sets the size of the file system at disk/."""
+    disk = Path("disk").absolute()
+    disk.mkdir()
+    mounted = subprocess.run(["sh", "-c", 'mount -t tmpfs -o size=4k tmpfs "$0"', disk], capture_output=True)
+    needs(not mounted.returncode, "a full disk needs the right to mount a tmpfs")
+    yield lambda size: subprocess.run(["mount", "-o", f"remount,size={size}", disk], check=True)
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.parametrize("script", ["preprocess_pile", "prepare_openwebtext"])
+def test_a_full_disk(script, small_disk):
+    job = job_of(script)
+    run(*job, "output_dir=whole")
+    size = sum(len(data) for name, data in data_of("whole").items() if "tokenizer" not in name)
+    for number, room in enumerate([size // 2, size * 2]):  # while tokenizing, and while assembling
+        small_disk(room + 30_000)
+        printed = run(*job, "output_dir=disk/out", f"workers={number + 1}", env={"TRACE": number}, fails=True)
+        assert "No space left" in printed and not visible("disk/out")
+    small_disk("64m")
+    run(*job, "output_dir=disk/out", "world_size=2", "-m", env={"TRACE": 2})
+    assert data_of("disk/out") == data_of("whole")
+    assert not traced("2") and len(traced("0") + traced("1")) < DOCUMENTS * 1.2
+
+
+def test_a_sweep_that_cannot_fit_is_refused_before_it_starts(small_disk):
+    printed = run(*job_of("prepare_megatron"), "output_dir=disk/out", "-m", fails=True)
+    assert "should be about" in printed and not Path("disk/out").exists()
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "message"),
+    [
+        ("worker", signal.SIGKILL, 1, "killed by SIGKILL"),
+        ("group", signal.SIGINT, 130, "Interrupted"),
+        ("parent", signal.SIGKILL, -9, ""),
+    ],
+)
+def test_a_signal_ends_the_job_and_leaves_no_process(victim, number, status, message):
+    process = start(*job_of("preprocess_pile"), "workers=2", env={"TRACE": "trace", "PAUSE": 600})
+    wait_until(lambda: len(traced("trace")) == 2)
+    workers = psutil.Process(process.pid).children()
+    os.kill({"worker": workers[0].pid, "group": -process.pid, "parent": process.pid}[victim], number)
+    printed = process.communicate(timeout=60)[0]
+    assert process.returncode == status and message in printed and "Traceback" not in printed
+    wait_until(lambda: all(map(is_gone, workers)))
+
+
+def test_an_error_in_a_scripts_function_names_the_document():
+    write_jsonl("in.jsonl", ["a", "b"])
+    process = start(copy_of("preprocess_pile", ".", ["1 / (text != 'b')"]), "input=in.jsonl")
+    printed = process.communicate(timeout=60)[0]
+    assert process.returncode == 1 and "ZeroDivisionError" in printed and "in.jsonl, line 2" in printed
