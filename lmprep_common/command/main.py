@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import logging
 import os
 import shlex
@@ -111,6 +112,7 @@ def _run(
             argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[method-assign]
         with sweep.supervised(script, build_job, _errors_as_messages):
             hydra.main(str(CONF_DIR), config_name, version_base="1.3")(run_task)()
+    gc.freeze()  # the interpreter's last collection would take longer than a small job
 
 
 def _import_folder(script: Path) -> str | None:

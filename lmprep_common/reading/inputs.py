@@ -7,7 +7,6 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from lmprep_common import OUTPUTS_DIR, UserError
 from lmprep_common.settings import JobSettings
@@ -116,7 +115,7 @@ def expand(pattern: str) -> list[str]:
 
 
 def _walk(path: str, named: str, never_entered: set[str], left_out: list[str]) -> Iterator[str]:
-    was_named = Path(path) == Path(named)
+    was_named = os.path.normpath(path) == os.path.normpath(named)
     if not was_named and _NOT_DATA.fullmatch(os.path.basename(path)):
         left_out.append(path)
     elif not os.path.isdir(path):

@@ -33,7 +33,8 @@ CHECKED_SPLITS = (_SPLIT.replace("DIGITS", r"\p{N}{1,3}"), _SPLIT.replace("DIGIT
 _PROBE = "It's 12345 O'CLOCK'S,  \t x\r\n\n\n    def f(a_b):\n\treturn é e\u0301 中文。 Привет 🙂\u00a0\u2003 ... "
 _FIRST_AUDIT_BYTES = 1 << 18  # every process compares its first documents with the reference,
 _AUDIT_SHARE = 500  # and then one byte in this many
-_CACHE_BYTES = 160 << 20  # gigatoken's cache of words has no bound of its own
+# gigatoken's cache of words has no bound of its own. One that outgrows the text is seldom hit, and is dropped early.
+_SMALL_CACHE_BYTES, _LARGEST_CACHE_BYTES, _CACHE_BYTES_PER_BYTE = 28 << 20, 160 << 20, 2
 _MEMORY_CHECK_BYTES = 2 << 20
 
 
@@ -41,8 +42,7 @@ class FastBpe:
     def __init__(self, content: bytes, reference: Callable[[str], np.ndarray]) -> None:
         self._content, self._reference = content, reference
         self._audit_credit = _FIRST_AUDIT_BYTES * _AUDIT_SHARE
-        self._until_memory_check = _MEMORY_CHECK_BYTES
-        self._memory_floor: int | None = None
+        self._cached_text_bytes = self._checked_at = self._memory_floor = 0
         # Loaded on first use, and so in a worker: tables inherited through a fork are half as fast.
         self._encode: Callable[[bytes], np.ndarray] = self._load_and_encode
 
@@ -61,8 +61,8 @@ class FastBpe:
                     f"gigatoken and tokenizers disagree on a document that starts {text[:60]!r}. "
                     "Delete the output folder and run with engine=reference."
                 )
-        self._until_memory_check -= size
-        if self._until_memory_check < 0:
+        self._cached_text_bytes += size
+        if self._cached_text_bytes > self._checked_at + _MEMORY_CHECK_BYTES:
             self._bound_cache()
         return ids
 
@@ -79,12 +79,12 @@ class FastBpe:
     def _bound_cache(self) -> None:
         import psutil
 
-        self._until_memory_check = _MEMORY_CHECK_BYTES
         resident = psutil.Process().memory_info().rss
-        if self._memory_floor is None:
-            self._memory_floor = resident
-        elif resident > self._memory_floor + _CACHE_BYTES:
-            self._encode, self._memory_floor = self._load_and_encode, None
+        self._checked_at, self._memory_floor = self._cached_text_bytes, min(self._memory_floor or resident, resident)
+        earned = max(_SMALL_CACHE_BYTES, _CACHE_BYTES_PER_BYTE * self._cached_text_bytes)
+        if resident - self._memory_floor > min(earned, _LARGEST_CACHE_BYTES):
+            self._encode = self._load_and_encode
+            self._cached_text_bytes = self._checked_at = self._memory_floor = 0
 
 
 def is_checked(spec: dict[str, Any]) -> bool:

@@ -33,6 +33,9 @@ class Shortcut:
         needs_ftfy.append(f"{needs_ftfy[0]}|{chardata.HTML_ENTITY_RE.pattern}")
         self._needs_ftfy = [_compile(pattern) for pattern in needs_ftfy]
         self._needs_work = [_compile(f"{pattern}|{_character_class(replaced)}") for pattern in needs_ftfy]
+        # Text that passes this one is in normal form too, which spares it a second scan.
+        unsettled = _unsettled_pattern(normalizer)
+        self._needs_a_look = _compile(f"{needs_ftfy[True]}|{_character_class(replaced)}{unsettled}")
 
     def fix(self, text: str) -> str:
         longest = self._config.max_decode_length  # ftfy cuts longer lines into pieces
@@ -42,7 +45,7 @@ class Shortcut:
             data = utf8(text)
         except UnicodeEncodeError:
             return ftfy.fix_text(text, self._config)
-        if not self._needs_work[True].search(data) and self._is_normal(text):
+        if not self._needs_a_look.search(data):
             return self._uncurl(text)
         # From the first line that holds a `<`, ftfy takes the document for HTML and leaves entities alone.
         bracket = data.find(b"<")
@@ -99,6 +102,14 @@ def _mojibake_pattern() -> str:
     word = rf"[0-9A-Za-z_\x{{aa}}-\x{{{sys.maxunicode:x}}}]"
     pieces = re.findall(r"\[[^\]]*\]|#[^\n]*|\\[sw]|\S", badness.BADNESS_RE.pattern)
     return "".join({r"\s": spaces, r"\w": word}.get(piece, piece) for piece in pieces if piece[0] != "#")
+
+
+def _unsettled_pattern(form: Any) -> str:
+    """Matches in all text that `form` could change. No Latin letter or punctuation joins the character before it."""
+    if not form:
+        return ""
+    latin = [*range(0x300), *range(0x2000, 0x20D0)]
+    return "|[^" + _character_class(code for code in latin if unicodedata.is_normalized(form, chr(code)))[1:]
 
 
 def _character_class(codes: Iterable[int]) -> str:

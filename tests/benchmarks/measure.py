@@ -32,7 +32,7 @@ def measure(*commands, folder):
                 sizes = _resident_sizes(running)
                 largest, total = max([largest, *sizes]), max(total, sum(sizes))
                 with suppress(subprocess.TimeoutExpired):
-                    process.wait(0.05)
+                    process.wait(0.1)
         seconds = time.perf_counter() - started
         log.seek(0)
         printed = log.read()

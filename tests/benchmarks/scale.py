@@ -20,7 +20,7 @@ def unrepeated_words(count):
 
 def memory(space):
     inputs = {
-        "the corpus": lambda scale: space.lines * scale,
+        "the corpus": lambda scale: space.lines * space.options.repeat * scale,
         "one-line documents": lambda scale: one_liners(500_000 * scale),
         "words that never repeat": lambda scale: unrepeated_words(15_000 * scale),
     }
