@@ -86,6 +86,10 @@ def summary(manifest: Manifest, folder: Path) -> str:
     return "\n".join([f"  folder     {folder}", *lines])
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def megabytes(size: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if size >= scale:

@@ -100,7 +100,7 @@ class Assembly:
             journal.write("\n" + json.dumps([name, size, checksum]))
 
     def finish(self, build: Callable[["Assembly"], Manifest]) -> Manifest:
-        ready = self.folder / "manifest.ready"
+        ready, started = self.folder / "manifest.ready", time.monotonic()
         if not ready.exists():
             manifest = self.output.job | build(self) | {"outputs": self.outputs}
             if len({output["name"] for output in self.outputs}) < len(self.outputs):
@@ -111,6 +111,8 @@ class Assembly:
         self._publish(manifest)
         self.save("manifest.copy", ready.read_bytes()).rename(self.output.manifest_path)
         sync(self.output.folder)
+        size = sum(output["size"] for output in manifest["outputs"])
+        log.info("Assembled %s in %.1f s.", manifests.megabytes(size), time.monotonic() - started)
         return manifest
 
     def save(self, name: str, content: bytes) -> Path:

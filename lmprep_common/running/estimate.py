@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from lmprep_common.formats.corpus import TABLE_ROW
-from lmprep_common.formats.manifest import megabytes
+from lmprep_common.formats.manifest import counted, megabytes
 from lmprep_common.reading.batches import BY_LINE, Batch
 from lmprep_common.reading.inputs import InputFile
 from lmprep_common.reading.segments import expected_text_bytes, is_splittable, read_segment
@@ -88,11 +88,11 @@ def dry_run_report(job: Job, folder: Path, cores: int) -> str:
     unit, scale = ("h", 3600) if seconds > 5400 else ("min", 60) if seconds > 90 else ("s", 1)
     lines = [
         f"Dry run, from {1 / found.scale:.1%} of the input. Nothing was written to {folder}.",
-        f"  input      {len(job.inputs):,} files, {megabytes(found.total('text_bytes'))} of text",
+        f"  input      {counted(len(job.inputs), 'file')}, {megabytes(found.total('text_bytes'))} of text",
         f"  documents  {found.total('read'):,} read, {found.total('written'):,} written",
         *([f"  tokens     {found.total('tokens'):,} as {job.dtype.name}"] if job.tokenizer else []),
         f"  disk       {megabytes(found.output_bytes)}, twice that at the peak; {megabytes(free_bytes(folder))} free",
-        f"  time       {seconds / scale:.1f} {unit} on {cores} cores like this one, plus one copy of the output",
+        f"  time       {seconds / scale:.1f} {unit} on {counted(cores, 'core')} like this one, plus one copy of the output",
     ]
     if job.tokenizer and found.example:
         lines.append(f"  a document {_ends([repr(job.tokenizer.id_to_token(token)) for token in found.example])}")

@@ -14,7 +14,7 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats import manifest as manifests
-from lmprep_common.formats.manifest import Manifest
+from lmprep_common.formats.manifest import Manifest, counted, megabytes
 from lmprep_common.running.assembly import assemble
 from lmprep_common.running.job import Job, process_batch
 from lmprep_common.running.output import Output, Script, describe_job
@@ -68,7 +68,7 @@ def run_job(job: Job, settings: JobSettings, script: Script) -> None:
     if manifest := manifest or output.finished():
         output.clean_up()
         seconds = time.monotonic() - started
-        rate = f"{manifests.megabytes(text_bytes)} of text in {seconds:.1f} s, {text_bytes / 1e6 / seconds:.1f} MB/s"
+        rate = f"{megabytes(text_bytes)} of text in {seconds:.1f} s, {text_bytes / 1e6 / seconds:.1f} MB/s"
         log.info("Finished. This run took %s.\n%s", rate, manifests.summary(manifest, output.folder))
         _warn(manifest, output)
 
@@ -109,9 +109,9 @@ def _do_share(job: Job, settings: JobSettings, plan: Plan, parts: Parts) -> Coun
         workers = min(
             workers, len(pending) + int(sum(plan.weight(t.input) for t in pending) // job.reading.batch_bytes)
         )
-    resumed = f"; resuming with {manifests.megabytes(done_bytes)} done" if done_bytes else ""
-    files = len({task.input for task in pending})
-    log.info("Reading %s in %d files with %d workers%s.", manifests.megabytes(total_bytes), files, workers, resumed)
+    resumed = f"; resuming with {megabytes(done_bytes)} done" if done_bytes else ""
+    files = counted(len({task.input for task in pending}), "file")
+    log.info("Reading %s in %s with %s%s.", megabytes(total_bytes), files, counted(workers, "worker"), resumed)
     if job.tokenizer:
         after = ", ".join(f"{job.tokenizer.id_to_token(marker)} ({marker})" for marker in job.markers.after)
         log.info("Tokenizer %s; after each document: %s.", job.tokenizer.name, after or "nothing")
@@ -166,12 +166,11 @@ def _warn(manifest: Manifest, output: Output) -> None:
         counts.update({name: count for name, count in stream["counts"].items() if name != "dropped"})
     if counts["bad_records"]:
         listing = output.folder / manifests.prefixed(output.prefix, manifests.BAD_RECORDS)
-        log.warning("warning: %d bad records were left out. %s lists them.", counts["bad_records"], listing)
+        log.warning("warning: left out %s. See %s.", counted(counts["bad_records"], "bad record"), listing)
     if counts["surrogates_replaced"]:
-        log.warning("warning: %d lone surrogates became U+FFFD.", counts["surrogates_replaced"])
+        log.warning("warning: %s became U+FFFD.", counted(counts["surrogates_replaced"], "lone surrogate"))
     if matches := counts["special_tokens_in_text"]:
-        log.warning(
-            "warning: text that spells a special token became that token %d times. See special_tokens.", matches
-        )
+        times = counted(matches, "time")
+        log.warning("warning: text that spells a special token became that token %s. See special_tokens.", times)
     if (share := counts["unknown_tokens"] / counts["tokens"]) > _HIGH_UNKNOWN_SHARE:
         log.warning("warning: %.0f%% of the tokens are unknown. Does this tokenizer cover the language?", 100 * share)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lmprep_common.formats.manifest import counted
 from lmprep_common.formats.megatron import Chunking
 from lmprep_common.reading.batches import ReadOptions
 from lmprep_common.reading.inputs import describe, some_of
@@ -44,7 +45,7 @@ class SourceCheck:
             changed += self._read(list(present.values()), recipe, wanted) if present else []
         if read := {source["path"] for source in sources}.difference(missing):
             problems = [f"{path} has changed since it was tokenized" for path in changed]
-            findings.add(f"the text of {len(read):,} sources", problems)
+            findings.add(f"the text of {counted(len(read), 'source')}", problems)
         for documents, numbers, rows in picked:
             usable = [
                 (number, row)

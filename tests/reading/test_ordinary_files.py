@@ -149,7 +149,7 @@ def test_lm_dataformats_containers_give_what_it_gives():
 
 def test_a_lone_surrogate_is_replaced_and_counted():
     Path("in.jsonl").write_text('{"text": "a\\ud83d b \\ud83d\\ude00"}')
-    assert "1 lone surrogates" in run("preprocess_pile", "input=in.jsonl", "output_dir=out", "ftfy=false")
+    assert "1 lone surrogate " in run("preprocess_pile", "input=in.jsonl", "output_dir=out", "ftfy=false")
     assert h5_ids("out") == [*ids_of("a\ufffd b 😀"), EOS]
 
 

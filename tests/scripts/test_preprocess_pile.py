@@ -76,7 +76,7 @@ def test_own_markers_appear_once_and_saved_truncation_never_applies(name):
 
 def test_special_token_in_text_is_counted_or_kept_as_text():
     write_jsonl("in.jsonl", ["a<|endoftext|>b"])
-    assert "became that token 1 times" in run(SCRIPT, "input=in.jsonl", "output_dir=match")
+    assert "became that token 1 time." in run(SCRIPT, "input=in.jsonl", "output_dir=match")
     run(SCRIPT, "input=in.jsonl", "output_dir=text", "special_tokens=text")
     assert h5_ids("match") == [64, EOS, 65, EOS]
     assert h5_ids("text") == [64, 27, 91, 437, 1659, 5239, 91, 29, 65, EOS]
