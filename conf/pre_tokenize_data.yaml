@@ -8,7 +8,7 @@ defaults:
   - dataset: sample
   - tokenizer: xlmr
   - cluster: local
-  - optional local: site
+  - optional local@_global_: site
   - experiment: null
 
 input: ${sample:wiki}

@@ -6,7 +6,7 @@ defaults:
   - _self_
   - dataset: sample
   - cluster: local
-  - optional local: site
+  - optional local@_global_: site
   - experiment: null
 
 input: ${sample:openwebtext}

@@ -8,7 +8,7 @@ defaults:
   - dataset: sample
   - tokenizer: gpt2
   - cluster: local
-  - optional local: site
+  - optional local@_global_: site
   - experiment: null
 
 input: ${sample:documents.jsonl}

@@ -92,7 +92,7 @@ def dry_run_report(job: Job, folder: Path, cores: int) -> str:
         f"  documents  {found.total('read'):,} read, {found.total('written'):,} written",
         *([f"  tokens     {found.total('tokens'):,} as {job.dtype.name}"] if job.tokenizer else []),
         f"  disk       {megabytes(found.output_bytes)}, twice that at the peak; {megabytes(free_bytes(folder))} free",
-        f"  time       {seconds / scale:.1f} {unit} on {counted(cores, 'core')} like this one, plus one copy of the output",
+        f"  time       {seconds / scale:.1f} {unit} on {counted(cores, 'core')}, plus one copy of the output",
     ]
     if job.tokenizer and found.example:
         lines.append(f"  a document {_ends([repr(job.tokenizer.id_to_token(token)) for token in found.example])}")
