@@ -77,7 +77,12 @@ def tar_members(stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader, encoding="utf-8") as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # or it remembers every header
-            if member.isfile() and (file := archive.extractfile(member)):
+            if member.isfile() and member.size <= _READ_BYTES and not member.issparse():
+                # Most members are articles, for which `extractfile` costs more than the reading.
+                if len(data := archive.fileobj.read(member.size)) < member.size:
+                    raise EOFError("it ends in the middle of a member")
+                yield member.name, io.BytesIO(data)
+            elif member.isfile() and (file := archive.extractfile(member)):
                 yield member.name, file
         # Reading to the end also makes the decompressor check its checksum.
         while rest := archive.fileobj.read(_READ_BYTES):

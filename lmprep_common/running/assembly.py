@@ -45,6 +45,8 @@ class Assembly:
         for name in ("scratch", "files", "old"):
             (folder / name).mkdir(exist_ok=True)
         self._checkpoints: dict[str, tuple[int, int]] = {}
+        self._unsynced: dict[Path, tuple[str, int, int]] = {}
+        self._synced_at = time.monotonic()
         with suppress(FileNotFoundError):
             for line in (folder / "checkpoints").read_bytes().splitlines():
                 with suppress(ValueError):  # cut short by a crash
@@ -69,7 +71,7 @@ class Assembly:
         if not size or not path.exists() or path.stat().st_size < size:
             size = checksum = 0
             path.unlink(missing_ok=True)
-        to_skip, saved_at = size, time.monotonic()
+        to_skip = size
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as staged, ThreadPoolExecutor(1) as writer:
             writing = writer.submit(staged.seek, size)  # one chunk is written while the next is read and summed
             for chunk in file.chunks:
@@ -81,23 +83,25 @@ class Assembly:
                 size, checksum = size + len(data), zlib.crc32(data, checksum)
                 writing.result()
                 writing = writer.submit(_write_behind, staged, data)
-                if time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
+                if time.monotonic() - self._synced_at > _CHECKPOINT_SECONDS:
                     writing.result()
-                    self._checkpoint(staged, file.name, size, checksum)
-                    saved_at = time.monotonic()
+                    self._unsynced[path] = file.name, size, checksum
+                    self._checkpoint()
             writing.result()
-            self._checkpoint(staged, file.name, size, checksum)
+        self._unsynced[path] = file.name, size, checksum
         self.outputs.append({"name": file.name, "size": size, "crc32": f"{checksum:08x}"})
         return file.name
 
     def _staged(self, number: int) -> Path:
         return self.folder / "files" / f"{number}.staged"  # not a name that a trainer's recursive glob would take
 
-    def _checkpoint(self, staged: Any, name: str, size: int, checksum: int) -> None:
-        staged.flush()
-        os.fsync(staged.fileno())
+    def _checkpoint(self) -> None:
+        """By time and not by file, so that many small files do not each wait for the disk."""
+        for path in self._unsynced:
+            sync(path)
         with (self.folder / "checkpoints").open("a") as journal:
-            journal.write("\n" + json.dumps([name, size, checksum]))
+            journal.writelines("\n" + json.dumps(state) for state in self._unsynced.values())
+        self._unsynced, self._synced_at = {}, time.monotonic()
 
     def finish(self, build: Callable[["Assembly"], Manifest]) -> Manifest:
         ready, started = self.folder / "manifest.ready", time.monotonic()
@@ -105,6 +109,7 @@ class Assembly:
             manifest = self.output.job | build(self) | {"outputs": self.outputs}
             if len({output["name"] for output in self.outputs}) < len(self.outputs):
                 raise UserError("The script gives two of its files the same name.")
+            self._checkpoint()
             self.save(ready.name, manifests.encode(manifest))
         manifest = manifests.load(ready)
         self.output.check()
@@ -226,6 +231,7 @@ def _exactly(count: int, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
 def _write_behind(file: Any, data: memoryview) -> int:
     """Has the disk start on the data now, so that the next sync finds little to wait for."""
     written = file.write(data)
+    file.flush()
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return int(written)

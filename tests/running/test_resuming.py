@@ -87,11 +87,11 @@ def test_kills_at_random_moments_and_any_parallelism(script):
 def test_a_kill_in_the_assembly_keeps_what_it_wrote():
     for number, text in enumerate(made_up_texts(300)):
         write_jsonl(f"in/{number:03d}.jsonl", [text])
-    slowly = {"files = (hdf5": "files = (__import__('time').sleep(0.005) or hdf5"}
+    slowly = {"files = (hdf5": "files = (__import__('time').sleep(0.01) or hdf5"}
     job = copy_of("preprocess_pile", ".", TRACING, replace=slowly), "input=in"
     run(*job, "output_dir=whole")
     process = start(*job, "output_dir=out")
-    wait_until(lambda: list(Path("out").glob(".*/assembly-*/files/50.staged")))
+    wait_until(lambda: list(Path("out").glob(".*/assembly-*/files/150.staged")))
     kill(process)
     (first,) = Path("out").glob(".*/assembly-*/files/0.staged")
     written = first.stat().st_mtime_ns

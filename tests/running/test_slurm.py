@@ -16,6 +16,7 @@ from support import (
     command,
     copy_of,
     data_of,
+    h5_ids,
     kill,
     made_up_texts,
     needs,
@@ -150,6 +151,19 @@ def test_a_failed_task_is_named_and_only_its_work_is_done_again():
     Path("mended").touch()
     run(*job, env={"TRACE": "trace"})
     assert traced("trace") == ["b"] and Path("out/corpus_text_document.idx").exists()
+
+
+def test_a_sites_file_and_a_preset_of_ones_own_reach_the_node():
+    write_jsonl("corpora/mine.jsonl", ["text"])
+    files = {"local/site": "data_root: corpora\ncluster:\n  cpus: 3", "dataset/mine": "input: ${data_root}/mine.jsonl"}
+    for name, content in files.items():
+        Path("my-conf", name).parent.mkdir(parents=True)
+        Path("my-conf", f"{name}.yaml").write_text("# @package _global_\n" * ("dataset" in name) + content)
+    before = tasks("all")
+    run("preprocess_pile", "dataset=mine", "--config-dir", "my-conf", "cluster=slurm")
+    (task,) = set(tasks("all")).difference(before)
+    assert "CPUs/Task=3" in slurm("scontrol", "show", "job", task)
+    assert h5_ids("outputs/preprocess_pile/mine_gpt2") == [5239, 50256]
 
 
 def test_a_hand_written_array(job):
