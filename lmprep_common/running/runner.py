@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import time
 import unicodedata
 from collections import Counter
@@ -123,7 +124,7 @@ def _do_share(job: Job, settings: JobSettings, plan: Plan, parts: Parts) -> Coun
             yield parts.append(task.input, segment, number, batch, result), result.totals
 
     uncommitted: list[tuple[Any, ...]] = []
-    committed_at = time.monotonic()
+    committed_at = -math.inf  # at once, so that the ledger has its first block before a disk can fill
     progress = Progress(total_bytes, done_bytes, getattr(settings, "log_interval", None))
     try:
         with closing(progress), results_of(work, plan.tasks(pending, workers), workers) as results:
@@ -131,7 +132,7 @@ def _do_share(job: Job, settings: JobSettings, plan: Plan, parts: Parts) -> Coun
                 if result:
                     uncommitted.append(result[0])
                 progress.update(result[1] if result else None)
-                if time.monotonic() - committed_at > _COMMIT_SECONDS:
+                if uncommitted and time.monotonic() - committed_at > _COMMIT_SECONDS:
                     parts.commit(uncommitted)
                     committed_at = time.monotonic()
     except BaseException:

@@ -60,6 +60,11 @@ def visible(folder):
     return list(Path(folder).glob("[!.]*"))
 
 
+def as_on_a_terminal():
+    """A shell's background jobs, and so perhaps these tests, ignore Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -143,7 +148,8 @@ def test_a_sweep_that_cannot_fit_is_refused_before_it_starts(small_disk):
     ],
 )
 def test_a_signal_ends_the_job_and_leaves_no_process(victim, number, status, message):
-    process = start(*job_of("preprocess_pile"), "workers=2", env={"TRACE": "trace", "PAUSE": 600})
+    options = {"env": {"TRACE": "trace", "PAUSE": 600}, "preexec_fn": as_on_a_terminal}
+    process = start(*job_of("preprocess_pile"), "workers=2", **options)
     wait_until(lambda: len(traced("trace")) == 2)
     workers = psutil.Process(process.pid).children()
     os.kill({"worker": workers[0].pid, "group": -process.pid, "parent": process.pid}[victim], number)
