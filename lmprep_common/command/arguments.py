@@ -154,10 +154,11 @@ def _override(key: str, value: str, types: Mapping[str, Any], groups: Sequence[s
 
 
 def _text(value: str, types: Mapping[str, Any]) -> str:
-    """Quoted, so that 2024_10 stays a name. `${key}` still stands for the value of one of our keys."""
-    references = re.findall(r"\$\{([^}]*)\}", value)
+    """Quoted, so that 2024_10 stays a name. `${key}` still stands for the value of one of our keys or presets."""
+    spelt = re.sub(r"\$\{(dataset|tokenizer)\}", r"${hydra:runtime.choices.\1}", value)
+    references = re.findall(r"\$\{([^}]*)\}", spelt)
     if references and all(name in types or name.startswith(("hydra:", "oc.env:")) for name in references):
-        return QuotedString(value, Quote.double).with_quotes()
+        return QuotedString(spelt, Quote.double).with_quotes()
     return quoted(value)
 
 

@@ -1,6 +1,7 @@
 """The entry points that scripts call."""
 
 import argparse
+import bdb
 import errno
 import gc
 import logging
@@ -126,6 +127,8 @@ def _errors_as_messages() -> Iterator[None]:
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         sys.exit(130)
+    except bdb.BdbQuit:
+        sys.exit(1)
     except BrokenPipeError:  # as in `... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
@@ -146,5 +149,5 @@ def _message(error: Exception) -> str:
     if isinstance(error, HydraException | OmegaConfBaseException):
         causes = [error, *([error.__cause__] if isinstance(error.__cause__, OmegaConfBaseException) else [])]
         text = ": ".join(str(cause).split("Config search path")[0].split("    reference_type")[0] for cause in causes)
-        return " ".join(text.split("object_type=")[0].split())
+        return " ".join(text.split("object_type=")[0].replace("full_key:", "for the key").split())
     return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"

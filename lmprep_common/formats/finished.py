@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,9 @@ _READERS: dict[str, Callable[[Path], DiskArray]] = {
 
 class Unfinished(UserError):
     def __init__(self, work: Path) -> None:
-        super().__init__(f"The job in {work.parent} is not finished. inspect_tokens.py says what is missing.")
+        super().__init__(
+            f"The job in {work.parent} is not finished. inspect_tokens.py action=summary says what is missing."
+        )
         self.work = work
 
 
@@ -39,6 +41,7 @@ class Stream:
     manifest_path: Path | None = None  # None for another tool's files, and then the next two are empty
     manifest: Manifest | None = None
     entry: dict[str, Any] | None = None  # its part of the manifest
+    part_of: "Stream | None" = None  # for one of our files, taken without the others
 
     @property
     def folder(self) -> Path:
@@ -62,7 +65,8 @@ class Stream:
     @functools.cached_property
     def pieces(self) -> list[DiskArray]:
         """The tokens of each file or pair."""
-        if self.manifest and (problems := manifests.missing_or_resized(self.manifest, self.folder, self.files)):
+        whole = self.part_of or self
+        if whole.manifest and (problems := manifests.missing_or_resized(whole.manifest, whole.folder, self.files)):
             raise UserError(f"The output is damaged: {problems[0]}.")
         if self.format == "megatron":
             return [pair.tokens for pair in self.pairs]
@@ -82,15 +86,14 @@ def find_streams(given: str | os.PathLike[str]) -> list[Stream]:
     if not folder.is_dir():
         raise UserError(f"There is nothing at {path}.")
     ours = _streams_in(folder)
-    if not ours and folder.name in ("train", "val"):  # a split of an export
-        ours = [stream for stream in _streams_in(folder.parent) if stream.files[0].parent == folder]
     if path == folder:
         _require_finished(folder, ours)
         return ours or [_foreign(list(folder.iterdir()), path)]
     if named := [stream for stream in ours if _is_named(stream, path)]:
         return named
-    if not any(path in stream.files for stream in ours):  # one file of several is taken as it is
-        _require_finished(folder, ours)
+    if whole := next((stream for stream in ours if path in stream.files), None):
+        return [Stream(whole.format, [path], part_of=whole)]
+    _require_finished(folder, ours)
     is_pair = _FORMATS_BY_SUFFIX.get(path.suffix) == "megatron" or not path.exists()
     prefix = path.with_suffix("") if path.exists() else path
     candidates = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")] if is_pair else [path]
@@ -103,6 +106,18 @@ def find_stream(given: str | os.PathLike[str]) -> Stream:
     if len(streams) > 1:
         raise UserError(f"{given} holds several sets of tokens. Name one: {', '.join(s.path for s in streams)}.")
     return streams[0]
+
+
+def as_whole_outputs(given: Iterable[str]) -> list[str]:
+    """Absolute and sorted, with our files under their stream's name: its table and checksums are for all of them."""
+    paths = {Path(os.path.abspath(path)) for path in given}
+    for folder in {path.parent for path in paths if path.is_file()}:
+        for stream in _streams_in(folder):
+            if named := paths.intersection(stream.files):
+                if len(named) < len(stream.files) and stream.format != "megatron":
+                    raise UserError(f"{min(named)} is only a part of an output. Name all of it: {stream.path}.")
+                paths = paths - named | {Path(stream.path)}
+    return sorted(map(str, paths))
 
 
 def _streams_of(path: Path) -> list[Stream]:
@@ -120,7 +135,10 @@ def _streams_in(folder: Path) -> list[Stream]:
     """Another tool may have a manifest.json too. Ours has a document table beside it."""
     has_table = any(folder.glob(f"*{manifests.TABLE}"))
     found = sorted(folder.glob(f"*{manifests.MANIFEST}"))
-    return [s for path in found if has_table or b'"lmprep_format"' in path.read_bytes() for s in _streams_of(path)]
+    ours = [s for path in found if has_table or b'"lmprep_format"' in path.read_bytes() for s in _streams_of(path)]
+    if not ours and folder.name in ("train", "val"):  # a split of an export
+        return [stream for stream in _streams_in(folder.parent) if stream.files[0].parent == folder]
+    return ours
 
 
 def _is_named(stream: Stream, path: Path) -> bool:

@@ -1,7 +1,7 @@
 """One map-style dataset over every token format."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 
 from lmprep_common import UserError
 from lmprep_common.formats.disk_array import concatenate
-from lmprep_common.formats.finished import find_stream
+from lmprep_common.formats.finished import Stream, find_stream
+from lmprep_common.text.tokenizer import require_one_tokenizer
 
 PathName = str | os.PathLike[str]
 
@@ -32,6 +33,8 @@ class TokenDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
                 raise UserError(f"{stream.path} holds text, not tokens. GptTextDataProcessor reads its metadata.list.")
             if any(pair.layout == "retmmap" for pair in stream.pairs):
                 raise UserError(f"{stream.path} is retmmap, whose padding would be trained on. Prepare it as mmap.")
+        if len(streams) > 1:
+            require_one_tokenizer(_saved_tokenizers(stream.part_of or stream for stream in streams))
         tokens = [stream.tokens for stream in streams]
         self._tokens = tokens[0] if len(tokens) == 1 else concatenate(tokens)
         self._samples = (len(self._tokens) - 1) // sequence_length
@@ -60,3 +63,9 @@ class TokenDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         if self._samples != state["_samples"]:
             raise UserError(f"{', '.join(self.paths)} changed since this dataset was made.")
         vars(self).update(state)
+
+
+def _saved_tokenizers(streams: Iterable[Stream]) -> Iterator[tuple[str, bytes]]:
+    for stream in {stream.manifest_path: stream for stream in streams}.values():
+        if stream.manifest and (tokenizer := stream.manifest["tokenizer"]):
+            yield stream.path, (stream.folder / tokenizer["file"]).read_bytes()

@@ -48,6 +48,10 @@ def actual_format(head: bytes, format: str, place: str) -> str:
     return format
 
 
+def starts_as_jsonl(head: bytes) -> bool:
+    return bool(_JSON_RECORD.match(head.removeprefix(codecs.BOM_UTF8)))
+
+
 @functools.cache
 def _warn_of_json_as_text() -> None:
     log.warning("warning: an input looks like JSON but is read as plain text. If it is JSONL, set input_format=jsonl.")

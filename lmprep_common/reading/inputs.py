@@ -17,7 +17,7 @@ _COMPRESSIONS = {".gz": "gz", ".tgz": "gz", ".zst": "zst", ".zstd": "zst", ".xz"
 _NOT_DATA = re.compile(
     r"""[.].* | __MACOSX | __pycache__ | _SUCCESS | _(common_)?metadata | thumbs[.]db | desktop[.]ini
     | (readme|licen[cs]e|notice|copying|citation|sha\d+sums|md5sums)([.](md|txt|rst|cff|html))?
-    | dataset_infos?[.]json | .*[.](md5|sha\d+|crc|ipynb)
+    | dataset_infos?[.]json | .*[.](md5|sha\d+|crc|ipynb|bak|orig) | .*~
     | (.*[.])?(manifest[.]json|documents[.]table|tokenizer[.]saved|bad_records[.]log)
     | preprocessing_args[.]json | metadata[.]list | report[.]html | .*[.](h5|bin|idx|npy)""",
     re.VERBOSE | re.IGNORECASE,
@@ -92,7 +92,10 @@ def find_inputs(
         paths.update(map(os.path.abspath, usable))
     if left_out:
         log.info("Left out, as not data: %s", some_of(sorted(set(left_out))))
-    return [describe(path, str(format_for(path))) for path in sorted(paths)]
+    inputs = [describe(path, str(format_for(path))) for path in sorted(paths)]
+    if any(file.format in ("lines", "whole") and "/openwebtext-prepared-" in file.path for file in inputs):
+        log.warning("warning: to read prepare_openwebtext's files as one document an article, set input_format=blocks.")
+    return inputs
 
 
 def describe(path: str, format: str) -> InputFile:

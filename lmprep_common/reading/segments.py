@@ -22,7 +22,7 @@ from lmprep_common.reading.batches import (
     read_at_most,
     stream_batches,
 )
-from lmprep_common.reading.first_bytes import HEAD_BYTES, actual_format
+from lmprep_common.reading.first_bytes import HEAD_BYTES, actual_format, starts_as_jsonl
 from lmprep_common.reading.inputs import InputFile, compression_of, format_of
 from lmprep_common.reading.streams import DAMAGE, decompressed, tar_members, zip_members
 
@@ -134,7 +134,10 @@ def _archive_batches(
     for name, file in members:
         if name.rpartition("/")[2].startswith(("._", ".DS_Store")):  # added by macOS to any archive it makes
             continue
-        format = format_of(name, input_format, unnamed="whole")
+        format = format_of(name, input_format, unnamed="jsonl" if compression_of(name) else "")
+        if not format:  # as in wiki_zh's zip, whose JSONL members have no ending
+            file = io.BufferedReader(file)  # type: ignore[type-var]
+            format = "jsonl" if starts_as_jsonl(file.peek(HEAD_BYTES)) else "whole"
         is_document = format == "whole" and not compression_of(name)
         if is_document:
             documents.append((name, read_at_most(file, options.max_record_bytes + 1)))

@@ -4,8 +4,9 @@ import codecs
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -120,6 +121,19 @@ def open_tokenizer(
     if settings.eos_id is not None or settings.eos_token is not None:
         tokenizer.eos_id  # noqa: B018  # a wrong one is refused even by a job that would not use it
     return tokenizer
+
+
+def require_one_tokenizer(saved: Iterable[tuple[str, bytes]]) -> None:
+    """`saved` has outputs' names with their tokenizers' files. Different files may hold the same tokenizer."""
+    names = {content: name for name, content in saved}
+    if len(names) > 1:
+        opened = [
+            open_tokenizer(TokenizerFile(n, c), TokenizerSettings(), engine="reference") for c, n in names.items()
+        ]
+        probe = "It's  Déjà vu: 12345 ﬁles, 中文\n"  # tells apart tokenizers that share a vocabulary
+        for one, other in pairwise(opened):
+            if one.vocabulary() != other.vocabulary() or not np.array_equal(one.encode(probe), other.encode(probe)):
+                raise UserError(f"{one.name} and {other.name} come from different tokenizers.")
 
 
 class HuggingFaceTokenizer(Tokenizer):

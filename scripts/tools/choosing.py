@@ -42,7 +42,10 @@ class Split:
         for number, name in enumerate(self._names):
             part = selection(corpus, (rows[self._side_of(rows) == number] for rows in chosen.blocks()))
             if not len(part.tokens):
-                raise UserError(f"No document is left for {name}. Change val_fraction or max_tokens.")
+                raise UserError(
+                    f"None of the {len(chosen):,} chosen documents falls to {name}. Change val_fraction or max_tokens. "
+                    "An earlier export's train side has none left for val at that export's fraction."
+                )
             steps = pairwise(self._left_after.items())
             dropped = {step: int(before[number] - after[number]) for (_, before), (step, after) in steps}
             sides.append(Side(name, part, {reason: count for reason, count in dropped.items() if count}))

@@ -11,7 +11,7 @@ from lmprep_common import UserError
 from lmprep_common.formats import npy
 from lmprep_common.formats.corpus import ROW, placed, with_columns
 from lmprep_common.formats.disk_array import DiskArray, concatenate, running_totals
-from lmprep_common.formats.finished import Stream
+from lmprep_common.formats.finished import Stream, as_whole_outputs
 from lmprep_common.formats.megatron import Pair
 from lmprep_common.reading.inputs import expand, patterns_of
 from lmprep_common.settings import TokenizerSettings
@@ -24,7 +24,7 @@ _WINDOW_TOKENS = 1 << 22
 
 def paths_of(given: Any) -> list[str]:
     """The `input` key, sorted. A prefix is kept although no file has that name."""
-    return sorted({path for pattern in patterns_of(given) for path in expand(pattern) or [pattern]})
+    return as_whole_outputs(path for pattern in patterns_of(given) for path in expand(pattern) or [pattern])
 
 
 class Documents:

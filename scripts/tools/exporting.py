@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,8 +47,11 @@ class Export:
         job["tokenizer"] = speaker and speaker.tokenizer_facts
         self._dtype(job["tokenizer"], 0, inputs)
         output = Output(settings.output_dir, self.prefix, self.file_patterns, job, settings.overwrite)
-        if any(output.folder.resolve() == each.stream.folder.resolve() for each in inputs):
-            raise UserError(f"output_dir={output.folder} holds an input. Export to a folder of its own.")
+        taken = {place for each in inputs for place in _places(each.stream.folder, bool(each.manifest))}
+        if taken & _places(output.folder, True):
+            raise UserError(
+                f"output_dir={output.folder} holds an input, or is part of one. Export to a folder of its own."
+            )
         if manifest := output.finished():
             output.clean_up()
         else:
@@ -101,14 +105,21 @@ class Export:
         return {"tokenizer": tokenizer, "recipes": merged.recipes, "streams": streams}
 
 
+def _places(folder: Path, may_have_splits: bool) -> set[Path]:
+    return {(folder / name).resolve() for name in ["", *["train", "val"] * may_have_splits]}
+
+
 def _inputs(given: Any, tokenizer: TokenizerSettings) -> list[Documents]:
     """All the outputs in a folder are merged, but never the splits or keys of one output, unless named."""
-    streams: dict[Path, Stream] = {}
+    streams: dict[tuple[Path, ...], Stream] = {}
     for path in paths_of(given):
         found = find_streams(path)
         if len({stream.manifest_path for stream in found}) < len(found):
             find_stream(path)  # which refuses, and lists them
-        streams |= {stream.files[0].resolve(): stream for stream in found}
+        streams |= {tuple(file.resolve() for file in stream.files): stream for stream in found}
+    file, times = Counter(file for files in streams for file in files).most_common(1)[0]
+    if times > 1:
+        raise UserError(f"The inputs overlap: {file} would be exported {times} times.")
     return [Documents(stream, tokenizer) for stream in streams.values()]
 
 

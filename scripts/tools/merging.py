@@ -16,11 +16,11 @@ from lmprep_common.formats.corpus import Corpus, placed
 from lmprep_common.formats.disk_array import DiskArray, concatenate, from_file, from_memory, spill
 from lmprep_common.formats.reordering import spilled_rows
 from lmprep_common.scripts.tools.documents import Documents, index_problem, windows
+from lmprep_common.text.tokenizer import require_one_tokenizer
 
 log = logging.getLogger(__name__)
 
 Markers = dict[str, list[int]]
-_PROBE = "It's  Déjà vu: 12345 ﬁles, 中文\n"  # tells apart tokenizers that share a vocabulary
 
 
 @dataclass
@@ -42,10 +42,7 @@ def require_compatible(inputs: list[Documents]) -> Documents | None:
         if not each.has_boundaries:
             raise UserError(f"{each.stream.path} does not say where documents end. Give tokenizer.eos_id.")
     known = [each for each in inputs if each.tokenizer_facts]
-    distinct = list({(each.tokenizer_facts or {})["sha256"]: each for each in known}.values())
-    for other in distinct[1:]:
-        if _behaviour(other) != _behaviour(distinct[0]):
-            raise UserError(f"{distinct[0].stream.path} and {other.stream.path} come from different tokenizers.")
+    require_one_tokenizer((each.stream.path, each.saved_tokenizer) for each in known)
     if not known and len({piece.dtype for each in inputs for piece in each.stream.pieces}) > 1:
         raise UserError("The inputs differ in dtype, so perhaps in tokenizer. If they share one, give tokenizer.path.")
     if len(known) < len(inputs) and len(inputs) + len(inputs[0].stream.pairs) > 2:
@@ -160,8 +157,3 @@ def _with_eos(
 
 def _ending_in(eos: int) -> Markers:
     return {"before": [], "after": [eos]}
-
-
-def _behaviour(documents: Documents) -> Any:
-    tokenizer = documents.tokenizer
-    return tokenizer and (tokenizer.vocabulary(), tokenizer.encode(_PROBE).tolist())

@@ -57,6 +57,11 @@ def test_a_sweep_writes_to_readable_folders_that_single_runs_share():
     assert "already finished" in run("preprocess_pile", "ftfy=false", "tokenizer=neox", "workers=1")
 
 
+def test_output_dir_may_name_a_swept_preset():
+    run("prepare_megatron", "tokenizer=gpt2,t5", "output_dir=out/${dataset}-${tokenizer}", "-m")
+    assert sorted(os.listdir("out")) == ["sample-gpt2", "sample-t5"]
+
+
 def test_a_copy_gains_a_key_and_a_filter_with_no_other_change():
     write_jsonl("in.jsonl", [{"text": "kept", "meta": {"score": 3}}, {"text": "poor", "meta": {"score": 1}}])
     body = ["if fields['meta']['score'] < settings.min_score:", "    return Drop('low score')"]

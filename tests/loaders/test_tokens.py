@@ -92,3 +92,13 @@ def test_from_the_raw_sample_to_a_falling_loss():
 def test_without_torch_the_extra_is_named():
     code = "import sys; sys.modules['torch'] = None; import lmprep_common.loaders"
     assert "'.[torch]'" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+def test_single_shards_are_read_and_different_tokenizers_refused():
+    run("prepare_megatron", "tokenizer=gpt2,neox", "output_dir=${tokenizer}", "-m")
+    run("export_tokens", "input=gpt2", "format=llmc", "token_per_file=100", "output_dir=llmc")
+    shards = ["llmc/corpus_train_000001.bin", "llmc/corpus_train_000002.bin"]
+    expected = [token for shard in shards for token in np.fromfile(shard, "<u2", offset=1024).tolist()]
+    assert TokenDataset([*shards, "gpt2"], 200)[0]["input_ids"].tolist() == expected
+    with pytest.raises(UserError, match="different tokenizers"):
+        TokenDataset([shards[0], "neox"], 8)

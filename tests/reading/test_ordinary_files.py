@@ -88,6 +88,10 @@ def test_jsonl_and_parquet():
         "array.json": json.dumps(records).encode(),
         "pretty array.json": json.dumps(records, indent=2).replace("\n", "\r\n").encode(),
         "a.zip": zip_of({"folder/": b"", "folder/a.jsonl": CLEAN, "__MACOSX/._a.jsonl": b"\0"}),
+        "wiki.zip": zip_of({"AA/wiki_00": codecs.BOM_UTF8 + CLEAN}),
+        "wiki.tar": tar_of(
+            {"AA/wiki_00": b"\n".join(LINES[:9]), "AA/wiki_01.gz": gzip.compress(b"\n".join(LINES[9:]))}
+        ),
         "a.jsonl.zst.tar": tar_of({"a.jsonl.zst": zstandard.compress(CLEAN)}),
         "a.parquet": parquet_of(TEXTS),
         "groups.PARQUET": parquet_of(TEXTS, row_group_size=7, compression="zstd"),
@@ -139,7 +143,7 @@ def test_lm_dataformats_containers_give_what_it_gives():
         "a.tar.gz": gzip.compress(tar_of(members)),
         "a.txt": "one\r\ndocument\n\né".encode(),
         "a.txt.gz": gzip.compress(b"one\ntwo\n"),
-        "a.zip": zip_of(members),
+        "a.zip": zip_of(members | {"no ending": b"{plain} text"}),
         "urlsf_subset00-1_data.xz": shard_of(texts),
     }
     found = documents_by_file(files)
@@ -155,10 +159,10 @@ def test_a_lone_surrogate_is_replaced_and_counted():
 
 def test_a_folder_is_read_without_its_readme_hidden_files_or_the_jobs_own_output():
     write_jsonl("in/data.jsonl", ["text"])
-    for name in ("README.md", ".DS_Store", ".git/HEAD", "manifest.json"):
+    for name in ("README.md", ".DS_Store", ".git/HEAD", "manifest.json", "data.jsonl.bak"):
         write_jsonl(f"in/{name}", ["not data"])
     Path("in/loop").symlink_to(".")
     printed = run("preprocess_pile", "input=in", "output_dir=in/out")
-    assert all(name in printed for name in ("README.md", ".DS_Store", ".git", "manifest.json"))
+    assert "Left out, as not data: in/.DS_Store, in/.git, in/README.md, in/data.jsonl.bak, in/loop" in printed
     assert "already finished" in run("preprocess_pile", "input=in", "output_dir=in/out")
     assert [file["name"] for file in manifest_of("in/out")["inputs"]] == ["data.jsonl"]

@@ -69,6 +69,19 @@ def test_split_follows_the_source_text_under_any_tokenizer_and_order():
     assert not Path("x").exists()
 
 
+def test_files_named_one_by_one_stay_one_output_and_none_is_overwritten_or_doubled(prepared):
+    source, options = prepared.folder / "preprocess_pile", ["format=hdf5", "val_fraction=0.3", "token_per_file=5000"]
+    run(SCRIPT, f"input={source}", *options, "output_dir=folder")
+    run(SCRIPT, f"input={source}/*.h5", *options, "output_dir=glob")
+    assert data_of("glob") == data_of("folder")
+    assert "only a part" in run(SCRIPT, f"input={source}/00-00.h5", *options, "output_dir=x", fails=True)
+    for side in ("train", "val"):
+        arguments = ["input=glob/train", "format=hdf5", f"output_dir=glob/{side}", "overwrite=true"]
+        assert "part of one" in run(SCRIPT, *arguments, fails=True)
+    shutil.copytree(source, "theirs", ignore=lambda _, names: [name for name in names if not name.endswith(".h5")])
+    assert "overlap" in run(SCRIPT, "input=[theirs,theirs/00-00.h5]", "format=npy", "tokenizer=gpt2", fails=True)
+
+
 def test_dedup_budget_and_shuffle(prepared):
     both = f"input=[{prepared.folder}/preprocess_pile,{prepared.folder}/pre_tokenize_data]"
     run(SCRIPT, both, "format=npy", "dedup=true", "output_dir=dedup")
