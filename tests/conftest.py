@@ -6,6 +6,11 @@ import pytest
 from support import needs
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Parallel workers must agree on the tests' names, and a file's bytes may hold the time, as gzip's do."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     """So that tests use relative paths, and Hydra's logs stay out of the checkout."""

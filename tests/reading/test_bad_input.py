@@ -135,7 +135,6 @@ def test_a_plain_tar_cut_between_members_is_noticed(size):
         ("a.txt", zstandard.compress(CLEAN), "zstd"),
         ("a.jsonl.gz", CLEAN, "not what its name says"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_wrong_kind_of_file_is_named(name, content, cause):
     with pytest.raises(UserError, match=f"{name}.*{cause}"):
