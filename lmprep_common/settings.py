@@ -43,6 +43,7 @@ class TokenizerSettings:
     lowercase: bool | None = None
     eos_id: int | None = None
     eos_token: str | None = None
+    revision: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -97,7 +98,7 @@ class JobSettings(OutputSettings):
 
 @dataclass(kw_only=True)
 class TokenSettings(JobSettings):
-    input_format: str = one_of("auto", "jsonl", "parquet", "lines", "blocks", "whole")
+    input_format: str = one_of("auto", "jsonl", "parquet", "arrow", "csv", "tsv", "wet", "lines", "blocks", "whole")
     text_key: str
     tokenizer: TokenizerSettings
     special_tokens: str = one_of("match", "text")

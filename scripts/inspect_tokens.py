@@ -19,10 +19,11 @@ from lmprep_common.running.output import Script
 from lmprep_common.running.pool import usable_cpus
 from lmprep_common.scripts.tools import summary
 from lmprep_common.scripts.tools.documents import Documents, paths_of
-from lmprep_common.scripts.tools.show import printable, show_documents, show_token
+from lmprep_common.scripts.tools.show import show_documents, show_token
 from lmprep_common.scripts.tools.verify import Findings, check_contents, check_files
 from lmprep_common.scripts.tools.verify_sources import SourceCheck
 from lmprep_common.settings import ToolSettings, at_least, one_of
+from lmprep_common.words import printable
 
 
 @dataclass(kw_only=True)

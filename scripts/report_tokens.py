@@ -24,8 +24,8 @@ from lmprep_common.formats.manifest import MANIFEST
 from lmprep_common.running.output import Script, flatten
 from lmprep_common.scripts.tools import summary
 from lmprep_common.scripts.tools.documents import Documents, paths_of
-from lmprep_common.scripts.tools.show import printable
 from lmprep_common.settings import ToolSettings, at_least
+from lmprep_common.words import printable
 
 log = logging.getLogger(__name__)
 

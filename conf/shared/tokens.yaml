@@ -8,6 +8,7 @@ special_tokens: match  # match: text that spells a special token becomes that to
 engine: auto  # reference forces plain ftfy and tokenizers. The bytes are the same either way.
 tokenizer:
   path: null  # A tokenizer.json, a SentencePiece .model, a folder, or a Hub id with or without a file name.
+  revision: null  # For a Hub id: a commit, tag or branch; null for the cached or latest main.
   vocab_file: null  # GPT-2's vocab.json or BERT's vocab.txt; wins over path.
   merge_file: null  # GPT-2's merges.txt.
   lowercase: null  # For BERT's vocab.txt; null lower-cases if the vocabulary has no capitals.

@@ -3,6 +3,7 @@
 input: ???  # An output's folder, a token file or prefix, a glob, or [a,list,of,them].
 tokenizer:
   path: null  # For other tools' files: their tokenizer. Our outputs carry their own.
+  revision: null  # For a Hub id: a commit, tag or branch; null for the cached or latest main.
   vocab_file: null  # GPT-2's vocab.json or BERT's vocab.txt; wins over path.
   merge_file: null  # GPT-2's merges.txt.
   lowercase: null  # For BERT's vocab.txt; null lower-cases if the vocabulary has no capitals.

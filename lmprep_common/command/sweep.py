@@ -24,11 +24,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from lmprep_common import UserError
 from lmprep_common.command.config import to_settings
-from lmprep_common.formats.manifest import megabytes
 from lmprep_common.running.estimate import Estimate, free_bytes
 from lmprep_common.running.job import Job
 from lmprep_common.running.output import Output, Script
 from lmprep_common.running.runner import output_of
+from lmprep_common.words import megabytes
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lmprep_common import UserError
+from lmprep_common.words import megabytes
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -84,14 +85,3 @@ def summary(manifest: Manifest, folder: Path) -> str:
         if counts.get("unknown_tokens"):
             lines.append(f"  unknown    {counts['unknown_tokens'] / counts['tokens']:.2%} of the tokens")
     return "\n".join([f"  folder     {folder}", *lines])
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def megabytes(size: float) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
-        if size >= scale:
-            return f"{size / scale:,.1f} {unit}"
-    return f"{size / 1e3:.1f} kB"

@@ -5,11 +5,12 @@ import logging
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from lmprep_common import OUTPUTS_DIR, UserError
 from lmprep_common.settings import JobSettings
+from lmprep_common.words import some_of
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class InputFile:
     size: int
     mtime_ns: int
     format: str  # see `format_of`
+    version: str = ""  # of a remote object: its ETag or commit
 
     @property
     def compression(self) -> str | None:
@@ -103,10 +105,6 @@ def describe(path: str, format: str) -> InputFile:
     if not stat.S_ISREG(status.st_mode):
         raise UserError(f"{path} is not a regular file. A job must be able to read its input again to resume.")
     return InputFile(path, status.st_size, status.st_mtime_ns, format)
-
-
-def some_of(names: Sequence[str], shown: int = 5) -> str:
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
 def expand(pattern: str) -> list[str]:

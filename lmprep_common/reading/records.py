@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -16,9 +16,9 @@ from xxhash import xxh3_64_intdigest
 from lmprep_common import UserError
 from lmprep_common.reading import parquet
 from lmprep_common.reading.batches import BY_LINE, Batch, ReadOptions
-from lmprep_common.reading.inputs import some_of
 from lmprep_common.reading.segments import reading, shard_batches
 from lmprep_common.utf8 import utf8
+from lmprep_common.words import some_of
 
 Fields = Mapping[str, Any]
 
@@ -36,6 +36,8 @@ class BadRecord(NamedTuple):
 class Found:
     """What is noted of a batch's documents as they are read. Lines count from 1 within the batch."""
 
+    texts: list[str] = field(default_factory=list)
+    fields: list[Fields] = field(default_factory=list)  # each text's whole record
     lines: list[int] = field(default_factory=list)
     hashes: list[int] = field(default_factory=list)
     bad: list[tuple[int, BadRecord]] = field(default_factory=list)
@@ -80,6 +82,14 @@ class Records:
         file = f"{self._path} ({self._batch.member})" if self._batch.member else self._path
         unit = {"parquet": "row", "array": "element", "members": "record"}.get(self._batch.kind, "line")
         return f"{file}, member {self.member(line)}" if self.member(line) else f"{file}, {unit} {lines_before + line}"
+
+    def select(self, key: str) -> Found:
+        """The batch's documents, with their texts from `key`."""
+        found = Found()
+        for text, fields in self.documents(key, found):
+            found.texts.append(text)
+            found.fields.append(fields)
+        return found
 
     def documents(self, key: str, found: Found) -> Iterator[tuple[str, Fields]]:
         """Each text with its record. One at a time, so that it is tokenized while still in the CPU's cache."""
@@ -186,6 +196,18 @@ class Records:
                 except orjson.JSONDecodeError:
                     if line.removeprefix(codecs.BOM_UTF8).strip():
                         yield number, _parse_json(line.rstrip(b"\n"))
+
+
+def column(records: Sequence[Fields], path: str) -> list[Any]:
+    """Each record's value at a name or dotted path, or None where it has none."""
+
+    def at(value: Any, path: str) -> Any:
+        if not isinstance(value, Mapping):
+            return None
+        first, dot, rest = path.partition(".")
+        return value.get(path) if path in value or not dot else at(value.get(first), rest)
+
+    return [at(record, path) for record in records]
 
 
 def _with_lf(data: bytes) -> bytes:

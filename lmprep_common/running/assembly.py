@@ -29,6 +29,7 @@ from lmprep_common.formats.disk_array import Deferred, OutputFile
 from lmprep_common.formats.manifest import Manifest, prefixed
 from lmprep_common.running.output import Output
 from lmprep_common.running.parts import sync
+from lmprep_common.words import megabytes
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +118,7 @@ class Assembly:
         self.save("manifest.copy", ready.read_bytes()).rename(self.output.manifest_path)
         sync(self.output.folder)
         size = sum(output["size"] for output in manifest["outputs"])
-        log.info("Assembled %s in %.1f s.", manifests.megabytes(size), time.monotonic() - started)
+        log.info("Assembled %s in %.1f s.", megabytes(size), time.monotonic() - started)
         return manifest
 
     def save(self, name: str, content: bytes) -> Path:
@@ -210,7 +211,7 @@ def _heartbeat(folder: Path) -> Iterator[None]:
                 (folder / "heartbeat").write_text(secrets.token_hex(8))
                 if (beats := beats + 1) % 60 == 0:
                     size = sum(path.stat().st_size for path in (folder / "files").iterdir())
-                    log.info("Assembling: %s written.", manifests.megabytes(size))
+                    log.info("Assembling: %s written.", megabytes(size))
 
     stopped = threading.Event()
     threading.Thread(target=beat, daemon=True).start()

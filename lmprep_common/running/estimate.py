@@ -11,12 +11,12 @@ from itertools import count
 from pathlib import Path
 
 from lmprep_common.formats.corpus import TABLE_ROW
-from lmprep_common.formats.manifest import counted, megabytes
 from lmprep_common.reading.batches import BY_LINE, Batch
 from lmprep_common.reading.inputs import InputFile
 from lmprep_common.reading.segments import expected_text_bytes, is_splittable, read_segment
 from lmprep_common.running.job import Job, process_batch
 from lmprep_common.running.planning import Plan
+from lmprep_common.words import counted, megabytes
 
 _BATCH_BYTES = 1 << 17  # many small samples say more than a few large ones
 _LEAST_BYTES = 4 << 20  # read from a compressed file, to learn its ratio

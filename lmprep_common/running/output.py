@@ -22,8 +22,9 @@ from lmprep_common import UserError
 from lmprep_common.formats import manifest as manifests
 from lmprep_common.formats.disk_array import close_files
 from lmprep_common.formats.manifest import Manifest, prefixed
-from lmprep_common.reading.inputs import InputFile, some_of
+from lmprep_common.reading.inputs import InputFile
 from lmprep_common.running.parts import sync
+from lmprep_common.words import some_of
 
 # The tokenizer counts by its contents and the inputs by name, size and time, wherever they are.
 _LOCATION_KEYS = ("input", "tokenizer.path", "tokenizer.vocab_file", "tokenizer.merge_file")

@@ -15,7 +15,7 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats import manifest as manifests
-from lmprep_common.formats.manifest import Manifest, counted, megabytes
+from lmprep_common.formats.manifest import Manifest
 from lmprep_common.running.assembly import assemble
 from lmprep_common.running.job import Job, process_batch
 from lmprep_common.running.output import Output, Script, describe_job
@@ -25,6 +25,7 @@ from lmprep_common.running.pool import results_of, usable_cpus
 from lmprep_common.running.progress import Progress
 from lmprep_common.running.results import NoTokens, write_results
 from lmprep_common.settings import JobSettings
+from lmprep_common.words import counted, megabytes
 
 log = logging.getLogger(__name__)
 

@@ -20,6 +20,9 @@ class Cleaner:
         elif normalizer:
             self.fix = functools.partial(unicodedata.normalize, normalizer)
 
+    def fix_batch(self, texts: list[str]) -> list[str]:
+        return list(map(self.fix, texts))
+
 
 def _ftfy(normalizer: Any, engine: str) -> Callable[[str], str]:
     import ftfy  # on use, for start-up time

@@ -14,10 +14,10 @@ import orjson
 import tokenizers
 
 from lmprep_common import UserError
-from lmprep_common.reading.inputs import some_of
 from lmprep_common.settings import TokenizerSettings
 from lmprep_common.text.fast_bpe import FastBpe, is_checked
 from lmprep_common.text.tokenizer_files import TokenizerFile, locate, parse_json, special_token
+from lmprep_common.words import some_of
 
 
 class Markers:
@@ -49,6 +49,15 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, text: str) -> np.ndarray: ...
+
+    def encode_batch(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The texts' ids end to end, and how many each has, as int64."""
+        each = [self.encode(text) for text in texts]
+        return np.concatenate([np.empty(0, np.uint32), *each]), np.fromiter(map(len, each), np.int64, len(each))
+
+    def warnings(self, markers: Markers, sample: list[str]) -> list[str]:
+        """What may surprise in a job that puts `markers` around texts like `sample`."""
+        return []
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...

@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from lmprep_common.scripts.tools.show import printable
+from lmprep_common.words import printable
 
 _MOST_BARS = 12
 _STYLE: Any = {

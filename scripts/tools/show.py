@@ -1,7 +1,5 @@
 """Decoded documents, for a terminal."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,16 +7,7 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.scripts.tools.documents import Documents
-
-
-def printable(text: str) -> str:
-    """With escapes for the characters that could move the cursor or reorder the line."""
-
-    def escaped(match: re.Match[str]) -> str:
-        is_unsafe = unicodedata.category(match[0]) in ("Cc", "Cf", "Cs", "Zl", "Zp")
-        return match[0].encode("unicode_escape").decode() if is_unsafe else match[0]
-
-    return re.sub(r"[^\t\n -~]", escaped, text)
+from lmprep_common.words import printable
 
 
 def show_documents(documents: Documents, numbers: Sequence[int], context: int) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from lmprep_common.formats import manifest as manifests
-from lmprep_common.reading.inputs import some_of
 from lmprep_common.running.parts import Parts, complete_segments
 from lmprep_common.scripts.tools.documents import Documents
+from lmprep_common.words import some_of
 
 
 def of_finished(documents: Documents) -> dict[str, Any]:

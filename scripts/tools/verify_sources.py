@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from lmprep_common.formats.manifest import counted
 from lmprep_common.formats.megatron import Chunking
 from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.inputs import describe, some_of
+from lmprep_common.reading.inputs import describe
 from lmprep_common.reading.records import Found, Records, SourceDigest
 from lmprep_common.running.planning import Plan, Task
 from lmprep_common.running.pool import results_of
@@ -19,6 +18,7 @@ from lmprep_common.scripts.tools.documents import Documents
 from lmprep_common.scripts.tools.verify import Findings
 from lmprep_common.text.cleaning import Cleaner
 from lmprep_common.text.sentences import sentence_splitter
+from lmprep_common.words import counted, some_of
 
 _BATCH_BYTES = 2 << 20
 
