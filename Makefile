@@ -12,9 +12,7 @@ test: .venv/all.stamp
 lint: .venv/all.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@# mypy must see scripts/ where a wheel has it: inside the package.
-	rm -rf build/typed && mkdir -p build/typed && cp -r lmprep_common build/typed/ && cp -r scripts build/typed/lmprep_common/
-	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache lmprep_common
+	$(BIN)/mypy
 
 bench: .venv/all.stamp
 	$(if $(CORPUS),,$(error Name a JSONL file: make bench CORPUS=my.jsonl.zst))

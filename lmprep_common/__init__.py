@@ -1,14 +1,19 @@
-"""What lmprep's scripts share. Imports run one way: command -> running -> reading, text, formats."""
+"""What lmprep's scripts share. They import only `lmprep_common.api`. docs/development.md shows the layout."""
 
+import sys
 from pathlib import Path
 
-__version__ = "0.1.0"
+from lmprep_common.compat import MovedModules
+
+__version__ = "0.2.0"
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries conf/ inside the package; a checkout has it alongside.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 SAMPLE_DIR = _PACKAGE / "sample"
 OUTPUTS_DIR = Path("outputs")
+
+sys.meta_path.insert(0, MovedModules())
 
 
 class UserError(Exception):

@@ -3,36 +3,30 @@
     python scripts/prepare_openwebtext.py dataset=openwebtext
     python scripts/prepare_openwebtext.py input=openwebtext.tar.xz shuffle=true
 
-It takes the folder of .xz shards, or openwebtext.tar.xz or urlsf_subset*.tar as downloaded. metadata.list names the
-files for the text loader. The other scripts read them with input_format=blocks.
+It takes the folder of .xz shards, openwebtext.tar.xz or urlsf_subset*.tar as downloaded, or the Hub's Parquet files.
+metadata.list names the files for the text loader. The other scripts read them with input_format=blocks.
 """
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from lmprep_common import UserError
-from lmprep_common.command.main import OriginalFlags, run_preparation
-from lmprep_common.formats.corpus import Corpus, Written
-from lmprep_common.formats.disk_array import OutputFile
-from lmprep_common.formats.reordering import permutation, selection, shuffled_rows
-from lmprep_common.reading.inputs import find_inputs
-from lmprep_common.running.job import Drop, Fields, Job, JobCorpus, read_options
-from lmprep_common.settings import JobSettings
-from lmprep_common.text.cleaning import Cleaner
+import lmprep_common.api as lm
 
 
 @dataclass(kw_only=True)
-class Settings(JobSettings):
-    """A field with a default, added here, is a new key. The defaults of these are in conf/prepare_openwebtext.yaml."""
+class Settings(lm.JobSettings):
+    """A field added here is a new key."""
 
-    shuffle: bool
-    random_seed: int
+    input: Any = lm.sample("openwebtext")
+    shuffle: bool = False  # Shuffle the articles in each shard, and the shards in metadata.list.
+    random_seed: int = 1234  # Seeds that shuffle.
 
 
-def process_document(text: str, fields: Fields, settings: Settings) -> str | Drop:
-    """Gets an article. Returns the text to write, or Drop("a reason")."""
+def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | lm.Drop:
+    """Gets an article. Returns the text to write, or lm.Drop("a reason")."""
     return text
 
 
@@ -42,60 +36,24 @@ def encode(text: str) -> list[np.ndarray]:
     return [np.frombuffer(b"\n".join([*lines, b"", b""]), np.uint8)]
 
 
+def format_of(name: str) -> str | None:
+    return {"xz": "tar:auto", "tar": "tar:auto", "parquet": "parquet"}.get(name.lower().rpartition(".")[2])
+
+
 def file_name(shard: str) -> str:
     """A name inside an archive is not ours to trust, so only the plain characters of its last part are kept."""
-    name = re.sub(r"^urlsf_subset|(\.tar)?\.xz$|\.tar$", "", shard.rpartition("/")[2], flags=re.IGNORECASE)
+    name = re.sub(r"^urlsf_subset|(\.tar)?\.xz$|\.tar$|\.parquet$", "", shard.rpartition("/")[2], flags=re.IGNORECASE)
     return f"openwebtext-prepared-{re.sub(r'[^A-Za-z0-9_.-]', '_', name)[:200]}.txt"
 
 
-def build_job(settings: Settings) -> Job:
-    def write(corpus: JobCorpus) -> Written:
-        shards: dict[str, Corpus] = {}
-        for shard, articles in corpus.by_member():
-            if (name := file_name(shard)) in shards:
-                raise UserError(f"Two shards would become {name}. Is {shard} there both packed and unpacked?")
-            shards[name] = articles
-        if settings.shuffle:
-            for name, part in shards.items():
-                shards[name] = selection(
-                    part, shuffled_rows(part.rows(), part.documents, part.scratch, name, settings.random_seed)
-                )
-        names = listed = sorted(shards)
-        if settings.shuffle:
-            listed = [names[number] for number in permutation(len(names), settings.random_seed)]
-        files = [OutputFile(name, shards[name].tokens.chunks()) for name in listed]
-        metadata = OutputFile("metadata.list", ["".join(f"{name}\n" for name in listed).encode()])
-        return Written("text", files, (rows for name in listed for rows in shards[name].rows()), [metadata])
-
-    return Job(
-        inputs=find_inputs(settings, lambda name: "tar:auto" if name.lower().endswith((".xz", ".tar")) else None),
-        reading=read_options(settings, "text"),
-        clean=Cleaner(use_ftfy=False, normalizer=None),
-        process=lambda text, fields: process_document(text, fields, settings),
-        encode=encode,
-        write=write,
-        dtype=np.dtype(np.uint8),
-        tokenizer=None,
-        file_patterns=["openwebtext-prepared-*.txt", "metadata.list"],
-    )
-
-
-FLAGS = OriginalFlags(
-    {
-        "-i": "input",
-        "--input": "input",
-        "-o": "output_dir",
-        "--output": "output_dir",
-        "--num_process": "workers",
-        "--shuffle": "shuffle=true",
-    },
-    defaults={"output_dir": "openwebtext"},
-    required=["--input"],
-)
+def build_job(settings: Settings) -> lm.Job:
+    steps = [lm.each(process_document, settings), lm.encode_with(encode)]
+    files = lm.Text(file_name, "openwebtext-prepared-*.txt", settings.random_seed if settings.shuffle else None)
+    return lm.job(lm.read(settings, only=format_of), steps, files)
 
 
 def main() -> None:
-    run_preparation("prepare_openwebtext", Settings, build_job, FLAGS)
+    lm.main(Settings, build_job, lm.original_flags.GLUONNLP)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,9 @@
 # Hydra's own folders, and plain messages on standard error.
 hydra:
   run:
-    dir: outputs/logs/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: ${logs:}/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
-    dir: outputs/logs/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: ${logs:}/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
   job_logging:
     formatters:
       plain: {format: "%(message)s"}

@@ -3,16 +3,21 @@
 import dataclasses
 import difflib
 import glob
+import itertools
+import json
 import os
 import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from lmprep_common import UserError
+from lmprep_common.reading.urls import without_secrets
+from lmprep_common.settings import flatten
 
 _HYDRA_FLAGS = ("-m", "--multirun", "--run", "-h", "--help", "--hydra-help", "--version", "--resolve")
 _HYDRA_VALUE_FLAGS = (
@@ -49,13 +54,36 @@ class Arguments:
     overrides: list[str]
     hydra_flags: list[str]
     from_flags: list[str]  # the overrides that stand for original flags
+    is_sweep: bool
+    config_dir: str | None
+
+
+def nested_settings(hint: Any) -> tuple[str, type] | None:
+    """The class of a key that has keys of its own; after `*.` if the user names its instances."""
+    if typing.get_origin(hint) is dict and dataclasses.is_dataclass(item := typing.get_args(hint)[1]):
+        return "*.", typing.cast(type, item)
+    return ("", hint) if isinstance(hint, type) and dataclasses.is_dataclass(hint) else None
 
 
 def key_types(settings: type, prefix: str = "") -> dict[str, Any]:
     types: dict[str, Any] = {}
-    for key, hint in typing.get_type_hints(settings).items():
-        types |= key_types(hint, f"{prefix}{key}.") if dataclasses.is_dataclass(hint) else {prefix + key: hint}  # type: ignore[arg-type]
+    hints = typing.get_type_hints(settings)
+    for key in (field.name for field in dataclasses.fields(settings)):
+        nested = nested_settings(hints[key])
+        types |= key_types(nested[1], f"{prefix}{key}.{nested[0]}") if nested else {prefix + key: hints[key]}
     return types
+
+
+def from_python(keys: dict[str, Any], types: Mapping[str, Any], groups: Sequence[str]) -> list[str]:
+    def spelt(value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{','.join(map(spelt, value))}]"
+        if isinstance(value, float) and value.is_integer():
+            return str(int(value))
+        return quoted(os.fspath(value)) if isinstance(value, str | os.PathLike) else json.dumps(value)
+
+    flat = flatten(keys)
+    return [_override(k, v if k in groups and v else spelt(v), types, groups, False, k not in groups) for k, v in flat.items()]
 
 
 def parse(argv: Sequence[str], types: Mapping[str, Any], groups: Sequence[str], flags: OriginalFlags) -> Arguments:
@@ -97,7 +125,23 @@ def parse(argv: Sequence[str], types: Mapping[str, Any], groups: Sequence[str], 
     from_flags = _flag_overrides(values, types, flags, {key.lstrip("+") for key, _ in typed}) if values else []
     is_sweep = bool({"-m", "--multirun"} & set(hydra_flags)) or ("cluster", "slurm") in typed
     overrides = [_override(key, value, types, groups, is_sweep) for key, value in typed]
-    return Arguments(from_flags + overrides, hydra_flags, from_flags)
+    words = [part for word in hydra_flags for part in word.split("=", 1)]
+    config_dir = next((after for word, after in pairwise(words) if word in ("-cd", "--config-dir")), None)
+    from_flags = list(map(_with_secrets_hidden, from_flags))
+    return Arguments([*from_flags, *map(_with_secrets_hidden, overrides)], hydra_flags, from_flags, is_sweep, config_dir)
+
+
+def _with_secrets_hidden(override: str) -> str:
+    """Hydra logs and saves every override. The environment, which Slurm passes on, keeps such a URL instead."""
+
+    def hidden(match: re.Match[str]) -> str:
+        if without_secrets(match[0]) == match[0]:
+            return match[0]
+        name = next(name for number in itertools.count() if (name := f"LMPREP_URL_{number}") not in os.environ)
+        os.environ[name] = match[0]
+        return f"${{oc.env:{name}}}"
+
+    return re.sub(r"""\w+://[^"'\s]+""", hidden, override)
 
 
 def quoted(text: str) -> str:
@@ -123,7 +167,7 @@ def _flag_overrides(
     return [f"{key}={spelt(key, value)}" for key, value in values.items() if key not in typed]
 
 
-def _override(key: str, value: str, types: Mapping[str, Any], groups: Sequence[str], is_sweep: bool) -> str:
+def _override(key: str, value: str, types: Mapping[str, Any], groups: Sequence[str], is_sweep: bool, is_spelt: bool = False) -> str:
     bare = key.lstrip("+")
     if bare.startswith(("hydra.", "hydra/")):
         return f"{key}={value}"
@@ -132,17 +176,19 @@ def _override(key: str, value: str, types: Mapping[str, Any], groups: Sequence[s
             way_out = {"tokenizer": "tokenizer.path", "dataset": "input"}.get(bare)
             raise UserError(f"{bare}= takes the name of a preset." + (f" Write {way_out}={value}." if way_out else ""))
         return f"{bare}={value}"
+    if bare not in types and (generic := re.sub(r"\.[\w-]+\.", ".*.", bare, count=1)) in types:
+        return "++" + _override(bare, value, {**types, bare: types[generic]}, groups, is_sweep, is_spelt)
     if bare not in types:
         raise UserError(f"There is no key {bare}.{_suggestion(bare, [*types, *groups])} --help lists the keys.")
     hint = types[bare]
-    if value == "null" or re.fullmatch(r"""\[?(["']).*\1\]?""", value):
+    if is_spelt or value == "null" or re.fullmatch(r"""\[?(["']).*\1\]?""", value):
         return f"{bare}={value}"  # already in Hydra's spelling
     is_list = value.startswith("[") and value.endswith("]")
     if list[str] in (hint, *typing.get_args(hint)) and not is_list:
         return f"{bare}=[{','.join(map(quoted, value.split(',')))}]"
     if not _is_text(hint):
         return f"{bare}={','.join(_number(item, hint) for item in value.split(','))}"
-    if os.path.lexists(os.path.expanduser(value)) or ("," in value and glob.glob(value)):
+    if os.path.lexists(os.path.expanduser(value)) or ("," in value and not is_list and glob.glob(value)):
         return f"{bare}={quoted(value)}"
     if is_list and hint not in (str, str | None):
         lists = [items.split(",") for items in value[1:-1].split("],[")]

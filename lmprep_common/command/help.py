@@ -1,59 +1,53 @@
-"""--help, made from the script's docstring and the comments in its YAML, so that each key is explained once."""
+"""--help, made from the script's docstring and the comments on its settings, so that each key is explained once."""
 
+import dataclasses
+import inspect
+import json
 import re
 import textwrap
-from pathlib import Path
+import typing
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from lmprep_common import CONF_DIR
-from lmprep_common.command.arguments import OriginalFlags
-from lmprep_common.running.output import Script
-
-_KEY = re.compile(r"(?P<indent> *)(?P<key>\w+):\s*(?P<value>.*?)(\s+# (?P<comment>.*))?")
+from lmprep_common import CONF_DIR, SAMPLE_DIR
+from lmprep_common.command import config
+from lmprep_common.command.arguments import OriginalFlags, nested_settings
 
 
-def groups_of(config_name: str) -> list[str]:
-    names = (re.match(r" +- (\w+):", line) for line in _lines(config_name))
-    return [match[1] for match in names if match and (CONF_DIR / match[1]).is_dir()]
-
-
-def help_text(script: Script, docstring: str, config_name: str, types: dict[str, Any], flags: OriginalFlags) -> str:
-    explained = _explanations(config_name)
-    for key in types.keys() - explained.keys():  # a field that a copy of the script added
-        if match := re.search(rf"^ +{key}:[^=\n]*= *(.*?)(\s+# (.*))?$", script.text, re.MULTILINE):
-            explained[key] = match[1], match[3] or ""
+def help_text(docstring: str, settings: type, flags: OriginalFlags, released: str | None) -> str:
     lines = [docstring.strip(), "", "Keys, as key=value, with their defaults:"]
-    for key, (value, comment) in explained.items():
-        lines += [
-            f"  {key}={value}",
-            *textwrap.wrap(comment, 110, initial_indent=" " * 6, subsequent_indent=" " * 6),
-        ]
-    if groups := groups_of(config_name):
+    path = config.released_file(released)
+    defaults, text = config.released_defaults(released, settings), path.read_text("utf-8") if path else ""
+    for key, value, comment in _explained(settings, "", defaults, text):
+        lines += [f"  {key}={value}", *textwrap.wrap(comment, 110, initial_indent=" " * 6, subsequent_indent=" " * 6)]
+    if groups := config.groups_of(settings):
         lines += ["", "Presets:"]
         lines += [f"  {g}={'|'.join(sorted(path.stem for path in (CONF_DIR / g).glob('*.yaml')))}" for g in groups]
     if flags.table:
-        lines += [
-            "",
-            *textwrap.wrap("The original's flags work too: " + " ".join(flags.table), 110, break_on_hyphens=False),
-        ]
+        table = "The original's flags work too: " + " ".join(flags.table)
+        lines += ["", *textwrap.wrap(table, 110, break_on_hyphens=False)]
     return "\n".join([*lines, "", "-m runs every combination of comma-separated values. --cfg job shows the settings."])
 
 
-def _explanations(config_name: str) -> dict[str, tuple[str, str]]:
-    explained: dict[str, tuple[str, str]] = {}
-    parent = ""
-    for line in _lines(config_name):
-        if match := _KEY.fullmatch(line):
-            parent = parent if match["indent"] else match["key"]
-            key = f"{parent}.{match['key']}" if match["indent"] else parent
-            if match["value"] and parent != "hydra":
-                comment = match["comment"] or explained.get(key, ("", ""))[1]
-                explained[key] = ("(the sample)" if "${sample:" in match["value"] else match["value"], comment)
-    return explained
+def _explained(settings: type, prefix: str, defaults: dict[str, Any], more: str) -> Iterator[tuple[str, str, str]]:
+    sources, hints = [], typing.get_type_hints(settings)
+    for base in settings.__mro__:
+        with suppress(OSError, TypeError):
+            sources.append(inspect.getsource(base))
+    for key in dataclasses.fields(settings):
+        if nested := nested_settings(hints[key.name]):
+            yield from _explained(nested[1], f"{prefix}{key.name}.{nested[0].replace('*', 'NAME')}", {}, "")
+            continue
+        pattern = rf"(?:^ +# (.*)\n)?^ *{key.name}:.*?(?:  # (.*))?$"
+        found = (match for source in [*sources, more] for match in re.findall(pattern, source, re.MULTILINE))
+        comment = next((after or above for above, after in found if after or above), "")
+        yield prefix + key.name, _shown(defaults.get(key.name, key.default)), comment
 
 
-def _lines(config_name: str) -> list[str]:
-    """A config's lines, after those of the shared files that it lists."""
-    own = Path(CONF_DIR, f"{config_name}.yaml").read_text("utf-8").splitlines()
-    shared = [match[1] for line in own if (match := re.fullmatch(r" +- (shared/\w+)", line))]
-    return [line for name in shared for line in _lines(name)] + own
+def _shown(value: Any) -> str:
+    if value is dataclasses.MISSING:
+        return "???"
+    if isinstance(value, str):
+        return "(the sample)" if value.startswith((str(SAMPLE_DIR), "${sample:")) else value
+    return json.dumps(value, default=str)

@@ -1,1 +1,1 @@
-"""Token file layouts. Each format has its writer beside its reader."""
+"""Token file layouts. Each format is a class that owns its dtype, names, writer, reader and trainer line."""

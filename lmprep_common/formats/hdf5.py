@@ -2,17 +2,60 @@
 
 import functools
 import io
+import json
 import os
-from itertools import chain
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.disk_array import DiskArray, OutputFile, from_file
+from lmprep_common.formats.format import Format, folder_of, slices
+from lmprep_common.storage.corpus import Corpus, JobCorpus, Written
+from lmprep_common.storage.disk_array import DiskArray, OutputFile, from_file
 
 NAMES = "[0-9]*-[0-9]*.h5"
+
+
+@dataclass
+class Hdf5(Format):
+    """`00-00.h5` and so on: one for each input or, with `token_per_file`, for each so many tokens."""
+
+    token_per_file: float | None = None
+    side_files: Sequence[OutputFile] = ()
+
+    name = "hdf5"
+
+    @property
+    def unit(self) -> str | None:
+        return None if self.token_per_file else "input"
+
+    def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
+        return dtype_for(vocab_size, max_id)
+
+    def header_bytes(self, dtype: np.dtype) -> int:
+        return len(_header(dtype, 1))
+
+    def patterns(self, key: str) -> list[str]:
+        return ["*.h5"]  # the trainer reads them all
+
+    def write(self, corpus: Corpus) -> Written:
+        if isinstance(corpus, JobCorpus) and not self.token_per_file:
+            pieces = [piece.tokens for piece in corpus.by_input()]
+        else:
+            pieces = slices(corpus, self.token_per_file or 1e9)
+        files = (write(folder_of(corpus) + file_name(n, len(pieces)), piece) for n, piece in enumerate(pieces))
+        return Written(self.name, files, corpus.rows(), list(self.side_files))
+
+    @staticmethod
+    def read(path: Path) -> DiskArray:
+        return read(path)
+
+    @staticmethod
+    def trainer_line(files: list[Path], path: str) -> str:
+        return f"data_dir: {json.dumps(str(files[0].parent), ensure_ascii=False)}"
 
 
 def dtype_for(vocab_size: int, max_id: int) -> np.dtype:
@@ -26,6 +69,10 @@ def file_name(number: int, count: int) -> str:
 
 
 def write(name: str, tokens: DiskArray) -> OutputFile:
+    return OutputFile(name, [_header(tokens.dtype, len(tokens)), tokens])
+
+
+def _header(dtype: np.dtype, count: int) -> bytes:
     """h5py lays out the header and the tokens follow as plain bytes, so no HDF5 lock is ever taken."""
     import h5py
 
@@ -36,13 +83,13 @@ def write(name: str, tokens: DiskArray) -> OutputFile:
     buffer = io.BytesIO()
     with h5py.File(buffer, "w") as file:
         file["first"] = h5py.SoftLink("/")  # makes HDF5 allocate its table of names now, ahead of the tokens
-        space = h5py.h5s.create_simple((len(tokens),))
-        offset = h5py.h5d.create(file.id, b"data", h5py.h5t.py_create(tokens.dtype), space, layout).get_offset()
+        space = h5py.h5s.create_simple((count,))
+        offset = h5py.h5d.create(file.id, b"data", h5py.h5t.py_create(dtype), space, layout).get_offset()
         del file["first"]
     header = buffer.getvalue()
     if offset is not None and len(header) > offset:
         raise RuntimeError(f"HDF5 {h5py.version.hdf5_version} put metadata after the tokens")
-    return OutputFile(name, chain([header.ljust(offset or 0, b"\0")], tokens.chunks()))
+    return header.ljust(offset or 0, b"\0")
 
 
 def read(path: Path) -> DiskArray:

@@ -1,15 +1,21 @@
 """Megatron's and NeMo's .bin and .idx pairs. docs/formats.md gives the layouts. Indexes are streamed."""
 
+import glob
+import json
+import re
+import shlex
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.corpus import Corpus
-from lmprep_common.formats.disk_array import Chunk, DiskArray, OutputFile, from_file, running_totals
+from lmprep_common.formats.format import Format, folder_of
+from lmprep_common.storage.corpus import Corpus, JobCorpus, Written
+from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, from_file, running_totals
 
 _MMAP, _LAZY, _RETRIEVAL = b"MMIDIDX\0\0", b"TNTIDX\0\0", b"MMIDRET\0\0"
 _MMAP_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
@@ -41,10 +47,78 @@ class Chunking:
 
     def pad(self, ids: np.ndarray) -> np.ndarray:
         """There is always a pad: a multiple of the chunk size gains a whole chunk."""
-        return np.concatenate([ids, np.full(self.size - len(ids) % self.size + self.continuation, self.pad_id)])
+        return np.concatenate([ids, np.full(self.padding(len(ids)), self.pad_id)])
+
+    def padding(self, length: Any) -> Any:
+        return self.size - length % self.size + self.continuation
+
+    @classmethod
+    def of(cls, layout: str, size: int, stride: int, retrieval_db: bool, pad_id: int | None) -> "Chunking | None":
+        """None for the layouts without chunks."""
+        if layout != "retmmap":
+            if retrieval_db:
+                raise UserError("retrieval_db=true needs dataset_impl=retmmap.")
+            return None
+        if pad_id is None:
+            raise UserError("dataset_impl=retmmap pads its chunks, so it needs need_pad_id=true.")
+        if size % stride:
+            raise UserError(f"chunk_stride_size={stride} must divide chunk_size={size}.")
+        return cls(size, stride, retrieval_db, pad_id)
 
     def describe(self) -> dict[str, int]:
         return asdict(self)
+
+
+@dataclass
+class Megatron(Format):
+    """A pair named `{prefix}_{key}_{level}`; with `shards`, a pair `{prefix}_{n:05d}_{key}_{level}` for each input."""
+
+    prefix: str = "corpus"
+    level: str | None = "document"  # or sentence; None for whichever the documents turn out to be made of
+    layout: str = "mmap"
+    chunking: Chunking | None = None
+    shards: bool = False
+
+    name = "megatron"
+    holds_mask = True
+    separator = "optional"
+
+    @property
+    def unit(self) -> str:
+        return "input" if self.shards else "job"
+
+    def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
+        return dtype_for(vocab_size, max_id, self.layout)
+
+    def patterns(self, key: str) -> list[str]:
+        stem = f"{glob.escape(self.prefix)}_{'[0-9]' * 5 + '*_' if self.shards else ''}{glob.escape(key)}"
+        return [f"{stem}_{self.level or '*'}.{ending}" for ending in ("bin", "idx", "mask")]
+
+    def write(self, corpus: Corpus) -> Written:
+        level = self.level or ("sentence" if len(corpus.sequence_lengths) > corpus.documents else "document")
+        pieces = {"": corpus}
+        if self.shards and isinstance(corpus, JobCorpus):  # Megatron cannot map an empty file
+            pieces = {f"{number:05d}_": piece for number, piece in enumerate(corpus.by_input()) if piece.documents}
+        named = {f"{folder_of(corpus)}{self.prefix}_{n}{corpus.key}_{level}": piece for n, piece in pieces.items()}
+        files = [file for name, piece in named.items() for file in write(name, piece, self.layout, self.chunking)]
+        masks = [OutputFile(f"{name}.mask", [piece.mask]) for name, piece in named.items() if piece.mask is not None]
+        return Written(self.name, files, corpus.rows(), masks=masks)
+
+    @staticmethod
+    def read(path: Path) -> DiskArray:
+        return read(str(path.with_suffix(""))).tokens
+
+    @staticmethod
+    def path_of(files: list[Path]) -> str:
+        stem = str(files[0].with_suffix(""))
+        return stem if len(files) == 2 else re.sub(r"(.*)_\d{5,}_", r"\1_", stem)
+
+    @staticmethod
+    def trainer_line(files: list[Path], path: str) -> str:
+        prefixes = [str(path.with_suffix("")) for path in files if path.suffix == ".idx"]
+        if (layout := read(prefixes[0]).layout) == "mmap":
+            return shlex.join(["--data-path", *prefixes])
+        return shlex.join([f"model.data.data_impl={layout}", f"model.data.data_prefix={json.dumps(prefixes)}"])
 
 
 def write(prefix: str, corpus: Corpus, layout: str = "mmap", chunking: Chunking | None = None) -> list[OutputFile]:

@@ -1,15 +1,72 @@
 """NumPy's .npy, one-dimensional."""
 
+import glob
 import io
+import math
 import tokenize
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.disk_array import Chunk, DiskArray, OutputFile, from_file
+from lmprep_common.formats.format import Format, folder_of, slices
+from lmprep_common.storage.corpus import Corpus, JobCorpus, Written, regrouped, slice_bounds
+from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, from_file
+from lmprep_common.storage.reordering import permutation, selection, shuffled_rows
+
+
+@dataclass
+class Npy(Format):
+    """`{prefix}_slice_{n}.npy`, each closed by the document that brings it to `token_per_file`; or one `{prefix}.npy`.
+
+    With `shuffle_seed`, the inputs are taken in shuffled order, and each slice is shuffled within itself.
+    """
+
+    prefix: str = "corpus"
+    token_per_file: float | None = 1e9
+    shuffle_seed: int | None = None
+
+    name = "npy"
+
+    @property
+    def variant(self) -> str:
+        return "slices" if self.token_per_file else "one file"
+
+    def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
+        return dtype_for(vocab_size, max_id)
+
+    def patterns(self, key: str) -> list[str]:
+        return [glob.escape(self.prefix) + ending for ending in (".npy", "_slice_*.npy")]
+
+    def write(self, corpus: Corpus) -> Written:
+        size, seed, stem = self.token_per_file or math.inf, self.shuffle_seed, folder_of(corpus) + self.prefix
+        if seed is None:
+            pieces, ordered = slices(corpus, size), [corpus]
+        else:
+            if isinstance(corpus, JobCorpus):
+                corpus = corpus.of_inputs(permutation(corpus.input_count, "files", seed))
+            bounds = [documents for documents, _ in slice_bounds(corpus.rows(), size)]
+            groups = zip(regrouped(corpus.rows(), bounds), np.diff(bounds).tolist(), strict=True)
+            ordered = [selection(corpus, shuffled_rows(rows, count, corpus.scratch, seed)) for rows, count in groups]
+            pieces = [piece.tokens for piece in ordered]
+        names = [f"{stem}_slice_{n}" for n in range(len(pieces))] if self.token_per_file else [stem]
+        files = [write(f"{name}.npy", piece) for name, piece in zip(names, pieces, strict=True)]
+        return Written(self.name, files, (rows for piece in ordered for rows in piece.rows()))
+
+    @staticmethod
+    def read(path: Path) -> DiskArray:
+        return read(path)
+
+    @staticmethod
+    def path_of(files: list[Path]) -> str:
+        return str(files[0]).rpartition("_slice_")[0] if "_slice_" in files[0].name else Format.path_of(files)
+
+    @staticmethod
+    def trainer_line(files: list[Path], path: str) -> str:
+        return f"TokenDataset({path!r}, sequence_length=2048)"
 
 
 def dtype_for(vocab_size: int, max_id: int) -> np.dtype:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lmprep_common import UserError
-from lmprep_common.formats.reordering import scramble
+from lmprep_common.storage.reordering import scramble
 from lmprep_common.loaders.ranks import rank_and_world_size
 
 _ROUNDS = 8

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from lmprep_common import UserError
-from lmprep_common.formats.disk_array import concatenate
-from lmprep_common.formats.finished import Stream, find_stream
+from lmprep_common.storage.disk_array import concatenate
+from lmprep_common.outputs.finished import Stream, find_stream
 from lmprep_common.text.tokenizer import require_one_tokenizer
 
 PathName = str | os.PathLike[str]
@@ -29,7 +29,7 @@ class TokenDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         self.sequence_length = sequence_length
         streams = [find_stream(each) for each in self.paths]
         for stream in streams:
-            if stream.format == "text":
+            if not stream.kind.holds_tokens:
                 raise UserError(f"{stream.path} holds text, not tokens. GptTextDataProcessor reads its metadata.list.")
             if any(pair.layout == "retmmap" for pair in stream.pairs):
                 raise UserError(f"{stream.path} is retmmap, whose padding would be trained on. Prepare it as mmap.")
@@ -67,5 +67,5 @@ class TokenDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
 def _saved_tokenizers(streams: Iterable[Stream]) -> Iterator[tuple[str, bytes]]:
     for stream in {stream.manifest_path: stream for stream in streams}.values():
-        if stream.manifest and (tokenizer := stream.manifest["tokenizer"]):
-            yield stream.path, (stream.folder / tokenizer["file"]).read_bytes()
+        if stream.manifest and (tokenizer := stream.manifest.tokenizer):
+            yield stream.path, (stream.folder / tokenizer.file).read_bytes()

@@ -10,40 +10,52 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
-from lmprep_common.formats.corpus import TABLE_ROW
+import numpy as np
+
+from lmprep_common.formats.format import Format
 from lmprep_common.reading.batches import BY_LINE, Batch
 from lmprep_common.reading.inputs import InputFile
 from lmprep_common.reading.segments import expected_text_bytes, is_splittable, read_segment
-from lmprep_common.running.job import Job, process_batch
 from lmprep_common.running.planning import Plan
+from lmprep_common.running.pool import usable_cpus
+from lmprep_common.settings import RunSettings
+from lmprep_common.steps.pipeline import BatchResult, Pipeline, Reading
+from lmprep_common.storage.corpus import TABLE_ROW
 from lmprep_common.words import counted, megabytes
 
 _BATCH_BYTES = 1 << 17  # many small samples say more than a few large ones
 _LEAST_BYTES = 4 << 20  # read from a compressed file, to learn its ratio
 _FEWEST_FILES = 8
+INDEX_BYTES = 20  # of a document, in a Megatron index
+ORDERING_BYTES = 64  # of a document, while its row is moved
+_NOTES_BYTES = 16
 _GOLDEN_RATIO = 0.6180339887498949
 
 
 class Estimate:
     """Samples for about `seconds`. A compressed file is sampled only as far as it unpacks in that time."""
 
-    def __init__(self, job: Job, seconds: float) -> None:
-        self._job = dataclasses.replace(job, reading=dataclasses.replace(job.reading, batch_bytes=_BATCH_BYTES))
+    def __init__(self, pipeline: Pipeline, dtypes: list[np.dtype], seconds: float, is_rough: bool = False) -> None:
+        """A script's own steps may be too heavy for a login node, so a rough estimate leaves them out."""
+        options, inputs = dataclasses.replace(pipeline.options, batch_bytes=_BATCH_BYTES), pipeline.inputs
+        steps = [step for step in pipeline.steps if not (is_rough and step.is_own)]
+        self._pipeline, self._dtypes = Pipeline(Reading(inputs, options), steps), dtypes
         self._sampled: Counter[str] = Counter()
-        self.example: list[int] = []
+        self.example: BatchResult | None = None
         self._busy = 0.0
-        job.encode("The tokenizer loads on first use, which is no part of the rate.")
-        whole = sum(map(expected_text_bytes, job.inputs))
+        if pipeline.tokenizer:
+            pipeline.tokenizer.encode_batch(["The tokenizer loads on first use, which is no part of the rate."])
+        whole = sum(map(expected_text_bytes, inputs))
         started = time.monotonic()
         covered = seen = processed = 0.0  # in expected text, and twice in unpacked bytes
         is_all_seen = True
-        for file, segment in _spread(Plan(job.inputs, self._job.reading)):
+        for file, segment in _spread(Plan(inputs, options)):
             if seen > _LEAST_BYTES and time.monotonic() - started > seconds:
                 is_all_seen = False
                 break
-            leave_at, seen_before = time.monotonic() + seconds / min(_FEWEST_FILES, len(job.inputs)), seen
-            for number, batch in enumerate(read_segment(file, segment, self._job.reading)):
-                size = _size(batch)
+            leave_at, seen_before = time.monotonic() + seconds / min(_FEWEST_FILES, len(inputs)), seen
+            for number, batch in enumerate(read_segment(file, segment, options)):
+                size = batch.size
                 is_range = is_splittable(file) and batch.kind in BY_LINE
                 covered += size if is_range else batch.stored_bytes * expected_text_bytes(file) / max(1, file.size)
                 seen += size
@@ -59,9 +71,17 @@ class Estimate:
     def total(self, name: str) -> int:
         return round(self._sampled[name] * self.scale)
 
-    @property
-    def output_bytes(self) -> int:
-        return self.total("tokens") * self._job.dtype.itemsize + self.total("written") * TABLE_ROW.itemsize
+    def disk_bytes(self, format: Format, settings: RunSettings) -> tuple[int, int]:
+        """Of the output, and at the peak, as docs/jobs.md states it."""
+        documents, tokens = self.total("written"), self.total("bytes")
+        output = tokens + documents * (TABLE_ROW.itemsize + INDEX_BYTES * (format.name == "megatron"))
+        if format.unit is None:
+            return output, output + tokens + documents * (_NOTES_BYTES + ORDERING_BYTES)
+        workers, plan = settings.workers or usable_cpus(), Plan(self._pipeline.inputs, self._pipeline.options)
+        if plan.is_in_place(settings.world_size, format.unit, workers):
+            return output, output + documents * _NOTES_BYTES
+        in_flight = min(tokens, tokens // 4 + settings.world_size * workers * (16 << 20))
+        return output, output + documents * _NOTES_BYTES + in_flight
 
     @property
     def core_seconds(self) -> float:
@@ -69,12 +89,12 @@ class Estimate:
 
     def _process(self, file: InputFile, segment: int, batch: Batch) -> None:
         started = time.monotonic()
-        result = process_batch(self._job, file, segment, batch)
+        result = self._pipeline.process(file, segment, batch, self._dtypes[0])
         self._busy += time.monotonic() - started
-        tokens, rows = result.arrays[:2]
-        self._sampled += result.totals + Counter(written=sum(map(len, result.arrays[1::3])))
-        if len(rows) and not self.example:
-            self.example = tokens[: rows["length"][0]].tolist()
+        self._sampled.update({name: result.total(name) for name in ("read", "written", "text_bytes", "tokens")})
+        self._sampled["bytes"] += sum(array.nbytes for stream in result.streams for array in stream.arrays)
+        if len(result.streams[0].lengths) and not self.example:
+            self.example = result
 
 
 def free_bytes(folder: Path) -> int:
@@ -82,23 +102,32 @@ def free_bytes(folder: Path) -> int:
     return shutil.disk_usage(existing).free
 
 
-def dry_run_report(job: Job, folder: Path, cores: int) -> str:
-    found = Estimate(job, seconds=4)
+def disk_line(output: int, peak: int, settings: RunSettings) -> str:
+    free = megabytes(free_bytes(Path(settings.output_dir).expanduser()))
+    return f"  disk       {megabytes(output)}, {megabytes(peak)} at the peak; {free} free"
+
+
+def dry_run_report(pipeline: Pipeline, dtypes: list[np.dtype], format: Format, settings: RunSettings) -> str:
+    found, cores, tokenizer = Estimate(pipeline, dtypes, 4), settings.workers or usable_cpus(), pipeline.tokenizer
     seconds = found.core_seconds / cores
     unit, scale = ("h", 3600) if seconds > 5400 else ("min", 60) if seconds > 90 else ("s", 1)
     lines = [
-        f"Dry run, from {1 / found.scale:.1%} of the input. Nothing was written to {folder}.",
-        f"  input      {counted(len(job.inputs), 'file')}, {megabytes(found.total('text_bytes'))} of text",
+        f"Dry run, from {1 / found.scale:.1%} of the input. Nothing was written to {settings.output_dir}.",
+        f"  input      {counted(len(pipeline.inputs), 'file')}, {megabytes(found.total('text_bytes'))} of text",
         f"  documents  {found.total('read'):,} read, {found.total('written'):,} written",
-        *([f"  tokens     {found.total('tokens'):,} as {job.dtype.name}"] if job.tokenizer else []),
-        f"  disk       {megabytes(found.output_bytes)}, twice that at the peak; {megabytes(free_bytes(folder))} free",
-        f"  time       {seconds / scale:.1f} {unit} on {counted(cores, 'core')}, plus one copy of the output",
+        *([f"  tokens     {found.total('tokens'):,} as {dtypes[0].name}"] if tokenizer else []),
+        disk_line(*found.disk_bytes(format, settings), settings),
+        f"  time       {seconds / scale:.1f} {unit} on {counted(cores, 'core')}",
     ]
-    if job.tokenizer and found.example:
-        lines.append(f"  a document {_ends([repr(job.tokenizer.id_to_token(token)) for token in found.example])}")
-        lines.append(f"  its ids    {_ends(list(map(str, found.example)))}")
-    elif found.example:
-        lines.append(f"  a document {bytes(found.example[:200]).decode(errors='ignore')!r}")
+    if not found.example:
+        return "\n".join(lines)
+    pipeline.advise(found.example)
+    example = found.example.streams[0].arrays[0][: found.example.streams[0].lengths[0]].tolist()
+    if tokenizer:
+        lines.append(f"  a document {_ends([repr(tokenizer.id_to_token(token)) for token in example])}")
+        lines.append(f"  its ids    {_ends(list(map(str, example)))}")
+    else:
+        lines.append(f"  a document {bytes(example[:200]).decode(errors='ignore')!r}")
     return "\n".join(lines)
 
 
@@ -113,9 +142,3 @@ def _spread(plan: Plan) -> Iterator[tuple[InputFile, int]]:
     for number in (position * step % total for position in range(total)):
         input = bisect_right(plan.first_segments, number) - 1
         yield plan.inputs[input], number - plan.first_segments[input]
-
-
-def _size(batch: Batch) -> int:
-    if batch.kind == "members":
-        return sum(len(data) for _, data in batch.payload)
-    return int(batch.payload.nbytes) if batch.kind == "parquet" else len(batch.payload)

@@ -1,106 +1,137 @@
-"""Finished batches on disk, until they are assembled.
+"""Finished batches on disk: the ledgers that list them, and the reading of them.
 
-Each worker appends its batches to a part file of its own. Each run of a rank has a ledger, and enters a batch there
-only after its bytes are synced. No file has two writers, so no lock is needed, and a batch done twice does no harm.
+Tokens lie in part files, and each batch's rows and counts in a notes file. Each run of a rank has a ledger, and
+enters a batch there, with checksums taken from memory, once its bytes are synced. No byte has two writers, so no
+lock is needed, and a batch done twice does no harm.
 """
 
 import functools
 import json
-import os
 import secrets
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from lmprep_common.formats.corpus import ROW, placed, with_columns
-from lmprep_common.formats.disk_array import DiskArray, RawFile
-from lmprep_common.reading.batches import Batch
-from lmprep_common.running.job import BATCH_ROW, SEQUENCE_LENGTH, BatchResult, Job, JobCorpus
+from lmprep_common.running.board import fresh_listing
+from lmprep_common.steps.pipeline import BatchResult, Encoded, Notes
+from lmprep_common.storage.disk_array import DiskArray, RawFile
+from lmprep_common.storage.files import Damaged, Writer, checksum_of, crc32
 
-_ARRAYS_PER_KEY = 3
+_NONE = np.empty(0, np.uint32)
 
 
-def entry_type(keys: int) -> np.dtype:
-    """A ledger entry. `sizes` has the bytes of each array and then of the notes, which lie in a row at `offset`."""
+def entry_type(keys: int, arrays: int) -> np.dtype:
+    """`arrays` counts those of all keys. Each has a part file of its own, so that it can stay there."""
     which = [("input", "<u4"), ("segment", "<i8"), ("batch", "<i4"), ("last", "?")]
-    where = [("part", "<u8"), ("offset", "<i8"), ("sizes", "<i8", (keys * _ARRAYS_PER_KEY + 1,))]
-    return np.dtype([*which, ("lines", "<u4"), ("stored_bytes", "<i8"), *where])
+    counts = [("lines", "<u4"), ("stored_bytes", "<i8"), ("documents", "<u4", (keys,)), ("sequences", "<u4", (keys,))]
+    tokens = [("part", "<u8"), ("is_home", "?"), *((name, "<i8", (arrays,)) for name in ("offsets", "sizes", "crcs"))]
+    notes = [("notes", "<u8"), ("notes_offset", "<i8"), ("notes_size", "<i8"), ("notes_crc", "<u4")]
+    return np.dtype([*which, *counts, *tokens, *notes, ("crc", "<u4")])
+
+
+def notes_bytes(result: BatchResult) -> bytes:
+    """How many values each column has, the columns, and JSON. A column that says nothing is left empty."""
+    columns = []
+    for stream in result.streams:
+        is_counting = not len(stream.lines) or stream.lines[-1] == len(stream.lines)
+        columns += [stream.hashes.view(np.uint32), stream.lengths, _NONE if is_counting else stream.lines]
+        columns += [_NONE if values is None else values for values in (stream.sequences, stream.sequence_lengths)]
+    numbers = np.concatenate([list(map(len, columns)), *columns], dtype="<u4", casting="unsafe")
+    return numbers.tobytes() + json.dumps(result.notes, default=vars).encode()
 
 
 class Parts:
-    def __init__(self, folder: Path, keys: int) -> None:
-        self._folder, self.entry_type = folder, entry_type(keys)
-        self._ledger = folder / f"{secrets.token_hex(8)}.ledger"
-        self._own: tuple[int, Any] | None = None  # each worker makes its own after the fork
-        self.file = functools.cache(lambda part: RawFile(self._path(part)))
+    """`shape` is the number of keys and of arrays. Batches depend on `batch_bytes`, so each ledger names all three."""
 
-    def _path(self, part: int) -> Path:
-        return self._folder / f"{part:016x}.part"
+    def __init__(self, folder: Path, shape: tuple[int, int], batch_bytes: int) -> None:
+        self.folder, self._keys, self.entry_type = folder, shape[0], entry_type(*shape)
+        self._kind = f"{shape[0]}-{shape[1]}-{batch_bytes}.ledger"
+        self._run, self._ledger_size = secrets.token_hex(8), 0
+        self._file = functools.cache(RawFile)
 
-    def append(self, input: int, segment: int, number: int, batch: Batch, result: BatchResult) -> tuple[Any, ...]:
-        """In a worker. The entry that it returns is for `commit`."""
-        if not self._own:
-            part = secrets.randbits(64)
-            self._own = part, os.open(self._path(part), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        part, descriptor = self._own
-        pieces: list[Any] = [*(array.view(np.uint8) for array in result.arrays), json.dumps(result.notes).encode()]
-        with open(descriptor, "wb", closefd=False) as file:
-            offset = file.tell()
-            file.writelines(pieces)
-        sizes = [len(piece) for piece in pieces]
-        return input, segment, number, batch.last, result.line_count, batch.stored_bytes, part, offset, sizes
+    @classmethod
+    def of_any_job(cls, folder: Path, batch_bytes: int) -> np.ndarray:
+        """The entries there, for one who does not know the job's shape."""
+        ledger = next(folder.glob(f"*-{batch_bytes}.ledger"), None)
+        keys, arrays, _ = map(int, ledger.suffixes[-2][1:].split("-")) if ledger else (1, 1, 0)
+        parts = cls(folder, (keys, arrays), batch_bytes)
+        return parts.committed(parts.ledgers()) if ledger else np.empty(0, parts.entry_type)
 
-    def commit(self, entries: list[tuple[Any, ...]]) -> None:
-        if not entries:
-            return
+    def path(self, part: int, array: int) -> Path:
+        return self.folder / f"{part:016x}.{array}.part"
+
+    def notes_path(self, part: int) -> Path:
+        return self.folder / f"{part:016x}.notes"
+
+    def commit(self, entries: list[tuple[Any, ...]], owner: str) -> None:
+        """`owner` is the world size and rank."""
         records = np.array(entries, self.entry_type)
-        entries.clear()  # never twice: a failed write may have left half an entry, after which none may follow
-        for part in set(records["part"].tolist()):
-            sync(self._path(part))
-        with self._ledger.open("ab") as ledger:
-            ledger.write(records.tobytes())
-        sync(self._ledger)
+        records["crc"] = _checksums(records)
+        with Writer() as writer:
+            writer.write(self.folder / f"{owner}.{self._run}.{self._kind}", self._ledger_size, records)
+        self._ledger_size += records.nbytes
 
-    def close(self) -> None:
-        if self._own:
-            os.close(self._own[1])
-            self._own = None
+    def ledgers(self) -> list[str]:
+        """Each name starts with its owner."""
+        return [name for name in fresh_listing(self.folder) if name.endswith(f".{self._kind}")]
 
-    def committed(self) -> np.ndarray:
-        """Every rank's entries whose bytes are still there, in input order, each batch once."""
-        found = [np.empty(0, self.entry_type)]
-        for ledger in self._folder.glob("*.ledger"):
-            data = ledger.read_bytes()
-            found.append(np.frombuffer(data, self.entry_type, len(data) // self.entry_type.itemsize))
-        entries = np.concatenate(found)
+    def committed(self, ledgers: Iterable[str], is_careful: bool = False) -> np.ndarray:
+        """The entries whose files are still there, in input order, each batch once. If careful, all is read."""
+        found = []
+        for name in sorted(ledgers):
+            data = (self.folder / name).read_bytes()
+            records = np.frombuffer(data, self.entry_type, len(data) // self.entry_type.itemsize)
+            found.append(records[records["crc"] == _checksums(records)])
+        # Where two runs did the same, the longer one's batches are taken, so that its homes stay whole.
+        entries = np.concatenate([np.empty(0, self.entry_type), *sorted(found, key=len, reverse=True)])
         del found
-        parts, part_of_entry = np.unique(entries["part"], return_inverse=True)
-        sizes = np.array([_size(self._path(part)) for part in parts.tolist()], np.int64)
-        usable = np.flatnonzero(entries["offset"] + entries["sizes"].sum(1) <= sizes[part_of_entry])
+        names = set(fresh_listing(self.folder))
+        is_there = np.isin(entries["notes"], [n for n in np.unique(entries["notes"]) if self.notes_path(n).name in names])
+        for array in range(entries["sizes"].shape[1]):
+            there = [part for part in np.unique(entries["part"]) if self.path(part, array).name in names]
+            is_there &= np.isin(entries["part"], there) | (entries["sizes"][:, array] == 0)
+        usable = np.flatnonzero(is_there)
+        usable = usable[[self._is_intact(entries[number]) for number in usable]] if is_careful and len(usable) else usable
         keys = entries["segment"][usable] << 31 | entries["batch"][usable]
         return entries[usable[np.unique(keys, return_index=True)[1]]]
 
-    def refresh(self) -> None:
-        """NFS caches a folder's listing until this node changes the folder. A stale one would hide another rank."""
-        marker = self._ledger.with_suffix(".seen")
-        marker.touch()
-        marker.unlink()
+    def notes(self, entry: Any) -> Notes:
+        data, columns = self._notes(entry)
+        return msgspec.convert(json.loads(data[4 * (len(columns) + sum(map(len, columns))) :].tobytes()), Notes)
 
-    def notes(self, entry: Any) -> dict[str, Any]:
-        start, size = int(entry["offset"] + entry["sizes"][:-1].sum()), int(entry["sizes"][-1])
-        return json.loads(self.file(int(entry["part"])).read(np.dtype("u1"), start, size).tobytes())
+    def encoded(self, entry: Any, key: int) -> Encoded:
+        """Without its tokens."""
+        hashes, lengths, lines, sequences, sequence_lengths = self._notes(entry)[1][5 * key : 5 * key + 5]
+        lines = lines if len(lines) else np.arange(1, len(lengths) + 1)
+        split = (sequences, sequence_lengths) if len(sequences) else (None, None)
+        return Encoded([], lengths, hashes.view(np.uint64), lines, *split)
 
-    def array(self, entries: np.ndarray, number: int, dtype: np.dtype) -> DiskArray:
+    def array(self, entries: np.ndarray, array: int, dtype: np.dtype) -> DiskArray:
         """One of the batches' arrays, joined across `entries`."""
-        parts, offsets = entries["part"], entries["offset"] + entries["sizes"][:, :number].sum(1)
+        parts, offsets = entries["part"], entries["offsets"][:, array]
+        file = functools.cache(lambda part: self._file(self.path(part, array)))
 
         def read(piece: int, start: int, stop: int) -> np.ndarray:
-            return self.file(int(parts[piece])).read(dtype, int(offsets[piece]) + start * dtype.itemsize, stop - start)
+            return file(int(parts[piece])).read(dtype, int(offsets[piece]) + start * dtype.itemsize, stop - start)
 
-        return DiskArray(dtype, entries["sizes"][:, number] // dtype.itemsize, read)
+        return DiskArray(dtype, entries["sizes"][:, array] // dtype.itemsize, read)
+
+    def _notes(self, entry: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+        path = self.notes_path(entry["notes"])
+        data = self._file(path).read(np.dtype("u1"), int(entry["notes_offset"]), int(entry["notes_size"]))
+        if crc32(data.data) != entry["notes_crc"]:
+            raise Damaged(f"{path} does not match its checksum.")
+        numbers, count = data[: len(data) // 4 * 4].view("<u4"), 5 * self._keys
+        return data, np.split(numbers[count:], np.cumsum(numbers[:count]))[:count]
+
+    def _is_intact(self, entry: Any) -> bool:
+        ranges = [(self.notes_path(entry["notes"]), *(entry[f"notes_{name}"] for name in ("offset", "size", "crc")))]
+        columns = zip(entry["offsets"], entry["sizes"], entry["crcs"], strict=True)
+        ranges += [(self.path(entry["part"], array), *extent) for array, extent in enumerate(columns)]
+        return all(checksum_of(path, int(offset), int(size)) == crc for path, offset, size, crc in ranges if size)
 
 
 def complete_segments(entries: np.ndarray, segment_count: int) -> np.ndarray:
@@ -111,61 +142,6 @@ def complete_segments(entries: np.ndarray, segment_count: int) -> np.ndarray:
     return np.bincount(entries["segment"], minlength=segment_count) == needed
 
 
-def corpus_of(job: Job, key: str, parts: Parts, entries: np.ndarray, scratch: Path) -> JobCorpus:
-    """`entries` must hold all batches of the job, in order."""
-    first_array = job.reading.keys.index(key) * _ARRAYS_PER_KEY
-    bounds = np.searchsorted(entries["input"], np.arange(len(job.inputs) + 1))
-    lines_before = np.cumsum(entries["lines"], dtype=np.uint64) - entries["lines"]
-    lines_before -= lines_before[bounds[entries["input"]]]
-
-    def select(numbers: np.ndarray) -> JobCorpus:
-        chosen = entries[numbers]
-        batch_rows = parts.array(chosen, first_array + 1, BATCH_ROW)
-        ends = np.cumsum(chosen["sizes"][:, first_array + 1] // BATCH_ROW.itemsize)
-
-        def rows() -> Iterator[np.ndarray]:
-            for start in range(0, len(batch_rows), 1 << 16):
-                block = with_columns(batch_rows.read(start, min(start + (1 << 16), len(batch_rows))), ROW)
-                batch = np.searchsorted(ends, np.arange(start, start + len(block)), "right")
-                block["source"] = chosen["input"][batch]
-                block["line"] += lines_before[numbers[batch]]
-                yield block
-
-        def by_member() -> Iterator[tuple[str, JobCorpus]]:
-            def origin(number: int) -> tuple[int, str]:
-                return int(entries["input"][number]), parts.notes(entries[number])["member"]
-
-            for (input, member), group in groupby(numbers.tolist(), origin):
-                yield member or job.inputs[input].path, select(np.array(list(group)))
-
-        return JobCorpus(
-            tokens=parts.array(chosen, first_array, job.dtype),
-            sequence_lengths=parts.array(chosen, first_array + 2, SEQUENCE_LENGTH),
-            documents=len(batch_rows),
-            rows=lambda: placed(rows()),
-            scratch=scratch,
-            key=key,
-            of_inputs=of_inputs,
-            by_member=by_member,
-        )
-
-    def of_inputs(inputs: Sequence[int]) -> JobCorpus:
-        return select(np.concatenate([np.arange(bounds[number], bounds[number + 1]) for number in inputs]))
-
-    return select(np.arange(len(entries)))
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _size(path: Path) -> int:
-    try:
-        with path.open("rb", buffering=0) as file:  # unlike stat, opening makes NFS ask the server
-            return os.fstat(file.fileno()).st_size
-    except FileNotFoundError:
-        return -1
+def _checksums(records: np.ndarray) -> np.ndarray:
+    rows = records.view(np.uint8).reshape(len(records), records.itemsize)
+    return np.array([crc32(row[:-4].data, 1) for row in rows], np.uint32)

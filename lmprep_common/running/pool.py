@@ -7,23 +7,26 @@ one hangs when a worker is killed, and neither lets a task report as it goes.
 import ctypes
 import gc
 import multiprocessing
+import multiprocessing.connection
 import os
-import queue
+import pickle
 import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lmprep_common import UserError
 
 Task = TypeVar("Task")
-Result = TypeVar("Result")
+Report = Callable[[Any], None]
+# In each worker, a session gives the function that does a task. Any of the worker's threads may report.
+Session = Callable[[Report], AbstractContextManager[Callable[[Task], None]]]
 
 _TICK_SECONDS = 0.25
+_NO_MORE = 0xFFFF
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 # A terminal and Slurm signal every process of a job. The parent alone decides what follows.
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -48,39 +51,107 @@ def tune_allocators() -> None:
             ctypes.CDLL(None).mallopt(option, size)
 
 
-@contextmanager
-def results_of(
-    work: Callable[[Task], Iterable[Result]], tasks: Iterable[Task], workers: int
-) -> Iterator[Iterator[Result | None]]:
-    """All that `work` yields, in any order, with a None whenever nothing has come for a moment."""
+def yielding(work: Callable[[Task], Iterable[Any]]) -> Session[Task]:
+    """The session of a function that yields its results."""
+
+    def do(report: Report, task: Task) -> None:
+        for result in work(task):
+            report(result)
+
+    return lambda report: nullcontext(lambda task: do(report, task))
+
+
+def run_tasks(session: Session[Task], tasks: Iterable[Task], workers: int, receive: Report) -> None:
+    """Tasks start in the order given. `receive` gets all that is reported, and None when nothing is for a moment."""
     if not workers:
-        yield (result for task in tasks for result in work(task))
+        with session(_one_at_a_time(receive)) as do:
+            for task in tasks:
+                do(task)
         return
-    context = multiprocessing.get_context("fork")
-    waiting: queue.Queue[Any] = queue.Queue(2)
-    events: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-    stopped = threading.Event()
-    processes, threads = [], [threading.Thread(target=_feed, args=(tasks, waiting, events, stopped), daemon=True)]
+    context, processes, failures = multiprocessing.get_context("fork"), {}, list[Exception]()
+    tray = _Tray(workers + 1)
+    feeder = threading.Thread(target=tray.fill, args=(tasks, workers, failures), daemon=True)
     try:
-        for _ in range(workers):  # every fork comes before the first thread
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(work, theirs))
+        for _ in range(workers):  # every fork comes before the feeder's thread
+            ours, theirs = context.Pipe(duplex=False)
+            process = context.Process(target=_serve, args=(session, tray, theirs))
             with _signals_held():
                 process.start()
-                processes.append(process)
+                processes[ours] = process
             theirs.close()
-            threads.append(threading.Thread(target=_drive, args=(ours, waiting, events, stopped), daemon=True))
-        for thread in threads:
-            thread.start()
-        yield _collect(events, processes)
+        feeder.start()
+        busy = set(processes)
+        while busy and not failures:
+            ready: list[Any] = multiprocessing.connection.wait(busy, _TICK_SECONDS)
+            for connection in ready:
+                kind, value = _next_event(connection, processes[connection])
+                if kind == "error":
+                    raise value
+                receive(value) if kind == "result" else busy.remove(connection)
+            if not ready:
+                receive(None)
+            # A process that the script started may hold a dead worker's pipe open.
+            if dead := [processes[each] for each in busy if processes[each].exitcode is not None and not each.poll()]:
+                raise _death_of(dead[0])
+        if failures:
+            raise failures[0]
     finally:
-        stopped.set()
-        for process in processes:
+        for process in processes.values():
             process.kill()
-        for process in processes:
+        for process in processes.values():
             process.join()
-        if threads[0].is_alive():  # a thread left inside a C library can crash the interpreter's exit
-            threads[0].join(1)
+        tray.close(feeder)
+
+
+class _Tray:
+    """Tasks wait in files in memory, and pipes carry only the files' numbers. A batch is too large for a pipe."""
+
+    def __init__(self, slots: int) -> None:
+        self._files = ExitStack()
+        self._slots = [self._open(os.memfd_create("task"), "r+b") for _ in range(slots)]
+        (self._take, self._offer), (self._reuse, self._free) = (
+            (self._open(reading, "rb"), self._open(writing, "wb")) for reading, writing in (os.pipe(), os.pipe())
+        )
+        self._is_closed = False
+        self._free.write(b"".join(slot.to_bytes(2) for slot in range(slots)))
+
+    def _open(self, descriptor: int, mode: str) -> Any:
+        return self._files.enter_context(open(descriptor, mode, buffering=0))  # noqa: SIM115
+
+    def fill(self, tasks: Iterable[Any], workers: int, failures: list[Exception]) -> None:
+        try:
+            for task in tasks:
+                slot = int.from_bytes(self._reuse.read(2))
+                if self._is_closed:
+                    return
+                self._slots[slot].seek(0)
+                pickle.dump(task, self._slots[slot], pickle.HIGHEST_PROTOCOL)
+                self._offer.write(slot.to_bytes(2))
+            self._offer.write(_NO_MORE.to_bytes(2) * workers)
+        except Exception as error:
+            failures.append(error)
+
+    def tasks(self) -> Iterator[Any]:
+        while (slot := int.from_bytes(self._take.read(2))) != _NO_MORE:
+            self._slots[slot].seek(0)
+            task = pickle.load(self._slots[slot])
+            self._free.write(slot.to_bytes(2))
+            yield task
+
+    def close(self, feeder: threading.Thread) -> None:
+        self._is_closed = True
+        self._free.write(bytes(2))
+        if feeder.is_alive():  # a thread left inside a C library can crash the interpreter's exit
+            feeder.join(1)
+        self._files.close()
+
+
+def _one_at_a_time(function: Report) -> Report:
+    def call(value: Any, lock: Any = threading.Lock()) -> None:  # noqa: B008
+        with lock:
+            function(value)
+
+    return call
 
 
 @contextmanager
@@ -93,80 +164,37 @@ def _signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _collect(events: queue.SimpleQueue[tuple[str, Any]], processes: list[Any]) -> Iterator[Any]:
-    busy = len(processes)
-    while busy:
-        try:
-            kind, value = events.get(timeout=_TICK_SECONDS)
-        except queue.Empty:
-            kind, value = "tick", None
-        if kind == "error":
-            raise value
-        if kind != "result":
-            _require_alive(processes)
-        if kind == "idle":
-            busy -= 1
-        else:
-            yield value
-
-
-def _require_alive(processes: list[Any]) -> None:
-    for process in processes:
-        if (code := process.exitcode) is not None:
-            cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            hint = " If memory ran out, use fewer workers." if code == -signal.SIGKILL else ""
-            raise UserError(f"Worker {process.pid} {cause}.{hint} The same command resumes the job.")
-
-
-def _feed(tasks: Iterable[Any], waiting: queue.Queue[Any], events: Any, stopped: threading.Event) -> None:
-    def offer(task: Any) -> bool:
-        while not stopped.is_set():
-            with suppress(queue.Full):
-                waiting.put(task, timeout=_TICK_SECONDS)
-                return True
-        return False
-
+def _next_event(connection: Any, process: Any) -> tuple[str, Any]:
     try:
-        if all(map(offer, tasks)):
-            offer(None)
-    except Exception as error:
-        events.put(("error", error))
+        return connection.recv()
+    except (EOFError, OSError):
+        process.join()
+        raise _death_of(process) from None
 
 
-def _drive(connection: Connection, waiting: queue.Queue[Any], events: Any, stopped: threading.Event) -> None:
-    """Keeps one worker busy. If the worker dies, this just ends: `_collect` sees the death and names it."""
-    with suppress(EOFError, OSError):
-        while not stopped.is_set():
-            try:
-                task = waiting.get(timeout=_TICK_SECONDS)
-            except queue.Empty:
-                continue
-            if task is None:
-                waiting.put(None)  # for the next worker
-                events.put(("idle", None))
-                stopped.wait()  # closing the connection now would end the worker, which looks like a death
-                return
-            connection.send(task)
-            while (event := connection.recv()) is not None:
-                events.put(event)
+def _death_of(process: Any) -> UserError:
+    code = process.exitcode
+    cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    hint = " If memory ran out, use fewer workers." if code == -signal.SIGKILL else ""
+    return UserError(f"Worker {process.pid} {cause}.{hint} The same command resumes the job.")
 
 
-def _serve(work: Callable[[Any], Iterable[Any]], connection: Connection) -> None:
+def _serve(session: Session[Any], tray: _Tray, connection: Any) -> None:
     for number in _IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     gc.freeze()  # collecting inherited objects would copy every page that holds one
-    with suppress(EOFError, ConnectionError):
-        while True:
-            task = connection.recv()
-            try:
-                for result in work(task):
-                    connection.send(("result", result))
-            except Exception as error:
-                connection.send(("error", _portable(error)))
-                threading.Event().wait()  # to be killed; ending the task would count it as done
-            connection.send(None)
+    send = _one_at_a_time(connection.send)
+    with suppress(BrokenPipeError):
+        try:
+            with session(lambda result: send(("result", result))) as do:
+                for task in tray.tasks():
+                    do(task)
+        except Exception as error:
+            send(("error", _portable(error)))
+        else:
+            send(("done", None))
 
 
 def _exit_with_parent() -> None:
@@ -177,7 +205,8 @@ def _exit_with_parent() -> None:
 
 def _portable(error: Exception) -> Exception:
     """Our own errors cross to the parent as they are. One from a script's code needs its traceback."""
-    if type(error) is UserError or (isinstance(error, OSError) and error.errno and not hasattr(error, "__notes__")):
+    is_ours = isinstance(error, UserError) and type(error).__module__.startswith("lmprep_common")
+    if is_ours or (isinstance(error, OSError) and error.errno and not hasattr(error, "__notes__")):
         return error
     return UserError(
         "A worker failed. workers=0 runs it under a debugger.\n" + "".join(traceback.format_exception(error))

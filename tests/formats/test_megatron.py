@@ -3,8 +3,8 @@ import os
 import numpy as np
 
 from lmprep_common.formats import megatron
-from lmprep_common.formats.corpus import ROW, Corpus
-from lmprep_common.formats.disk_array import DiskArray, from_memory
+from lmprep_common.storage.corpus import ROW, Corpus
+from lmprep_common.storage.disk_array import DiskArray, from_memory
 
 
 def test_an_index_past_two_billion_tokens_and_four_gibibytes():

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lmprep_common.formats import reordering
-from lmprep_common.formats.corpus import ROW, Corpus, placed
-from lmprep_common.formats.disk_array import from_memory
+from lmprep_common.storage import reordering
+from lmprep_common.storage.corpus import ROW, Corpus, placed
+from lmprep_common.storage.disk_array import from_memory
 
 
 @pytest.mark.parametrize("distinct", [1, 7, 2**63])

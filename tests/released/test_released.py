@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from released import accept
 from released.freeze import MADE_IN, commands_of, copy_input, lookup, parameters_of
 from support import data_of, documents_in, manifest_of, run
 
@@ -115,3 +116,7 @@ def test_every_public_name_takes_the_arguments_that_it_took():
             positional = [[p for p, kind, _ in side if kind != "KEYWORD_ONLY"] for side in (released, now)]
             assert positional[1][: len(positional[0])] == positional[0], name
             assert {p for p, _, is_required in now if is_required} <= {p for p, _, _ in released}, name
+
+
+def test_the_shipped_texts_are_entered_as_successors():
+    assert json.loads(accept.TABLE.read_bytes()) == accept.table(), "see tests/released/accept.py"

@@ -1,0 +1,142 @@
+"""The flags of the scripts that ours replace, as tables for `lm.main`."""
+
+import os
+from typing import Any
+
+from lmprep_common import UserError
+from lmprep_common.command.arguments import OriginalFlags
+from lmprep_common.steps.pipeline import is_one_file
+
+CEREBRAS = OriginalFlags(
+    {
+        "--input_path": "input*",
+        "--output_dir": "output_dir",
+        "--tokenizer": "tokenizer.path",
+        "--eos_id": "tokenizer.eos_id",
+        "--normalizer": "normalizer",
+        "--no_ftfy": "ftfy=false",
+        "--overwrite_output": "overwrite=true",
+        "--rank": "rank",
+        "--world_size": "world_size",
+        "--no_artifacts": "no_artifacts=true",
+    },
+    defaults={"rank": "0"},
+    required=["--input_path"],
+)
+
+GLUONNLP = OriginalFlags(
+    {
+        "-i": "input",
+        "--input": "input",
+        "-o": "output_dir",
+        "--output": "output_dir",
+        "--num_process": "workers",
+        "--shuffle": "shuffle=true",
+    },
+    defaults={"output_dir": "openwebtext"},
+    required=["--input"],
+)
+
+
+def _adjust_pre_tokenize(values: dict[str, Any]) -> None:
+    """--output_file is the .npy to write for one file, and the folder to write in otherwise."""
+    if output := values.pop("output_file", None):
+        values["output_dir"] = output
+        if is_one_file(values.get("input")):
+            folder, name = os.path.split(output)
+            values["output_dir"], values["prefix"] = folder or ".", name.removesuffix(".npy")
+
+
+PRE_TOKENIZE = OriginalFlags(
+    {
+        "--input": "input",
+        "--json-key": "text_key",
+        "--sp_model_file": "tokenizer.path",
+        "--add_bos_token": "add_bos_token=true",
+        "--add_eos_token": "add_eos_token=true",
+        "--output_file": "output_file",
+        "--prefix": "prefix",
+        "--token_per_file": "token_per_file",
+        "--workers": "workers",
+        "--random_seed": "random_seed",
+    },
+    defaults={"add_eos_token": "false", "prefix": "wiki_zh"},
+    required=["--input"],
+    adjust=_adjust_pre_tokenize,
+)
+
+
+def _adjust_megatron(values: dict[str, Any]) -> None:
+    """Sorts out the flags that do not map to one key: the output prefix, and NeMo's and Megatron-LM's tokenizers."""
+    if output_prefix := values.pop("output-prefix", None):
+        folder, values["prefix"] = os.path.split(output_prefix)
+        values["output_dir"] = folder or "."
+    if values.pop("preproc-folder", None):
+        values.setdefault("files_filter", "**/*.json*")
+    if values.get("input_format") == "lines":
+        values["json_keys"] = ["text"]
+    if values.pop("lang", "english") != "english":
+        raise UserError("Only --lang english is supported.")
+    library, kind = values.pop("library", None), values.pop("type", None)
+    if library not in (None, "megatron", "huggingface", "sentencepiece") or kind in (
+        "TikTokenizer",
+        "NullTokenizer",
+    ):
+        raise UserError(
+            f"The {library or kind} tokenizer is not supported. Use a tokenizer.json or SentencePiece model."
+        )
+    if library == "sentencepiece" or kind in (None, "HuggingFaceTokenizer", *_SENTENCEPIECE_TYPES):
+        if not {"tokenizer.path", "tokenizer.vocab_file"} & values.keys() and (library or kind):
+            raise UserError(f"The {library or kind} tokenizer needs --tokenizer-model or --tokenizer-type.")
+    elif kind == "GPT2BPETokenizer" or kind.startswith("megatron-gpt"):
+        values["tokenizer.path"] = "openai-community/gpt2"
+    elif kind.startswith(("BertWordPiece", "megatron-bert", "biomegatron-bert")):
+        is_uncased = kind.endswith(("LowerCase", "uncased"))
+        values["tokenizer.path"] = f"google-bert/bert-large-{'uncased' if is_uncased else 'cased'}"
+        values["tokenizer.lowercase"] = str(is_uncased)
+    else:
+        values["tokenizer.path"] = kind
+    if "tokenizer.vocab_file" not in values:
+        values.pop("tokenizer.merge_file", None)
+    elif library == "huggingface" and str(kind).endswith("cased"):
+        values["tokenizer.lowercase"] = str(str(kind).endswith("uncased"))
+    values.pop("no effect", None)
+
+
+_SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
+MEGATRON = OriginalFlags(
+    {
+        "--input": "input",
+        "--preproc-folder": "preproc-folder=true",
+        "--files-filter": "files_filter",
+        "--json-keys": "json_keys*",
+        "--text_file": "input_format=lines",
+        "--split-sentences": "split_sentences=true",
+        "--keep-newlines": "keep_newlines=true",
+        "--apply-ftfy": "ftfy=true",
+        "--tokenizer-library": "library",
+        "--tokenizer-type": "type",
+        "--tokenizer-model": "tokenizer.path",
+        "--vocab-file": "tokenizer.vocab_file",
+        "--merge-file": "tokenizer.merge_file",
+        "--append-eod": "append_eod=true",
+        "--need-pad-id": "need_pad_id=true",
+        "--output-prefix": "output-prefix",
+        "--dataset-impl": "dataset_impl",
+        "--retrieval-db": "retrieval_db=true",
+        "--chunk_size": "chunk_size",
+        "--chunk_stride_size": "chunk_stride_size",
+        "--workers": "workers",
+        "--log-interval": "log_interval",
+        "--lang": "lang",
+        # We always keep the order, use the fast tokenizer, and leave out its own markers.
+        "--partitions": "no effect",
+        "--delimiter": "no effect",
+        "--keep-sequential-samples": "no effect=true",
+        "--use-fast": "no effect=true",
+        "--tokenizer-hf-no-include-special-tokens": "no effect=true",
+    },
+    defaults={"append_eod": "false"},
+    required=["--input"],
+    adjust=_adjust_megatron,
+)

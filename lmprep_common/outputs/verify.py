@@ -1,0 +1,143 @@
+"""Checks token files against their manifest and against themselves."""
+
+import glob
+import re
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from lmprep_common import UserError
+from lmprep_common.storage import manifest as manifests
+from lmprep_common.outputs.documents import Documents, index_problem, windows
+from lmprep_common.outputs.summary import command_of
+from lmprep_common.running.identity import released_name
+from lmprep_common.storage.manifest import MarkerIds, Recipe
+
+# Of a file in a series: HDF5's, a slice's, an llm.c shard's, a Megatron shard's.
+_NUMBER = re.compile(r"\d+-00(?=\.h5$)|(?<=_slice_)\d+(?=\.npy$)|\d{6}(?=\.bin$)|(?<=_)\d{5}(?=_.+\.(bin|idx)$)")
+
+
+@dataclass
+class Findings:
+    passed: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    repairs: list[str] = field(default_factory=list)  # commands
+
+    def add(self, check: str, problems: list[str]) -> None:
+        self.problems += problems
+        self.passed += [] if problems else [check]
+
+
+def check_files(manifest_path: Path, findings: Findings) -> None:
+    manifest, folder = manifests.load(manifest_path), manifest_path.parent
+    problems = manifests.missing_or_resized(manifest, folder) + manifests.with_wrong_checksum(manifest.outputs, folder)
+    findings.add(f"sizes and checksums of {len(manifest.outputs):,} files", problems)
+    if problems:
+        findings.repairs.append(repair_of(manifest_path))
+    # A trainer's glob takes any file whose name differs from one of ours only in its numbers.
+    names = [name for stream in manifest.streams for name in stream.files]
+    shapes = {_NUMBER.sub("*", glob.escape(name)) for name in names}
+    strays = {name for shape in shapes for name in glob.glob(shape, root_dir=folder)}.difference(names)
+    findings.problems += [f"{folder / name} is not of this job, but a trainer would read it" for name in sorted(strays)]
+
+
+def repair_of(manifest_path: Path) -> str:
+    """A finished job is never run again, so its manifest has to go first."""
+    command = command_of(manifests.load(manifest_path), manifest_path.parent, "overwrite=true")
+    return f"rm {shlex.quote(str(manifest_path))} && {command}"
+
+
+def check_contents(documents: Documents, findings: Findings) -> None:
+    stream = documents.stream
+    if stream.pairs:
+        indexes = [path for path in stream.files if path.suffix == ".idx"]
+        problems = [f"{path} {p}" for path, p in zip(indexes, map(index_problem, stream.pairs), strict=True) if p]
+        findings.add("index", problems)
+        if problems:
+            return
+    if len(dtypes := {piece.dtype.name for piece in stream.pieces}) > 1:
+        findings.problems.append(f"{stream.path} mixes {' and '.join(sorted(dtypes))}")
+    if stream.kind.holds_tokens:
+        _check_ids(documents, findings)
+    if stream.entry:
+        _check_counts(documents, findings)
+    else:
+        findings.unchecked.append(f"checksums, counts and sources: {stream.path} has no manifest")
+    if stream.kind.holds_tokens:
+        _check_separators(documents, findings)
+
+
+def _check_ids(documents: Documents, findings: Findings) -> None:
+    largest = documents.facts.max_id if documents.facts else None
+    problems = []
+    for path, piece in zip(documents.stream.token_files, documents.stream.pieces, strict=True):
+        for block in piece.blocks():
+            low, high = int(block.min()), int(block.max())
+            if low < 0 or (largest is not None and high > largest):
+                problems.append(f"{path} holds the id {low if low < 0 else high}, which is outside the vocabulary")
+                break
+    for problem in problems:
+        _unless_own(documents, findings, problem)
+    findings.passed += [] if problems else ["no negative id" if largest is None else f"ids from 0 to at most {largest}"]
+    if largest is None:
+        findings.unchecked.append("the largest id: give tokenizer.path")
+
+
+def _check_counts(documents: Documents, findings: Findings) -> None:
+    assert documents.stream.entry
+    counts, sources = documents.stream.entry.counts, documents.origins
+    rows_seen, by_source = 0, np.zeros(len(sources), np.int64)
+    for rows in documents.rows():
+        rows_seen += len(rows)
+        np.add.at(by_source, rows["source"], rows["length"].astype(np.int64))
+    balances = {
+        "records read, and written or dropped": counts.read + counts.repeated == counts.written + sum(counts.dropped.values()),
+        "documents and table rows": counts.written == rows_seen,
+        "tokens and the files' contents": counts.tokens == len(documents.stream.tokens) == by_source.sum(),
+        "tokens by source": [source.tokens for source in sources] == by_source.tolist(),
+    }
+    if unbalanced := [name for name, holds in balances.items() if not holds]:
+        raise UserError(f"{documents.stream.manifest_path} does not balance: {'; '.join(unbalanced)}")
+    findings.passed.append("counts")
+
+
+def _check_separators(documents: Documents, findings: Findings) -> None:
+    stream, eos = documents.stream, documents.eos_id
+    markers = documents.markers or (None if eos is None else MarkerIds([], [eos]))
+    if not markers:
+        findings.unchecked.append("separators: give tokenizer.eos_id")
+        return
+    if any(pair.layout == "retmmap" for pair in stream.pairs):
+        findings.unchecked.append("separators outside the sample: retmmap pads after them")
+        return
+    before, after = markers.before, markers.after
+    for rows, ids, ends in windows(documents.rows(), stream.tokens):
+        rows, ends = rows[rows["length"] > 0], ends[rows["length"] > 0]
+        is_marked = rows["length"] >= len(before) + len(after)
+        for places, marker in [(ends - rows["length"], before), (ends - len(after), after)]:
+            for step, token in enumerate(marker):
+                is_marked &= ids.take(places + step, mode="clip") == token
+        if not is_marked.all():
+            start = rows["start"][~is_marked][0]
+            _unless_own(documents, findings, f"{stream.path}: the document at token {start} lacks its markers {markers}")
+            return
+    findings.passed.append("separators")
+
+
+def may_encode_itself(documents: Documents, recipe: Recipe) -> bool:
+    """Release 0.1 did not note whether a script had its own `encode`, so any that is not one of its own may."""
+    manifest = documents.stream.manifest
+    if recipe.own_encoding is None and manifest:
+        return released_name(manifest.script.text) in (None, "export_tokens")  # which does not name the first script
+    return bool(recipe.own_encoding)
+
+
+def _unless_own(documents: Documents, findings: Findings, problem: str) -> None:
+    recipes = documents.stream.manifest.recipes if documents.stream.manifest else []
+    if any(may_encode_itself(documents, recipe) for recipe in recipes):
+        findings.unchecked.append(f"whether the script's own encoding meant this: {problem}")
+    else:
+        findings.problems.append(problem)

@@ -1,0 +1,35 @@
+"""What a job prints of its finished output."""
+
+from pathlib import Path
+
+from lmprep_common.formats.format import Format
+from lmprep_common.storage.manifest import Manifest
+from lmprep_common.words import counted, megabytes, some_of
+
+
+def summary(manifest: Manifest, folder: Path, format: Format) -> str:
+    lines, sizes = [f"folder     {folder}"], {output.name: output.size for output in manifest.outputs}
+    for number, stream in enumerate(manifest.streams):
+        counts, files = stream.counts, stream.files
+        names = ", ".join(files) if len(files) <= 2 else f"{files[0]} ... {files[-1]} ({len(files):,} files)"
+        dropped = "".join(f"; {count:,} dropped: {reason}" for reason, count in counts.dropped.items())
+        repeated = f", {counts.repeated:,} repeated" * bool(counts.repeated)
+        lines.append(f"data       {names or 'none'}, {megabytes(sum(sizes[name] for name in files))}")
+        lines.append(f"documents  {counts.read:,} read{repeated}, {counts.written:,} written{dropped}")
+        if counts.text_bytes and ((recipe := manifest.recipes[number]).ftfy or recipe.normalizer):
+            means = " and ".join(filter(None, ["ftfy" * recipe.ftfy, recipe.normalizer]))
+            was_counted = manifest.inputs[0].format is not None  # not by release 0.1
+            changed = f", which changed {counted(counts.cleaned, 'document')}" * was_counted
+            lines.append(f"cleaning   {means}{changed}")
+        if counts.noted:
+            lines.append(f"counted    {some_of([f'{count:,} {name}' for name, count in counts.noted.items()], 20)}")
+        if manifest.tokenizer or format.holds_tokens:
+            tokenizer = manifest.tokenizer.name if manifest.tokenizer else "an unknown tokenizer"
+            lines.append(f"tokens     {counts.tokens:,} as {stream.dtype}, by {tokenizer}")
+            lines += [f"markers    {stream.markers}"] if stream.markers else []
+        if counts.unknown_tokens:
+            lines.append(f"unknown    {counts.unknown_tokens / counts.tokens:.2%} of the tokens")
+        if stream.format == format.name and files:
+            paths = [folder.absolute() / name for name in files]
+            lines.append(f"trainer    {format.trainer_line(paths, format.path_of(paths))}")
+    return "\n".join(f"  {line}" for line in lines)

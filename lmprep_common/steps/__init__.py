@@ -1,0 +1,1 @@
+"""What happens to a batch of documents on its way to tokens."""

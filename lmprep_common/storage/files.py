@@ -1,0 +1,98 @@
+"""Writing that reaches the disk or raises, and checksums."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from lmprep_common import UserError
+
+__all__ = ["Damaged", "Writer", "as_bytes", "checksum_of", "combined", "crc32", "save", "sync_folder"]
+
+_MOST_OPEN = 64
+
+
+class Damaged(UserError):
+    """Stored bytes are not what was written. In a work folder, that only means work to do again."""
+
+
+class Writer:
+    """Writes by position, and syncs through the descriptors that wrote: another might not hear of a failed write."""
+
+    def __init__(self) -> None:
+        self._open: dict[Path, int] = {}
+
+    def write(self, path: Path, offset: int, data: Any, create: bool = True) -> None:
+        if path not in self._open:
+            if len(self._open) >= _MOST_OPEN:
+                self.sync()
+            self._open[path] = os.open(path, os.O_WRONLY | os.O_CREAT * create, 0o666)
+        rest = as_bytes(data)
+        while rest:
+            done = os.pwrite(self._open[path], rest, offset)
+            rest, offset = rest[done:], offset + done
+
+    def sync(self) -> None:
+        """Closes the files too, which is what shows their contents to other NFS clients."""
+        while self._open:
+            _, descriptor = self._open.popitem()
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        try:
+            if kind is None:
+                self.sync()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+
+def save(path: Path, content: bytes, through: Path | None = None) -> None:
+    """Whole or absent. It is written in the folder `through`, by default its own."""
+    partial = (through or path.parent) / f"{secrets.token_hex(8)}.partial"
+    with Writer() as writer:
+        writer.write(partial, 0, content)
+    partial.rename(path)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def as_bytes(data: Any) -> memoryview:
+    return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data if isinstance(data, np.ndarray) else memoryview(data)
+
+
+def checksum_of(path: Path, offset: int, size: int) -> int | None:
+    """The CRC-32 of a range, or None if the file ends sooner."""
+    checksum, buffer = 0, memoryview(bytearray(min(size, 1 << 18)))
+    with path.open("rb", buffering=0) as file:
+        file.seek(offset)
+        while size and (count := file.readinto(buffer[:size])):
+            checksum, size = crc32(buffer[:count], checksum), size - count
+    return None if size else checksum
+
+
+def combined(ranges: Iterable[tuple[int, int]]) -> int:
+    """The CRC-32 of ranges laid end to end, from the size and CRC-32 of each."""
+    checksum = 0
+    for size, of_range in ranges:
+        checksum = crc32_combine(checksum, of_range, size)
+    return checksum

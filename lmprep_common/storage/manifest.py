@@ -1,0 +1,213 @@
+"""The manifest, and the names of the other bookkeeping files. docs/formats.md describes its contents."""
+
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from lmprep_common import UserError
+from lmprep_common.storage.files import checksum_of
+
+# An output states the oldest version whose readers get it right, so most can still be read by release 0.1.
+FORMAT_VERSIONS = (1, 2)
+MANIFEST = "manifest.json"
+TABLE = "documents.table"
+DROPPED = "dropped.table"
+TOKENIZER = "tokenizer.saved"
+BAD_RECORDS = "bad_records.log"
+WORK_FOLDER = "lmprep-work-"  # hidden, and followed by the job's fingerprint
+
+
+# Every field that is added to these classes needs a default: the one that holds for manifests without it.
+@dataclass
+class MarkerIds:
+    before: list[int]
+    after: list[int]
+
+    def __str__(self) -> str:
+        return f"{self.before} before and {self.after} after each document"
+
+
+@dataclass
+class ScriptText:
+    name: str
+    text: str
+
+
+@dataclass
+class TokenizerFacts:
+    name: str
+    library: str
+    sha256: str
+    vocab_size: int
+    max_id: int
+    eos_id: int | None
+    pad_id: int | None
+    revision: str | None = None
+    file: str = ""  # where the output keeps it
+
+
+@dataclass
+class Input:
+    name: str
+    size: int
+    mtime_ns: int
+    version: str = ""
+    format: str | None = None
+
+
+@dataclass
+class Recipe:
+    """How a source's text became tokens, as plain data, so that `verify` need not run a script."""
+
+    key: str
+    reading: dict[str, Any]
+    ftfy: bool = False
+    normalizer: str | None = None
+    special_tokens: str | None = None
+    edited_by_script: bool = False
+    own_encoding: bool | None = None  # whether a script's code made or changed ids; None if that is not known
+    sentences: bool = False
+    keep_newlines: bool = False
+    chunking: dict[str, Any] | None = None
+
+
+@dataclass
+class Source:
+    path: str
+    format: str
+    recipe: int | None  # counts in `Manifest.recipes`; None for another tool's tokens
+    documents: int = 0
+    tokens: int = 0
+    digest: str | None = None
+
+
+@dataclass
+class Counts:
+    """They balance: read + repeated = written + dropped."""
+
+    read: int = 0
+    repeated: int = 0
+    written: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    tokens: int = 0
+    sequences: int = 0
+    text_bytes: int = 0
+    bad_records: int = 0
+    cleaned: int = 0
+    edited_by_script: int = 0
+    surrogates_replaced: int = 0
+    special_tokens_in_text: int = 0
+    unknown_tokens: int = 0
+    noted: dict[str, int] = field(default_factory=dict)  # whatever else the steps counted
+
+    def add(self, other: "Counts") -> None:
+        for name, value in vars(other).items():
+            own = getattr(self, name)
+            if isinstance(value, dict):
+                setattr(self, name, {key: own.get(key, 0) + value.get(key, 0) for key in sorted(own | value)})
+            else:
+                setattr(self, name, own + value)
+
+
+@dataclass
+class StreamEntry:
+    """Files that are read as one run of tokens. A job has one for each JSON key; an export, one for each split."""
+
+    name: str
+    format: str
+    files: list[str]
+    table: str
+    dtype: str
+    markers: MarkerIds | None  # None if another tool's files left them unknown
+    counts: Counts
+    sources: list[Source]
+    masks: list[str] = field(default_factory=list)
+    dropped_table: str | None = None
+    causes: list[tuple[str, str]] = field(default_factory=list)  # of that table's rows: a reason and its detail
+
+    @property
+    def format_version(self) -> int:
+        is_sharded = self.format == "megatron" and len(self.files) > 2
+        return 2 if is_sharded or self.masks or self.counts.repeated else 1
+
+
+@dataclass
+class Output:
+    name: str
+    size: int
+    crc32: str
+
+
+@dataclass(kw_only=True)
+class Manifest:
+    lmprep_format: int = 1
+    lmprep_version: str
+    command: str
+    working_directory: str
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    tokenizer: TokenizerFacts | None = None
+    markers: MarkerIds | None = None
+    variant: str | None = None  # of the format, where more than the settings decides it
+    tracked: dict[str, str] = field(default_factory=dict)  # by "key: file name", a digest of its content
+    script: ScriptText
+    input_root: str
+    inputs: list[Input]
+    # The rest is known only when the work is done.
+    recipes: list[Recipe] = field(default_factory=list)
+    streams: list[StreamEntry] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+
+
+def prefixed(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def encode(manifest: Manifest | dict[str, Any]) -> bytes:
+    # A file name that is not UTF-8 holds surrogates, which become JSON escapes.
+    text = json.dumps(manifest, indent=1, ensure_ascii=False, default=vars)
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def decode(content: bytes, path: Path) -> Manifest:
+    try:
+        values = json.loads(content)
+        if (version := values["lmprep_format"]) not in FORMAT_VERSIONS:
+            raise UserError(f"{path} has format version {version}, from a newer lmprep. Upgrade to read it.")
+        return msgspec.convert(values, Manifest)
+    except (ValueError, KeyError, TypeError, msgspec.ValidationError):
+        raise UserError(f"{path} is damaged, or is not an lmprep manifest.") from None
+
+
+def load(path: Path) -> Manifest:
+    return decode(path.read_bytes(), path)
+
+
+def missing_or_resized(manifest: Manifest, folder: Path, only: Iterable[Path] | None = None) -> list[str]:
+    problems = []
+    sizes = {folder / output.name: output.size for output in manifest.outputs}
+    for path in sizes if only is None else only:
+        if not path.is_file():
+            problems.append(f"{path} is missing")
+        elif (size := path.stat().st_size) != sizes[path]:
+            problems.append(f"{path} has {size:,} bytes, not {sizes[path]:,}")
+    return problems
+
+
+def with_wrong_checksum(outputs: Iterable[Output], folder: Path) -> list[str]:
+    """Reads every file that has the right size."""
+
+    def problem(output: Output) -> str | None:
+        path = folder / output.name
+        if not path.is_file() or path.stat().st_size != output.size:
+            return None
+        is_right = checksum_of(path, 0, output.size) == int(output.crc32, 16)
+        return None if is_right else f"{path} does not match its checksum"
+
+    with ThreadPoolExecutor(4) as threads:
+        return list(filter(None, threads.map(problem, outputs)))
