@@ -9,7 +9,7 @@ from lmprep_common import UserError
 from lmprep_common.reading.batches import ReadOptions
 from lmprep_common.reading.first_bytes import HEAD_BYTES, actual_format
 from lmprep_common.reading.inputs import describe
-from lmprep_common.reading.records import Found, Records
+from lmprep_common.reading.records import Records
 from lmprep_common.reading.segments import count_lines_before, read_segment, segment_count
 
 _PIECE_CHARACTERS = 1 << 18
@@ -38,8 +38,9 @@ def documents(path: str, input_format: str) -> Iterator[Iterable[str]]:
     file = describe(path, "blocks")
     for segment in range(segment_count(file, _BLOCKS.batch_bytes)):
         for batch in read_segment(file, segment, _BLOCKS):
-            records, found = Records(batch, path, _BLOCKS), Found()
-            yield from ([text] for text, _ in records.documents("text", found))
+            records = Records(batch, path, _BLOCKS)
+            found = records.select("text")
+            yield from ([text] for text in found.texts)
             for line, bad in found.bad:
                 before = batch.lines_before or count_lines_before(file, segment, _BLOCKS)
                 raise UserError(f"{records.place(line, before)}: {bad.reason}: {bad.detail}.")

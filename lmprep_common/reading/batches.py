@@ -19,6 +19,7 @@ class ReadOptions:
     keys: tuple[str, ...] = ("text",)
     join_lists: bool = True  # False: a list of strings is a bad record
     strip_lines: bool = False
+    record_keys: tuple[str, ...] = ()  # if any, a document's text is the JSON of these fields
 
 
 @dataclass
@@ -30,6 +31,13 @@ class Batch:
     stored_bytes: int = 0  # how much of the input file this batch accounts for
     cut_short: bool = False  # the final record was too large to read whole
     last: bool = False
+
+    @property
+    def size(self) -> int:
+        """In bytes, unpacked; but a shard is unpacked only by the worker."""
+        if self.kind == "members":
+            return sum(len(data) for _, data in self.payload)
+        return int(self.payload.nbytes) if self.kind == "parquet" else len(self.payload)
 
 
 def plain_range(raw: IO[bytes], format: str, start: int, size: int, options: ReadOptions) -> Batch:

@@ -39,7 +39,7 @@ class InputFile:
 
 
 def compression_of(name: str) -> str | None:
-    return _COMPRESSIONS.get(os.path.splitext(name)[1].lower())
+    return _COMPRESSIONS.get(name[name.rfind(".") :].lower())
 
 
 def format_of(name: str, input_format: str = "auto", text: str = "whole", unnamed: str = "jsonl") -> str:
@@ -47,9 +47,9 @@ def format_of(name: str, input_format: str = "auto", text: str = "whole", unname
 
     With `auto`, a .txt file has the format `text`, and a file whose name says nothing has `unnamed`.
     """
-    name = os.path.basename(name).lower()
+    name = name.rpartition("/")[2].lower()
     compression = compression_of(name)
-    stem = os.path.splitext(name)[0] if compression else name
+    stem = name.rpartition(".")[0] if compression else name
     if stem.endswith(".tar") or name.endswith((".tgz", "_data.xz")):
         return f"tar:{input_format}"
     if name.endswith(".zip"):

@@ -3,14 +3,9 @@
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 _MOST_ROWS = 4096  # a row group's stated size says little about dictionary-encoded text
-
-
-class ParquetError(Exception):
-    pass
 
 
 class Row(Mapping[str, Any]):
@@ -40,6 +35,15 @@ class Row(Mapping[str, Any]):
 def split_rows(rows: Any) -> list[Row]:
     columns: dict[str, list[Any]] = {}
     return [Row(rows, number, columns) for number in range(rows.num_rows)]
+
+
+def texts(rows: Any, key: str) -> list[str] | None:
+    """The column, if it is all strings."""
+    if rows.schema.names.count(key) != 1:
+        return None
+    column = rows.column(key)
+    is_text = str(column.type) in ("string", "large_string", "string_view") and not column.null_count
+    return column.to_pylist() if is_text else None
 
 
 def stored_bytes(path: str, segment: int, segment_bytes: int) -> int:
@@ -76,15 +80,9 @@ def _row_groups(path: str, segment_bytes: int) -> tuple[Any, dict[int, list[tupl
     return metadata, segments
 
 
-@contextmanager
-def _opened(path: str, metadata: Any = None) -> Iterator[Any]:
-    import pyarrow
+def _opened(path: str, metadata: Any = None) -> Any:
     import pyarrow.parquet
 
-    try:
-        with pyarrow.parquet.ParquetFile(
-            path, metadata=metadata, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        ) as file:
-            yield file
-    except pyarrow.ArrowException as error:
-        raise ParquetError(error) from None
+    return pyarrow.parquet.ParquetFile(
+        path, metadata=metadata, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )

@@ -1,10 +1,11 @@
 """Turns a batch into documents: decoding, parsing, and the rules for what is a bad record."""
 
 import codecs
+import functools
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -14,15 +15,15 @@ import orjson
 from xxhash import xxh3_64_intdigest
 
 from lmprep_common import UserError
-from lmprep_common.reading import parquet
+from lmprep_common.reading import parquet, quick
 from lmprep_common.reading.batches import BY_LINE, Batch, ReadOptions
 from lmprep_common.reading.segments import reading, shard_batches
-from lmprep_common.utf8 import utf8
 from lmprep_common.words import some_of
 
 Fields = Mapping[str, Any]
 
 _NO_FIELDS: Fields = MappingProxyType({})
+_MISSING = object()
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JSON_TYPES = {type(None): "null", bool: "a boolean", int: "a number", float: "a number", list: "a list"}
 
@@ -34,20 +35,40 @@ class BadRecord(NamedTuple):
 
 @dataclass
 class Found:
-    """What is noted of a batch's documents as they are read. Lines count from 1 within the batch."""
+    """A batch's documents. Lines count from 1 within the batch."""
 
     texts: list[str] = field(default_factory=list)
-    fields: list[Fields] = field(default_factory=list)  # each text's whole record
-    lines: list[int] = field(default_factory=list)
-    hashes: list[int] = field(default_factory=list)
+    fields: Sequence[Fields] = ()  # each text's whole record
+    lines: Any = field(default_factory=list)  # this and the next are arrays of uint64
+    hashes: Any = field(default_factory=list)
     bad: list[tuple[int, BadRecord]] = field(default_factory=list)
     text_bytes: int = 0
     surrogates_replaced: int = 0
 
     def digest(self) -> tuple[int, int]:
         """Two sums from which `SourceDigest` gets a value that does not depend on where batches were cut."""
-        hashes = np.array(self.hashes, np.uint64)
-        return int(hashes.sum()), int((hashes * np.array(self.lines, np.uint64)).sum())
+        hashes = np.asarray(self.hashes, np.uint64)
+        return int(hashes.sum()), int((hashes * np.asarray(self.lines, np.uint64)).sum())
+
+
+class _LazyFields(Sequence[Fields]):
+    """Records that are parsed when the first of them is asked for."""
+
+    def __init__(self, count: int, values: Callable[[], list[tuple[int, Any]]]) -> None:
+        self._count, self._values = count, values
+
+    @functools.cached_property
+    def _records(self) -> list[Fields]:
+        return [_NO_FIELDS if isinstance(value, str | BadRecord) else value for _, value in self._values()]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._records[index]
+
+    def __iter__(self) -> Iterator[Fields]:
+        return iter(self._records)
 
 
 @dataclass
@@ -69,10 +90,22 @@ class Records:
     def __init__(self, batch: Batch, path: str, options: ReadOptions) -> None:
         self._batch, self._path, self._options = batch, path, options
         self._member_names: list[str] = []
-        self.line_count = 0
-        self._values = list(self._parse(batch))
-        if batch.cut_short:
-            self._values[-1] = (self._values[-1][0], self._too_large())
+        self._line_count: int | None = None
+        self._values: list[tuple[int, Any]] | None = None
+
+    @property
+    def line_count(self) -> int:
+        if self._line_count is None:
+            self.values()
+        return self._line_count or 0
+
+    def values(self) -> list[tuple[int, Any]]:
+        """Each record whole, with its line: a str for plain text, a Mapping, or a BadRecord."""
+        if self._values is None:
+            self._values = list(self._parse(self._batch))
+            if self._batch.cut_short:
+                self._values[-1] = (self._values[-1][0], self._too_large())
+        return self._values
 
     def member(self, line: int) -> str:
         """The name of the archive member that is this document, if it is one."""
@@ -85,38 +118,76 @@ class Records:
 
     def select(self, key: str) -> Found:
         """The batch's documents, with their texts from `key`."""
-        found = Found()
-        for text, fields in self.documents(key, found):
-            found.texts.append(text)
-            found.fields.append(fields)
-        return found
+        return self._select_at_once(key) or self._select_one_by_one(key)
 
     def documents(self, key: str, found: Found) -> Iterator[tuple[str, Fields]]:
-        """Each text with its record. One at a time, so that it is tokenized while still in the CPU's cache."""
-        limit, by_lines = self._options.max_record_bytes, self._batch.kind == "lines"
-        for line, value in self._values:
+        selected = self.select(key)
+        found.bad, found.text_bytes = selected.bad, selected.text_bytes
+        found.surrogates_replaced = selected.surrogates_replaced
+        for number, document in enumerate(zip(selected.texts, selected.fields, strict=True)):
+            found.lines.append(int(selected.lines[number]))
+            found.hashes.append(int(selected.hashes[number]))
+            yield document
+
+    def _select_at_once(self, key: str) -> Found | None:
+        """For a batch in which every line is a document. Any other is left to `_select_one_by_one`."""
+        batch, options = self._batch, self._options
+        if batch.cut_short or batch.size > options.max_record_bytes or options.record_keys:
+            return None
+        texts = hashed = None
+        try:
+            if batch.kind == "jsonl":
+                texts = hashed = quick.json_texts(batch.payload, key)
+            elif batch.kind == "parquet":
+                texts = hashed = parquet.texts(batch.payload, key)
+            elif batch.kind == "lines" and len(options.keys) == 1:
+                lines = self._lines()
+                texts = list(map(bytes.decode, lines))
+                hashed = list(map(str.strip, texts))
+        except UnicodeDecodeError:
+            return None
+        if not texts or not hashed:
+            return None
+        count = self._line_count = len(texts)
+        encoded = list(map(_utf8 if batch.size > 1024 * count else str.encode, hashed))
+        return Found(
+            hashed if options.strip_lines else texts,
+            [_NO_FIELDS] * count if batch.kind == "lines" else _LazyFields(count, self.values),
+            np.arange(1, count + 1, dtype=np.uint64),
+            np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64, count),
+            text_bytes=sum(map(len, lines if batch.kind == "lines" else encoded)),
+        )
+
+    def _select_one_by_one(self, key: str) -> Found:
+        options, by_lines = self._options, self._batch.kind == "lines"
+        found, fields = Found(), []
+        for line, value in self.values():
             text = value.get(key) if type(value) is dict else value
-            if type(text) is not str or (text is value and len(self._options.keys) > 1):
+            if type(text) is not str or (text is value and len(options.keys) > 1) or options.record_keys:
                 text = self._unusual_text(value, key)
                 if isinstance(text, BadRecord):
                     found.bad.append((line, text))
                     continue
             try:
-                data = utf8(text)
+                data = _utf8(text)
             except UnicodeEncodeError:
                 text, replaced = _SURROGATE.subn("\ufffd", text)
                 found.surrogates_replaced += replaced
-                data = utf8(text)
-            if len(data) > limit + 1:
+                data = _utf8(text)
+            if len(data) > options.max_record_bytes + 1:
                 found.bad.append((line, self._too_large()))
                 continue
             found.text_bytes += len(data)
             if by_lines:  # a line hashes alike whether or not a script strips it
                 stripped = text.strip()
-                text, data = stripped if self._options.strip_lines else text, utf8(stripped)
+                text, data = stripped if options.strip_lines else text, _utf8(stripped)
+            found.texts.append(text)
+            fields.append(_NO_FIELDS if type(value) is str else value)
             found.lines.append(line)
             found.hashes.append(xxh3_64_intdigest(data))
-            yield text, _NO_FIELDS if type(value) is str else value
+        found.fields = fields
+        found.lines, found.hashes = np.array(found.lines, np.uint64), np.array(found.hashes, np.uint64)
+        return found
 
     def _unusual_text(self, record: Any, key: str) -> str | BadRecord:
         if isinstance(record, BadRecord):
@@ -125,11 +196,13 @@ class Records:
             return BadRecord("missing key", "plain text has no keys to choose from")
         if not isinstance(record, Mapping):
             return BadRecord("not a record", f"it is {_type_name(record)}, not an object or a string")
-        try:
-            text = record[key]
-        except KeyError:
-            keys = some_of([repr(name) for name in record], 20) or "none"
-            return BadRecord("missing key", f"no {key!r}; the keys are {keys}. Set text_key")
+        if wanted := self._options.record_keys:
+            if not (present := {name: value for name in wanted if (value := record.get(name)) is not None}):
+                return BadRecord("missing key", f"no {' or '.join(map(repr, wanted))}; {_keys_of(record)}")
+            return _as_json(present if isinstance(record, dict) else _without_nulls(present))
+        text = _at(record, key, _MISSING)
+        if text is _MISSING:
+            return BadRecord("missing key", f"no {key!r}; {_keys_of(record)}. Set text_key")
         if isinstance(text, bytes):
             return _decode(text)
         if self._options.join_lists and isinstance(text, list) and all(isinstance(item, str) for item in text):
@@ -159,7 +232,7 @@ class Records:
                     members = [member for inner in shard_batches(batch, self._options) for member in inner.payload]
             self._member_names = [name for name, _ in members]
             values = [self._too_large() if len(data) > limit else _decode(data) for _, data in members]
-        self.line_count = len(values)
+        self._line_count = len(values)
         yield from enumerate(values, 1)
 
     def _parse_array(self, data: bytes) -> list[Any]:
@@ -172,15 +245,18 @@ class Records:
             )
         return list(values)
 
-    def _parse_lines(self, batch: Batch) -> Iterator[tuple[int, Any]]:
-        limit, data = self._options.max_record_bytes, batch.payload
+    def _lines(self) -> list[bytes]:
+        batch, data = self._batch, self._batch.payload
         if batch.lines_before == 0:
             data = data.removeprefix(codecs.BOM_UTF8)
         # In blocks a lone CR is text, as in OpenWebText's articles, unless it is the file's only kind of line end.
         keep_cr = batch.kind == "blocks" and (b"\n" in data or batch.lines_before != 0)
         # With their line ends. This is several times faster than `split`.
-        lines = io.BytesIO(data.replace(b"\r\n", b"\n") if keep_cr else _with_lf(data)).readlines()
-        self.line_count = len(lines)
+        return io.BytesIO(data.replace(b"\r\n", b"\n") if keep_cr else _with_lf(data)).readlines()
+
+    def _parse_lines(self, batch: Batch) -> Iterator[tuple[int, Any]]:
+        limit, lines = self._options.max_record_bytes, self._lines()
+        self._line_count = len(lines)
         if batch.kind == "blocks":
             for number, block in _blocks(lines):
                 yield number, self._too_large() if len(block) > limit else _decode(block)
@@ -200,14 +276,42 @@ class Records:
 
 def column(records: Sequence[Fields], path: str) -> list[Any]:
     """Each record's value at a name or dotted path, or None where it has none."""
+    return [_at(record, path) for record in records]
 
-    def at(value: Any, path: str) -> Any:
-        if not isinstance(value, Mapping):
-            return None
-        first, dot, rest = path.partition(".")
-        return value.get(path) if path in value or not dot else at(value.get(first), rest)
 
-    return [at(record, path) for record in records]
+def _at(value: Any, path: str, default: Any = None) -> Any:
+    """A name that has dots in it comes before the path that it spells."""
+    if not isinstance(value, Mapping):
+        return default
+    first, dot, rest = path.partition(".")
+    return value.get(path, default) if not dot or path in value else _at(value.get(first), rest, default)
+
+
+def _keys_of(record: Fields) -> str:
+    return f"the keys are {some_of([repr(name) for name in record], 20) or 'none'}"
+
+
+def _as_json(value: Any) -> str | BadRecord:
+    """Keys keep their order, since chat templates print them in it."""
+    try:
+        return orjson.dumps(value).decode()
+    except TypeError:  # a lone surrogate, or bytes and decimals from Arrow
+        try:
+            return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        except TypeError as error:
+            return BadRecord("not text", str(error))
+
+
+def _without_nulls(value: Any) -> Any:
+    """An Arrow struct has a null for each field that only other rows have."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _utf8(text: str) -> bytes:
+    """Unlike `str.encode`, this leaves a copy with the string, which saves the tokenizer encoding it again."""
+    return codecs.readbuffer_encode(text)[0]
 
 
 def _with_lf(data: bytes) -> bytes:

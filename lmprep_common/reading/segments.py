@@ -24,7 +24,7 @@ from lmprep_common.reading.batches import (
 )
 from lmprep_common.reading.first_bytes import HEAD_BYTES, actual_format, starts_as_jsonl
 from lmprep_common.reading.inputs import InputFile, compression_of, format_of
-from lmprep_common.reading.streams import DAMAGE, decompressed, tar_members, zip_members
+from lmprep_common.reading.streams import decompressed, signs_of_damage, tar_members, zip_members
 
 _TYPICAL_COMPRESSION = 3
 
@@ -55,7 +55,7 @@ def segment_text_bytes(file: InputFile, segment: int, batch_bytes: int) -> int:
 def reading(place: str) -> Iterator[None]:
     try:
         yield
-    except (*DAMAGE, parquet.ParquetError) as error:
+    except signs_of_damage() as error:
         if isinstance(error, OSError) and error.errno:
             raise UserError(f"Cannot read {place}: {error.strerror}.") from None
         raise UserError(

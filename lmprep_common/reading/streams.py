@@ -1,29 +1,28 @@
 """Opens compressed streams and tar archives so that damage always raises, where the usual readers end quietly."""
 
-import bz2
-import gzip
 import io
-import lzma
 import sys
-import tarfile
-import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from typing import IO, Any, Self
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
+from collections.abc import Callable, Generator, Iterator
+from typing import IO, Any
 
 _READ_BYTES = 1 << 17
-_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "bz2": bz2.BZ2Decompressor,
-    "xz": lzma.LZMADecompressor,
-    "zst": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),  # --long=31
+# Each codec is imported on use, and only then can it raise.
+_ERRORS = {
+    "zlib": "error",
+    "zlib_ng.zlib_ng": "error",
+    "lzma": "LZMAError",
+    "compression.zstd": "ZstdError",
+    "backports.zstd": "ZstdError",
+    "tarfile": "TarError",
+    "zipfile": "BadZipFile",
+    "pyarrow": "ArrowException",
 }
+
+
+def signs_of_damage() -> tuple[type[Exception], ...]:
+    loaded = (getattr(sys.modules[module], name) for module, name in _ERRORS.items() if module in sys.modules)
+    return OSError, EOFError, *loaded
 
 
 class _Frames(io.RawIOBase):
@@ -55,42 +54,100 @@ class _Frames(io.RawIOBase):
 def decompressed(raw: IO[bytes], compression: str | None) -> IO[bytes]:
     if not compression:
         return raw
-    stream: Any = gzip.GzipFile(fileobj=raw) if compression == "gz" else _Frames(raw, _DECOMPRESSORS[compression])
+    stream: Any
+    if compression == "gz":
+        from zlib_ng import gzip_ng
+
+        stream = gzip_ng.GzipFile(fileobj=raw)
+    elif compression == "xz":
+        import lzma
+
+        stream = _Frames(raw, lzma.LZMADecompressor)
+    elif compression == "bz2":
+        import bz2
+
+        stream = _Frames(raw, bz2.BZ2Decompressor)
+    else:
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+        long_window: Any = {zstd.DecompressionParameter.window_log_max: 31}  # zstd --long=31
+        stream = _Frames(raw, lambda: zstd.ZstdDecompressor(options=long_window))
     return io.BufferedReader(stream, 1 << 16)
 
 
-class _StrictHeader(tarfile.TarInfo):
-    """`tarfile` takes a cut or corrupt header for the end of the archive."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(f"tar: {error}") from None
-
-
 def tar_members(stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
-    """The regular files of a tar, in one pass."""
-    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader, encoding="utf-8") as archive:
-        while member := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]  # or it remembers every header
-            if member.isfile() and member.size <= _READ_BYTES and not member.issparse():
-                # Most members are articles, for which `extractfile` costs more than the reading.
-                if len(data := archive.fileobj.read(member.size)) < member.size:
-                    raise EOFError("it ends in the middle of a member")
-                yield member.name, io.BytesIO(data)
-            elif member.isfile() and (file := archive.extractfile(member)):
-                yield member.name, file
-        # Reading to the end also makes the decompressor check its checksum.
-        while rest := archive.fileobj.read(_READ_BYTES):
-            if rest.strip(b"\0"):
-                raise tarfile.ReadError("tar: data follows the end marker")
+    """The regular files of a tar, in one pass. `tarfile` takes over at the first header that is not the plainest."""
+    while (size := _plain_member_size(header := stream.read(512))) is not None:
+        data = stream.read(size)
+        if len(data) + len(stream.read(-size % 512)) < size + -size % 512:
+            raise EOFError("it ends in the middle of a member")
+        if header[156] == ord("0"):
+            yield header[:100].partition(b"\0")[0].decode(errors="surrogateescape"), io.BytesIO(data)
+    if header != bytes(512):
+        stream = yield from _any_tar_members(_Rejoined(header, stream))
+    # Reading to the end also makes the decompressor check its checksum.
+    while rest := stream.read(_READ_BYTES):
+        if rest.count(0) < len(rest):
+            raise OSError("tar: data follows the end marker")
+
+
+def _plain_member_size(header: bytes) -> int | None:
+    """Of a folder or small file with a short name. For articles, `tarfile` costs a third as much as xz itself."""
+    if len(header) < 512 or header[156] not in b"05" or header[345] or header[257:262] != b"ustar":
+        return None
+    try:
+        size, checksum = int(header[124:136].rstrip(b"\0"), 8), int(header[148:156].rstrip(b"\0 "), 8)
+    except ValueError:
+        return None
+    # The low half of Adler-32 is the sum of the bytes. The checksum's own field counts as spaces.
+    is_intact = checksum == (zlib.adler32(header, 256) & 0xFFFF) - sum(header[148:156])
+    return size if is_intact and 0 <= size <= (1 << 22 if header[156] == ord("0") else 0) else None
+
+
+class _Rejoined(io.RawIOBase):
+    """A stream with its first bytes put back."""
+
+    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def read(self, size: int = -1) -> bytes:
+        return self._head.read(size) or self._rest.read(size)
+
+
+def _any_tar_members(stream: Any) -> Generator[tuple[str, IO[bytes]], None, Any]:
+    """Returns what follows the end marker."""
+    import tarfile
+
+    class StrictHeader(tarfile.TarInfo):
+        """`tarfile` takes a cut or corrupt header for the end of the archive."""
+
+        @classmethod
+        def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+            try:
+                return super().fromtarfile(archive)
+            except tarfile.HeaderError as error:
+                if type(error).__name__ == "EOFHeaderError":
+                    raise
+                raise tarfile.ReadError(f"tar: {error}") from None
+
+    archive = tarfile.open(fileobj=stream, mode="r|", tarinfo=StrictHeader, encoding="utf-8")  # noqa: SIM115
+    while member := archive.next():
+        archive.members.clear()  # type: ignore[attr-defined]  # or it remembers every header
+        if member.isfile() and member.size <= _READ_BYTES and not member.issparse():
+            # Most members are articles, for which `extractfile` costs more than the reading.
+            if len(data := archive.fileobj.read(member.size)) < member.size:
+                raise EOFError("it ends in the middle of a member")
+            yield member.name, io.BytesIO(data)
+        elif member.isfile() and (file := archive.extractfile(member)):
+            yield member.name, file
+    return archive.fileobj
 
 
 def zip_members(raw: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
+    import zipfile
+
     with zipfile.ZipFile(raw) as archive:
         for member in archive.infolist():
             if not member.is_dir():
