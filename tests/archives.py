@@ -6,11 +6,15 @@ import tarfile
 
 
 def tar_of(members, **options):
-    """`members` maps names to bytes, or to None for a folder."""
+    """`members` maps names to bytes, to None for a folder, or to another name for a hard link."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", **options) as archive:
         for name, content in members.items():
             member = tarfile.TarInfo(name)
+            if isinstance(content, str):
+                member.type, member.linkname = tarfile.LNKTYPE, content
+                archive.addfile(member)
+                continue
             member.type, member.size = (tarfile.DIRTYPE, 0) if content is None else (tarfile.REGTYPE, len(content))
             archive.addfile(member, io.BytesIO(content or b""))
     return buffer.getvalue()

@@ -1,4 +1,4 @@
 # @package _global_
-# OpenWebText: a folder of .xz shards, or of the archives that hold them.
+# OpenWebText: a folder of the Hub's Parquet files, of .xz shards, or of the archives that hold them.
 input: ${data_root}/openwebtext
-download_from: https://skylion007.github.io/OpenWebTextCorpus
+download_from: https://huggingface.co/datasets/Skylion007/openwebtext

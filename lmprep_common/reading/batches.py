@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from lmprep_common.reading.first_bytes import HEAD_BYTES, actual_format
-
 BY_LINE = ("jsonl", "lines", "blocks")
+BY_ROW = ("csv", "tsv", "wet")
+
+
+class BadRecord(NamedTuple):
+    reason: str  # counted under this
+    detail: str = ""
 
 
 @dataclass(frozen=True)
@@ -21,23 +25,31 @@ class ReadOptions:
     strip_lines: bool = False
     record_keys: tuple[str, ...] = ()  # if any, a document's text is the JSON of these fields
 
+    @property
+    def too_large(self) -> BadRecord:
+        return BadRecord("record too large", f"over max_record_bytes={self.max_record_bytes}")
+
 
 @dataclass
 class Batch:
-    kind: str  # jsonl, lines, blocks, whole, array or shard: bytes; members: (name, bytes) pairs; parquet: rows
-    payload: Any
+    kind: str
+    payload: Any  # table: Arrow rows; members: (name, bytes) pairs; BY_ROW: see `row_batches`; any other kind: bytes
     lines_before: int | None = 0  # None for a range of a plain file, which is read without counting up to it
     member: str = ""  # the file inside an archive
     stored_bytes: int = 0  # how much of the input file this batch accounts for
     cut_short: bool = False  # the final record was too large to read whole
     last: bool = False
+    unread: Any = None  # a table's other columns
+    lines_in_segment: int = 0  # before this batch, where `lines_before` is None
 
     @property
     def size(self) -> int:
         """In bytes, unpacked; but a shard is unpacked only by the worker."""
         if self.kind == "members":
-            return sum(len(data) for _, data in self.payload)
-        return int(self.payload.nbytes) if self.kind == "parquet" else len(self.payload)
+            return sum(len(data or b"") for _, data in self.payload)
+        if self.kind in BY_ROW:
+            return int(self.payload[0])
+        return int(self.payload.nbytes) if self.kind == "table" else len(self.payload)
 
 
 def plain_range(raw: IO[bytes], format: str, start: int, size: int, options: ReadOptions) -> Batch:
@@ -57,21 +69,28 @@ def plain_range(raw: IO[bytes], format: str, start: int, size: int, options: Rea
     return batch
 
 
-def stream_batches(stream: IO[bytes], format: str, place: str, options: ReadOptions) -> Iterator[Batch]:
-    data = stream.read(max(options.batch_bytes, HEAD_BYTES))
-    format = actual_format(data[:HEAD_BYTES], format, place)
-    if data and format not in BY_LINE:
-        yield Batch(format, data + read_at_most(stream, options.max_record_bytes + 1))
+def stream_batches(head: bytes, stream: IO[bytes], format: str, options: ReadOptions) -> Iterator[Batch]:
+    """`head` has been read from the stream already."""
+    if head and format not in BY_LINE:
+        yield Batch(format, head + read_at_most(stream, options.max_record_bytes + 1))
         return
     lines_before = 0
-    while data:
+    while (body := stream.read(max(0, options.batch_bytes - len(head)))) or head:
         tail, cut_short = _rest_of_record(stream, format, options)
-        data += tail
+        data, head = b"".join([head, body, tail]), b""
         yield Batch(format, data, lines_before, cut_short=cut_short)
         if cut_short and not options.skip_bad:
             return  # that batch fails the job
         lines_before += count_lines(data, format)
-        data = stream.read(options.batch_bytes)
+
+
+def decode(data: bytes) -> str | BadRecord:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start)
+        where = f"on line {line + 1} of the document" if line else f"at offset {error.start}"
+        return BadRecord("invalid UTF-8", f"byte 0x{data[error.start]:02x} {where}; save the file as UTF-8")
 
 
 def count_lines(data: bytes, format: str) -> int:

@@ -1,72 +1,22 @@
-"""Finds the input files and tells their formats by name. No file is opened here."""
+"""Finds the input files. None of them is opened here."""
 
 import glob
 import logging
 import os
-import re
-import stat
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from lmprep_common import OUTPUTS_DIR, UserError
+from lmprep_common.reading import remote, side_files
+from lmprep_common.reading.files import InputFile, describe
+from lmprep_common.reading.kinds import format_of
+from lmprep_common.reading.urls import is_url, without_secrets
 from lmprep_common.settings import JobSettings
-from lmprep_common.words import some_of
+from lmprep_common.words import counted, some_of
+
+__all__ = ["InputFile", "describe", "expand", "find_inputs", "format_of", "patterns_of"]
 
 log = logging.getLogger(__name__)
-
-_COMPRESSIONS = {".gz": "gz", ".tgz": "gz", ".zst": "zst", ".zstd": "zst", ".xz": "xz", ".bz2": "bz2"}
-_NOT_DATA = re.compile(
-    r"""[.].* | __MACOSX | __pycache__ | _SUCCESS | _(common_)?metadata | thumbs[.]db | desktop[.]ini
-    | (readme|licen[cs]e|notice|copying|citation|sha\d+sums|md5sums)([.](md|txt|rst|cff|html))?
-    | dataset_infos?[.]json | .*[.](md5|sha\d+|crc|ipynb|bak|orig) | .*~
-    | (.*[.])?(manifest[.]json|documents[.]table|tokenizer[.]saved|bad_records[.]log)
-    | preprocessing_args[.]json | metadata[.]list | report[.]html | .*[.](h5|bin|idx|npy)""",
-    re.VERBOSE | re.IGNORECASE,
-)
-
-
-@dataclass(frozen=True, slots=True)
-class InputFile:
-    path: str
-    size: int
-    mtime_ns: int
-    format: str  # see `format_of`
-    version: str = ""  # of a remote object: its ETag or commit
-
-    @property
-    def compression(self) -> str | None:
-        return compression_of(self.path)
-
-
-def compression_of(name: str) -> str | None:
-    return _COMPRESSIONS.get(name[name.rfind(".") :].lower())
-
-
-def format_of(name: str, input_format: str = "auto", text: str = "whole", unnamed: str = "jsonl") -> str:
-    """One of jsonl, lines, blocks, whole, parquet, dat, jsonl_or_lines, or `tar:` or `zip:` and the members' format.
-
-    With `auto`, a .txt file has the format `text`, and a file whose name says nothing has `unnamed`.
-    """
-    name = name.rpartition("/")[2].lower()
-    compression = compression_of(name)
-    stem = name.rpartition(".")[0] if compression else name
-    if stem.endswith(".tar") or name.endswith((".tgz", "_data.xz")):
-        return f"tar:{input_format}"
-    if name.endswith(".zip"):
-        return f"zip:{input_format}"
-    if stem.endswith((".parquet", ".pq")):
-        return "parquet"
-    if input_format != "auto":
-        return input_format
-    if name.endswith(".dat.zst"):
-        return "dat"
-    # Notepad adds .txt to any name.
-    if stem.removesuffix(".txt").endswith((".jsonl", ".json", ".ndjson", ".jsonlines", ".ldjson")):
-        return "jsonl"
-    if stem.endswith((".txt", ".text", ".md")):
-        return "lines" if compression else text  # lm_dataformat reads compressed text by lines
-    # lm_dataformat takes any other .gz for lines of text, but JSONL often has no name of its own.
-    return "jsonl_or_lines" if compression == "gz" and unnamed == "jsonl" else unnamed
 
 
 def patterns_of(given: object) -> list[str]:
@@ -77,62 +27,105 @@ def patterns_of(given: object) -> list[str]:
 def find_inputs(
     settings: JobSettings, format_for: Callable[[str], str | None], files_filter: str | None = None
 ) -> list[InputFile]:
-    """Every file that `input` names, sorted. `format_for` gives None for a file that the script cannot use."""
+    """Every file that `input` names, once and sorted. `format_for` gives None for a file that the script cannot use."""
     never_entered = {os.path.realpath(settings.output_dir), os.path.realpath(OUTPUTS_DIR / "logs")}
     left_out: list[str] = []
-    paths: set[str] = set()
+    inputs: list[InputFile] = []
+    given: dict[str, str] = {}
     for pattern in patterns_of(settings.input):
-        if os.path.isfile(pattern):
+        objects = {}
+        if is_url(pattern):
+            if given.setdefault(url := without_secrets(pattern), pattern) != pattern:
+                raise UserError(f"Two inputs differ only in the login or query of {url}. Download them first.")
+            pattern, objects = url, remote.listing(pattern, files_filter)
+            found = list(objects)
+        elif os.path.isfile(pattern):
             found = [pattern]
         else:
             matches = expand(os.path.join(pattern, files_filter or "") if os.path.isdir(pattern) else pattern)
-            found = [path for match in matches for path in _walk(match, pattern, never_entered, left_out)]
-        usable = [path for path in found if format_for(path)]
+            found = list({path: 0 for match in matches for path in _walk(match, pattern, never_entered, left_out)})
+        formats = {path: format for path in found if (format := format_for(path))}
+        usable = list(formats) if found == [pattern] else side_files.data_among(found, formats, pattern)
         left_out += set(found).difference(usable)
         if not usable:
             raise UserError(_nothing_found(pattern, files_filter, left_out, settings.download_from))
-        paths.update(map(os.path.abspath, usable))
+        for path in usable:
+            if objects:
+                inputs.append(InputFile(path, objects[path][0], 0, formats[path], objects[path][1]))
+            else:
+                inputs.append(describe(os.path.abspath(path), formats[path]))
     if left_out:
-        log.info("Left out, as not data: %s", some_of(sorted(set(left_out))))
-    inputs = [describe(path, str(format_for(path))) for path in sorted(paths)]
-    if any(file.format in ("lines", "whole") and "/openwebtext-prepared-" in file.path for file in inputs):
-        log.warning("warning: to read prepare_openwebtext's files as one document an article, set input_format=blocks.")
+        log.info("Left out, as not data: %s", some_of(sorted(set(left_out)), 10))
+    inputs = _each_once(inputs)
+    kinds = Counter(".".join(filter(None, [file.format.removesuffix(":auto"), file.compression])) for file in inputs)
+    log.info("Reading %s.", ", ".join(f"{counted(count, 'file')} as {kind}" for kind, count in kinds.items()))
+    for doubt in side_files.doubts(inputs):
+        log.warning("warning: %s", doubt)
     return inputs
-
-
-def describe(path: str, format: str) -> InputFile:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise UserError(f"{path} is not a regular file. A job must be able to read its input again to resume.")
-    return InputFile(path, status.st_size, status.st_mtime_ns, format)
 
 
 def expand(pattern: str) -> list[str]:
     if os.path.lexists(pattern):
         return [pattern]
     # Brackets that exist on disk are part of a name, not a character class.
-    literal_brackets = pattern.replace("[", "[[]")
-    return glob.glob(literal_brackets, recursive=True) or glob.glob(pattern, recursive=True)
+    return list(_glob(pattern.replace("[", "[[]"))) or list(_glob(pattern))
+
+
+def _glob(pattern: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """`glob.glob`, but `**` does not follow a link back to a folder above."""
+    before, stars, after = f"/{pattern}/".partition("/**/")
+    if not stars:
+        yield from glob.glob(pattern)
+        return
+    for folder in glob.glob(f"{before[1:]}/") if before else [""]:
+        if (real := os.path.realpath(folder)) not in above:
+            yield from _glob(glob.escape(folder) + (after[:-1] or "*"))
+            yield from _glob(f"{glob.escape(folder)}*/**/{after[:-1]}".removesuffix("/"), above | {real})
 
 
 def _walk(path: str, named: str, never_entered: set[str], left_out: list[str]) -> Iterator[str]:
-    was_named = os.path.normpath(path) == os.path.normpath(named)
-    if not was_named and _NOT_DATA.fullmatch(os.path.basename(path)):
-        left_out.append(path)
-    elif not os.path.isdir(path):
+    if not os.path.isdir(path):
         yield path
-    elif (real := os.path.realpath(path)) in never_entered and not was_named:
+        return
+    real, was_named = os.path.realpath(path), os.path.normpath(path) == os.path.normpath(named)
+    if not was_named and (real in never_entered or side_files.NO_DATA_FOLDER.fullmatch(os.path.basename(path))):
         left_out.append(path)
-    else:
-        for name in os.listdir(path):  # a link back to a parent must not be followed for ever
-            yield from _walk(os.path.join(path, name), named, never_entered | {real}, left_out)
+        return
+    for name in os.listdir(path):  # a link back to a parent must not be followed for ever
+        yield from _walk(os.path.join(path, name), named, never_entered | {real}, left_out)
+
+
+def _each_once(inputs: list[InputFile]) -> list[InputFile]:
+    """A file keeps its own name, since a link such as `latest` may move."""
+    alike = Counter((file.size, file.mtime_ns) for file in inputs)  # spares the look-ups for nearly all files
+    real_folder: dict[str, str] = {}
+
+    def real(file: InputFile) -> str:
+        if is_url(file.path) or alike[file.size, file.mtime_ns] == 1:
+            return file.path
+        folder, name = os.path.split(os.path.realpath(file.path) if os.path.islink(file.path) else file.path)
+        if folder not in real_folder:
+            real_folder[folder] = os.path.realpath(folder)
+        return os.path.join(real_folder[folder], name)
+
+    kept: dict[str, InputFile] = {}
+    repeats = []
+    pairs = sorted(((real(file), file) for file in inputs), key=lambda pair: pair[1].path)
+    for target, file in sorted(pairs, key=lambda pair: len({*pair[1].path.split("/")} - {*pair[0].split("/")})):
+        if target in kept:
+            repeats.append(file.path if file.path == kept[target].path else f"{file.path} (as {kept[target].path})")
+        kept.setdefault(target, file)
+    if repeats:
+        log.warning("warning: named or linked twice, but read once: %s. mix_tokens repeats data.", some_of(repeats, 3))
+    return sorted(kept.values(), key=lambda file: file.path)
 
 
 def _nothing_found(pattern: str, files_filter: str | None, left_out: list[str], download_from: str | None) -> str:
-    message = f"No input files at {os.path.abspath(pattern)}"
-    message += f" match files_filter={files_filter}." if files_filter and os.path.isdir(pattern) else "."
+    message = f"No input files at {pattern if is_url(pattern) else os.path.abspath(pattern)}"
+    is_filtered = files_filter and (os.path.isdir(pattern) or is_url(pattern))
+    message += f" match files_filter={files_filter}." if is_filtered else "."
     if left_out:
         message += f" Left out, as not data: {some_of(sorted(left_out))}."
     if download_from:
         message += f" Get the corpus from {download_from} and put it there, or set $LMPREP_DATA or data_root."
-    return message + " input= takes a file, a folder, a glob or a list of them."
+    return message + " input= takes a file, a folder, a glob, a URL or a list of them."

@@ -8,16 +8,17 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import orjson
 from xxhash import xxh3_64_intdigest
 
 from lmprep_common import UserError
-from lmprep_common.reading import parquet, quick
-from lmprep_common.reading.batches import BY_LINE, Batch, ReadOptions
-from lmprep_common.reading.segments import reading, shard_batches
+from lmprep_common.reading import quick, tables
+from lmprep_common.reading.batches import BY_LINE, BY_ROW, BadRecord, Batch, ReadOptions, decode
+from lmprep_common.reading.files import reading
+from lmprep_common.reading.segments import shard_batches
 from lmprep_common.words import some_of
 
 Fields = Mapping[str, Any]
@@ -25,12 +26,9 @@ Fields = Mapping[str, Any]
 _NO_FIELDS: Fields = MappingProxyType({})
 _MISSING = object()
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_UNITS = {"table": "row", "csv": "row", "tsv": "row", "array": "element", "members": "record", "wet": "record"}
+_HARD_LINK = BadRecord("hard link", "it repeats an earlier member. To read it again, unpack the archive")
 _JSON_TYPES = {type(None): "null", bool: "a boolean", int: "a number", float: "a number", list: "a list"}
-
-
-class BadRecord(NamedTuple):
-    reason: str  # counted under this
-    detail: str = ""
 
 
 @dataclass
@@ -85,7 +83,7 @@ class SourceDigest:
 
 
 class Records:
-    """A parsed batch. In Parquet a line is a row; in an archive or JSON array it is a member or element."""
+    """A parsed batch. In a table a line is a row; in an archive or JSON array it is a member or element."""
 
     def __init__(self, batch: Batch, path: str, options: ReadOptions) -> None:
         self._batch, self._path, self._options = batch, path, options
@@ -104,7 +102,7 @@ class Records:
         if self._values is None:
             self._values = list(self._parse(self._batch))
             if self._batch.cut_short:
-                self._values[-1] = (self._values[-1][0], self._too_large())
+                self._values[-1] = (self._values[-1][0], self._options.too_large)
         return self._values
 
     def member(self, line: int) -> str:
@@ -113,8 +111,8 @@ class Records:
 
     def place(self, line: int, lines_before: int) -> str:
         file = f"{self._path} ({self._batch.member})" if self._batch.member else self._path
-        unit = {"parquet": "row", "array": "element", "members": "record"}.get(self._batch.kind, "line")
-        return f"{file}, member {self.member(line)}" if self.member(line) else f"{file}, {unit} {lines_before + line}"
+        unit, number = _UNITS.get(self._batch.kind, "line"), lines_before + self._batch.lines_in_segment + line
+        return f"{file}, member {self.member(line)}" if self.member(line) else f"{file}, {unit} {number}"
 
     def select(self, key: str) -> Found:
         """The batch's documents, with their texts from `key`."""
@@ -138,8 +136,8 @@ class Records:
         try:
             if batch.kind == "jsonl":
                 texts = hashed = quick.json_texts(batch.payload, key)
-            elif batch.kind == "parquet":
-                texts = hashed = parquet.texts(batch.payload, key)
+            elif batch.kind == "table":
+                texts = hashed = tables.texts(batch.payload, key)
             elif batch.kind == "lines" and len(options.keys) == 1:
                 lines = self._lines()
                 texts = list(map(bytes.decode, lines))
@@ -175,7 +173,7 @@ class Records:
                 found.surrogates_replaced += replaced
                 data = _utf8(text)
             if len(data) > options.max_record_bytes + 1:
-                found.bad.append((line, self._too_large()))
+                found.bad.append((line, self._options.too_large))
                 continue
             found.text_bytes += len(data)
             if by_lines:  # a line hashes alike whether or not a script strips it
@@ -204,13 +202,12 @@ class Records:
         if text is _MISSING:
             return BadRecord("missing key", f"no {key!r}; {_keys_of(record)}. Set text_key")
         if isinstance(text, bytes):
-            return _decode(text)
+            return decode(text)
         if self._options.join_lists and isinstance(text, list) and all(isinstance(item, str) for item in text):
             return "\n\n".join(text)
+        if isinstance(text, dict) and text:
+            return BadRecord("not text", f"{key!r} is an object. Name a field, as in text_key={key}.{next(iter(text))}")
         return text if isinstance(text, str) else BadRecord("not text", f"{key!r} is {_type_name(text)}")
-
-    def _too_large(self) -> BadRecord:
-        return BadRecord("record too large", f"over max_record_bytes={self._options.max_record_bytes}")
 
     def _parse(self, batch: Batch) -> Iterator[tuple[int, Any]]:
         limit = self._options.max_record_bytes
@@ -218,26 +215,33 @@ class Records:
             yield from self._parse_lines(batch)
             return
         values: list[Any]
-        if batch.kind == "parquet":
-            values = parquet.split_rows(batch.payload)
+        if batch.kind in BY_ROW:
+            self._line_count = len(batch.payload[1])
+            yield from ((line, row) for line, row in enumerate(batch.payload[1], 1) if row is not None)
+            return
+        if batch.kind == "table":
+            values = tables.split_rows(batch)
         elif batch.kind == "array":
             values = self._parse_array(batch.payload)
         elif batch.kind == "whole":
             data = batch.payload.removeprefix(codecs.BOM_UTF8)
-            values = [self._too_large() if len(batch.payload) > limit else _decode(_with_lf(data))]
+            values = [self._options.too_large if len(batch.payload) > limit else decode(_with_lf(data))]
         else:
             members = batch.payload
             if batch.kind == "shard":
                 with reading(f"{self._path} ({batch.member})"):
                     members = [member for inner in shard_batches(batch, self._options) for member in inner.payload]
             self._member_names = [name for name, _ in members]
-            values = [self._too_large() if len(data) > limit else _decode(data) for _, data in members]
+            values = [
+                _HARD_LINK if data is None else self._options.too_large if len(data) > limit else decode(data)
+                for _, data in members
+            ]
         self._line_count = len(values)
         yield from enumerate(values, 1)
 
     def _parse_array(self, data: bytes) -> list[Any]:
         too_large = len(data) > self._options.max_record_bytes
-        values = self._too_large() if too_large else _parse_json(data)
+        values = self._options.too_large if too_large else _parse_json(data)
         if isinstance(values, BadRecord):
             raise UserError(
                 f"{self._path} starts as one JSON array, which cannot be read: {values.reason} ({values.detail}). "
@@ -259,13 +263,13 @@ class Records:
         self._line_count = len(lines)
         if batch.kind == "blocks":
             for number, block in _blocks(lines):
-                yield number, self._too_large() if len(block) > limit else _decode(block)
+                yield number, self._options.too_large if len(block) > limit else decode(block)
             return
         for number, line in enumerate(lines, 1):
             if len(line) > limit + 1:
-                yield number, self._too_large()
+                yield number, self._options.too_large
             elif batch.kind == "lines":
-                yield number, _decode(line)
+                yield number, decode(line)
             else:
                 try:
                     yield number, orjson.loads(line)
@@ -327,18 +331,9 @@ def _blocks(lines: list[bytes]) -> Iterator[tuple[int, bytes]]:
             start = number + 1
 
 
-def _decode(data: bytes) -> str | BadRecord:
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start)
-        where = f"on line {line + 1} of the document" if line else f"at offset {error.start}"
-        return BadRecord("invalid UTF-8", f"byte 0x{data[error.start]:02x} {where}; save the file as UTF-8")
-
-
 def _parse_json(data: bytes) -> Any:
     """For what orjson refuses and Python's writer produces: NaN, lone surrogates. Joined files bring inner BOMs."""
-    text = _decode(data.removeprefix(codecs.BOM_UTF8))
+    text = decode(data.removeprefix(codecs.BOM_UTF8))
     if isinstance(text, BadRecord):
         return text
     try:

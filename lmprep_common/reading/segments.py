@@ -6,15 +6,14 @@ or more *batches*, the units of work and of resuming.
 """
 
 import io
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import IO
 
 from lmprep_common import UserError
-from lmprep_common.reading import parquet
+from lmprep_common.reading import tables
 from lmprep_common.reading.batches import (
     BY_LINE,
+    BY_ROW,
     Batch,
     ReadOptions,
     count_lines,
@@ -22,11 +21,23 @@ from lmprep_common.reading.batches import (
     read_at_most,
     stream_batches,
 )
-from lmprep_common.reading.first_bytes import HEAD_BYTES, actual_format, starts_as_jsonl
-from lmprep_common.reading.inputs import InputFile, compression_of, format_of
-from lmprep_common.reading.streams import decompressed, signs_of_damage, tar_members, zip_members
+from lmprep_common.reading.files import InputFile, opened, reading, require_unchanged
+from lmprep_common.reading.kinds import (
+    HEAD_BYTES,
+    actual_format,
+    compression_of,
+    format_of,
+    require_kind,
+    say_once,
+    starts_as_jsonl,
+)
+from lmprep_common.reading.rows import row_batches
+from lmprep_common.reading.side_files import PAPERWORK
+from lmprep_common.reading.streams import Member, decompressed, rejoined, tar_members, zip_members
+from lmprep_common.reading.urls import is_url
 
 _TYPICAL_COMPRESSION = 3
+_REMOTE_BATCHES = 16  # in a segment, whose first request is the only one waited for
 
 
 def is_splittable(file: InputFile) -> bool:
@@ -34,7 +45,7 @@ def is_splittable(file: InputFile) -> bool:
 
 
 def segment_count(file: InputFile, batch_bytes: int) -> int:
-    return max(1, -(-file.size // batch_bytes)) if is_splittable(file) else 1
+    return max(1, -(-file.size // _segment_bytes(file, batch_bytes))) if is_splittable(file) else 1
 
 
 def expected_text_bytes(file: InputFile) -> int:
@@ -45,34 +56,22 @@ def expected_text_bytes(file: InputFile) -> int:
 
 def segment_text_bytes(file: InputFile, segment: int, batch_bytes: int) -> int:
     """The same for one segment. It opens a Parquet file, since one row group may be all of it."""
-    if file.format == "parquet" and file.size > batch_bytes:
+    if file.format == "parquet" and file.size > (segment_bytes := _segment_bytes(file, batch_bytes)):
         with reading(file.path):
-            return parquet.stored_bytes(file.path, segment, batch_bytes) * _TYPICAL_COMPRESSION
+            return tables.parquet_bytes(file, segment, segment_bytes) * _TYPICAL_COMPRESSION
     return expected_text_bytes(file) // segment_count(file, batch_bytes)
-
-
-@contextmanager
-def reading(place: str) -> Iterator[None]:
-    try:
-        yield
-    except signs_of_damage() as error:
-        if isinstance(error, OSError) and error.errno:
-            raise UserError(f"Cannot read {place}: {error.strerror}.") from None
-        raise UserError(
-            f"{place} is truncated, corrupt or not what its name says ({error}). Fetch it again or leave it out."
-        ) from None
 
 
 def read_segment(file: InputFile, segment: int, options: ReadOptions) -> Iterator[Batch]:
     """The segment's batches: at least one, and the final one is marked `last`."""
-    with reading(file.path), open(file.path, "rb") as raw:
+    with reading(file.path):
         held: Batch | None = None
-        for batch in _segment_batches(file, raw, segment, options):
+        for batch in _segment_batches(file, segment, options) if file.size else ():
             if held:
+                require_unchanged(file)
                 yield held
             held = batch
-            _require_unchanged(file, raw)
-        _require_unchanged(file, raw)
+        require_unchanged(file)
     held = held or Batch("members", [])
     held.last = True
     yield held
@@ -89,50 +88,71 @@ def shard_batches(shard: Batch, options: ReadOptions) -> Iterator[Batch]:
     return _archive_batches(tar_members(decompressed(io.BytesIO(shard.payload), "xz")), "auto", "", options)
 
 
-def _require_unchanged(file: InputFile, raw: IO[bytes]) -> None:
-    status = os.fstat(raw.fileno())
-    if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
-        raise UserError(f"{file.path} changed while it was read. Run again, with overwrite=true, once it is whole.")
+def _segment_bytes(file: InputFile, batch_bytes: int) -> int:
+    return batch_bytes * (_REMOTE_BATCHES if is_url(file.path) else 1)
 
 
-def _segment_batches(file: InputFile, raw: IO[bytes], segment: int, options: ReadOptions) -> Iterator[Batch]:
-    if file.size == 0:
+def _segment_batches(file: InputFile, segment: int, options: ReadOptions) -> Iterator[Batch]:
+    segment_bytes = _segment_bytes(file, options.batch_bytes)
+    if file.format == "parquet":
+        yield from tables.parquet_batches(file, segment, segment_bytes, options)
         return
-    head = os.pread(raw.fileno(), HEAD_BYTES, 0)
-    format = actual_format(head, "packed" if file.compression else file.format, file.path)
-    if format == "parquet":
-        for rows, rows_before, size in parquet.read_rows(file.path, segment, options.batch_bytes):
-            yield Batch("parquet", rows, rows_before, stored_bytes=size)
-    elif format in BY_LINE:
-        yield plain_range(raw, format, segment * options.batch_bytes, file.size, options)
-    elif segment == 0:  # a JSON array has segments by its name, yet can only be read from the start
-        position = 0
-        for batch in _whole_file_batches(file, raw, options):
-            batch.stored_bytes, position = max(0, raw.tell() - position), max(position, raw.tell())
-            yield batch
+    start = segment * segment_bytes
+    end = min(start + segment_bytes, file.size) if is_splittable(file) else file.size
+    with io.BufferedReader(opened(file, [(0, HEAD_BYTES), (start, end + segment_bytes // 256)])) as raw:
+        head = raw.raw.read(HEAD_BYTES) or b""
+        raw.raw.seek(0)
+        if is_splittable(file) and (format := actual_format(head, file.format, file.path)) in BY_LINE:
+            lines = 0
+            for at in range(start, end, options.batch_bytes):
+                batch = plain_range(raw, format, at, file.size, options)
+                batch.lines_in_segment = lines
+                yield batch
+                lines += count_lines(batch.payload, format) if at + options.batch_bytes < end else 0
+        elif segment == 0:  # a JSON array has segments by its name, yet can only be read from the start
+            position = 0
+            for batch in _whole_file_batches(file, raw, head, options):
+                batch.stored_bytes, position = max(0, raw.tell() - position), max(position, raw.tell())
+                yield batch
 
 
-def _whole_file_batches(file: InputFile, raw: IO[bytes], options: ReadOptions) -> Iterator[Batch]:
+def _whole_file_batches(file: InputFile, raw: IO[bytes], head: bytes, options: ReadOptions) -> Iterator[Batch]:
     container, _, member_format = file.format.partition(":")
+    require_kind(head, file.compression or container, file.path)
+    if container == "arrow":
+        return tables.arrow_batches(raw, head, options)
     if container == "zip":
-        yield from _archive_batches(zip_members(raw), member_format, file.path, options)
-        return
-    stream = decompressed(raw, file.compression)
+        return _archive_batches(zip_members(raw), member_format, file.path, options)
     if container == "tar":
-        yield from _archive_batches(tar_members(stream), member_format, file.path, options)
-    elif container == "dat":
-        yield from _archive_batches(_dat_members(stream, options), "whole", file.path, options)
-    else:
-        yield from stream_batches(stream, file.format, file.path, options)
+        return _archive_batches(tar_members(decompressed(raw, file.compression)), member_format, file.path, options)
+    if container == "dat":
+        return _archive_batches(_dat_members(decompressed(raw, "zst"), options), "whole", file.path, options)
+    return _text_batches(raw, file.compression, file.format, file.path, options)
 
 
-def _archive_batches(
-    members: Iterable[tuple[str, IO[bytes]]], input_format: str, place: str, options: ReadOptions
+def _text_batches(
+    raw: IO[bytes], compression: str | None, format: str, place: str, options: ReadOptions
 ) -> Iterator[Batch]:
-    documents: list[tuple[str, bytes]] = []
+    stream = decompressed(raw, compression)
+    head = stream.read(HEAD_BYTES)
+    format = actual_format(head, format, place, unpacked=bool(compression))
+    if format in BY_ROW:
+        return row_batches(rejoined(head, stream), format, place, options)
+    return stream_batches(head, stream, format, options)
+
+
+def _archive_batches(members: Iterable[Member], input_format: str, place: str, options: ReadOptions) -> Iterator[Batch]:
+    documents: list[tuple[str, bytes | None]] = []
     size = count = 0
     for name, file in members:
-        if name.rpartition("/")[2].startswith(("._", ".DS_Store")):  # added by macOS to any archive it makes
+        last_part = name.rpartition("/")[2]
+        if last_part.startswith(("._", ".DS_Store")):  # added by macOS to any archive it makes
+            continue
+        if PAPERWORK.fullmatch(last_part):
+            say_once(f"Left out of an archive, as not data: {last_part}")
+            continue
+        if not file:
+            documents.append((name, None))
             continue
         format = format_of(name, input_format, unnamed="jsonl" if compression_of(name) else "")
         if not format:  # as in wiki_zh's zip, whose JSONL members have no ending
@@ -140,8 +160,8 @@ def _archive_batches(
             format = "jsonl" if starts_as_jsonl(file.peek(HEAD_BYTES)) else "whole"
         is_document = format == "whole" and not compression_of(name)
         if is_document:
-            documents.append((name, read_at_most(file, options.max_record_bytes + 1)))
-            size += len(name) + len(documents[-1][1]) + 64
+            documents.append((name, data := read_at_most(file, options.max_record_bytes + 1)))
+            size += len(name) + len(data) + 64
         if documents and (size >= options.batch_bytes or not is_document):
             yield Batch("members", documents, count)
             documents, size, count = [], 0, count + len(documents)
@@ -158,16 +178,15 @@ def _member_batches(name: str, file: IO[bytes], format: str, place: str, options
         if len(data) > options.max_record_bytes:
             raise UserError(f"{place} ({name}) is larger than max_record_bytes. Raise that, or unpack the archive.")
         yield Batch("shard", data, member=name)
-    elif format in (*BY_LINE, "whole", "jsonl_or_lines"):
-        stream = decompressed(file, compression_of(name))
-        for batch in stream_batches(stream, format, f"{place} ({name})", options):
+    elif format in (*BY_LINE, *BY_ROW, "whole", "jsonl_or_lines"):
+        for batch in _text_batches(file, compression_of(name), format, f"{place} ({name})", options):
             batch.member = name
             yield batch
     else:
         raise UserError(f"{place} holds {name}, which cannot be read inside an archive. Unpack the archive first.")
 
 
-def _dat_members(stream: IO[bytes], options: ReadOptions) -> Iterator[tuple[str, IO[bytes]]]:
+def _dat_members(stream: IO[bytes], options: ReadOptions) -> Iterator[Member]:
     """lm_dataformat's oldest container: 16 digits of length, then the text."""
     while header := stream.read(16):
         if len(header) < 16 or not header.isdigit():

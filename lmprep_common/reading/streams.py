@@ -6,6 +6,8 @@ import zlib
 from collections.abc import Callable, Generator, Iterator
 from typing import IO, Any
 
+Member = tuple[str, IO[bytes] | None]  # None for a hard link, whose data has gone by
+
 _READ_BYTES = 1 << 17
 # Each codec is imported on use, and only then can it raise.
 _ERRORS = {
@@ -17,6 +19,7 @@ _ERRORS = {
     "tarfile": "TarError",
     "zipfile": "BadZipFile",
     "pyarrow": "ArrowException",
+    "warcio.exceptions": "ArchiveLoadFailed",
 }
 
 
@@ -77,7 +80,7 @@ def decompressed(raw: IO[bytes], compression: str | None) -> IO[bytes]:
     return io.BufferedReader(stream, 1 << 16)
 
 
-def tar_members(stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
+def tar_members(stream: IO[bytes]) -> Iterator[Member]:
     """The regular files of a tar, in one pass. `tarfile` takes over at the first header that is not the plainest."""
     while (size := _plain_member_size(header := stream.read(512))) is not None:
         data = stream.read(size)
@@ -86,7 +89,7 @@ def tar_members(stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
         if header[156] == ord("0"):
             yield header[:100].partition(b"\0")[0].decode(errors="surrogateescape"), io.BytesIO(data)
     if header != bytes(512):
-        stream = yield from _any_tar_members(_Rejoined(header, stream))
+        stream = yield from _any_tar_members(rejoined(header, stream))
     # Reading to the end also makes the decompressor check its checksum.
     while rest := stream.read(_READ_BYTES):
         if rest.count(0) < len(rest):
@@ -106,17 +109,23 @@ def _plain_member_size(header: bytes) -> int | None:
     return size if is_intact and 0 <= size <= (1 << 22 if header[156] == ord("0") else 0) else None
 
 
-class _Rejoined(io.RawIOBase):
+def rejoined(head: bytes, rest: IO[bytes]) -> IO[bytes]:
     """A stream with its first bytes put back."""
-
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-
-    def read(self, size: int = -1) -> bytes:
-        return self._head.read(size) or self._rest.read(size)
+    return io.BufferedReader(_Rejoined(io.BytesIO(head), rest), 1 << 16)
 
 
-def _any_tar_members(stream: Any) -> Generator[tuple[str, IO[bytes]], None, Any]:
+class _Rejoined(io.RawIOBase):
+    def __init__(self, head: Any, rest: Any) -> None:
+        self._head, self._rest = head, rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return int(self._head.readinto(buffer) or self._rest.readinto(buffer))
+
+
+def _any_tar_members(stream: Any) -> Generator[Member, None, Any]:
     """Returns what follows the end marker."""
     import tarfile
 
@@ -142,10 +151,12 @@ def _any_tar_members(stream: Any) -> Generator[tuple[str, IO[bytes]], None, Any]
             yield member.name, io.BytesIO(data)
         elif member.isfile() and (file := archive.extractfile(member)):
             yield member.name, file
+        elif member.islnk():
+            yield member.name, None
     return archive.fileobj
 
 
-def zip_members(raw: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
+def zip_members(raw: IO[bytes]) -> Iterator[Member]:
     import zipfile
 
     with zipfile.ZipFile(raw) as archive:

@@ -15,7 +15,7 @@ from archives import tar_of
 from lmprep_common import UserError
 from lmprep_common.reading.batches import ReadOptions
 from lmprep_common.reading.inputs import describe, format_of
-from lmprep_common.reading.records import Found, Records
+from lmprep_common.reading.records import Records
 from lmprep_common.reading.segments import read_segment, segment_count
 from support import EOS, h5_ids, ids_of, made_up_texts, manifest_of, run, write_jsonl
 
@@ -39,7 +39,7 @@ def read_skipping_bad_records(name, content):
     Path(name).write_bytes(content)
     file, options = describe(name, format_of(name)), ReadOptions(1 << 20, 4096, skip_bad=True)
     batches = (batch for n in range(segment_count(file, 4096)) for batch in read_segment(file, n, options))
-    return [text for batch in batches for text, _ in Records(batch, name, options).documents("text", Found())]
+    return [text for batch in batches for text in Records(batch, name, options).select("text").texts]
 
 
 def test_skipped_records_are_counted_and_listed_by_file_and_line():

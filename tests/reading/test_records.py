@@ -72,7 +72,7 @@ def test_whole_records_are_the_same_text_from_json_and_arrow():
     ]
     options = ReadOptions(1 << 20, 1 << 20, record_keys=("messages", "tools"))
     table = pyarrow.RecordBatch.from_struct_array(pyarrow.array(rows))
-    for batch in Batch("jsonl", "\n".join(map(json.dumps, rows)).encode()), Batch("parquet", table):
+    for batch in Batch("jsonl", "\n".join(map(json.dumps, rows)).encode()), Batch("table", table):
         records = Records(batch, "a", options)
         found = records.select("text")
         assert found.texts == [

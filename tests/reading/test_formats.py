@@ -1,0 +1,194 @@
+"""Tables, CSV and WET give the documents that were put in, or a message."""
+
+import codecs
+import csv
+import gzip
+import json
+import random
+import subprocess
+import sys
+
+import pyarrow
+import pyarrow.ipc
+import pytest
+import zstandard
+from reading.helpers import arrow_of, csv_of, parquet_of, read, wet_of, write
+
+from archives import tar_of
+from lmprep_common import UserError
+from lmprep_common.reading.records import column
+from support import made_up_texts
+
+TEXTS = [
+    *made_up_texts(700),
+    'say "hi"',
+    "a,b;c\td|e",
+    "two\r\nlines\r",
+    " spaces ",
+    "",
+    "\0",
+    "WARC/1.0\r\n\r\n",
+    "007",
+]
+COLUMNS = {"id": range(len(TEXTS)), "text": TEXTS}
+CSV = csv_of(TEXTS)
+FILES = {
+    "a.arrow": arrow_of(COLUMNS),
+    "a.feather": arrow_of(COLUMNS, pyarrow.ipc.new_file, compression="zstd"),
+    "views.arrow": arrow_of({"text": pyarrow.array(TEXTS, pyarrow.string_view())}),
+    "categories.arrow": arrow_of({"text": pyarrow.array(TEXTS).dictionary_encode()}),
+    "only named so.parquet.gz": parquet_of(COLUMNS, compression="gzip", row_group_size=90),
+    "pandas.parquet.gzip": parquet_of(COLUMNS, compression="gzip"),
+    "a.csv": CSV,
+    "a.CSV.gz": gzip.compress(CSV),
+    "excel.csv": codecs.BOM_UTF8 + csv_of(TEXTS, delimiter=";") + b";\r\n\r\n",
+    "hint.csv": b"sep=;\r\n" + csv_of(TEXTS, delimiter=";"),
+    "quoted.csv.zst": zstandard.compress(codecs.BOM_UTF8 + csv_of(TEXTS, quoting=csv.QUOTE_ALL, lineterminator="\n")),
+    "mac.csv": csv_of(TEXTS, quoting=csv.QUOTE_ALL, lineterminator="\r"),
+    "a.tsv": csv_of(TEXTS, delimiter="\t"),
+    "tabs.csv": csv_of(TEXTS, delimiter="\t"),
+    "csv.tar": tar_of({"a/README.md": b"About", "a/a.csv": CSV, "a/LICENSE-DATA.txt": b"Terms"}),
+    "a.warc.wet.gz": wet_of(TEXTS),
+    "a.wet": wet_of(TEXTS, gzip=False),
+    "dump.gz": gzip.compress(json.dumps([{"text": text} for text in TEXTS], indent=2).encode()),
+    "strings.gz": gzip.compress(json.dumps(TEXTS).encode()),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_documents_are_those_put_in(name):
+    write({name: FILES[name]})
+    found = read(name)
+    assert (found.texts, found.bad) == (TEXTS, [])
+
+
+def test_any_text_survives_csv():
+    generator = random.Random(0)
+    for delimiter in ",;\t|":
+        texts = [
+            "".join(generator.choices('a é,;\t|"\r\n\\\u2028\ufeff', k=generator.randrange(9))) for _ in range(500)
+        ]
+        write({"a.csv": csv_of(texts, delimiter=delimiter)})
+        assert read("a.csv", batch_bytes=100).texts == texts
+
+
+def test_input_format_names_what_the_name_does_not():
+    write({"arrow": FILES["a.arrow"], "parquet": parquet_of(COLUMNS), "wet": FILES["a.wet"], "csv": CSV})
+    for name in ("arrow", "parquet", "wet", "csv"):
+        with pytest.raises(UserError, match=f"input_format=.*{name}"):
+            read(name)
+        assert read(name, input_format=name).texts == TEXTS
+
+
+def test_a_dotted_key_is_a_name_first_and_then_a_path():
+    nested = [{"body": text, "n": 1} for text in TEXTS]
+    for columns in {"doc": nested}, {"doc": [{"body": "no"}] * len(TEXTS), "doc.body": TEXTS}:
+        lines = "\n".join(map(json.dumps, pyarrow.table(columns).to_pylist())).encode()
+        write({"in/a.jsonl": lines, "in/a.parquet": parquet_of(columns), "in/a.arrow": arrow_of(columns)})
+        assert read("in", "doc.body").texts == TEXTS * 3
+        assert all("text_key=doc.body" in bad for bad in read("in", "doc").bad)
+    assert "no 'doc.title'; the keys are 'doc', 'doc.body'" in read("in/a.parquet", "doc.title").bad[0]
+
+
+@pytest.mark.parametrize("row_group_size", [7, 1000])
+def test_parquets_other_columns_are_there_when_asked_for(row_group_size):
+    write(
+        {"a.parquet": parquet_of(COLUMNS | {"meta": [{"n": -n} for n in COLUMNS["id"]]}, row_group_size=row_group_size)}
+    )
+    fields = read("a.parquet").fields
+    assert column(fields, "id") == list(COLUMNS["id"])
+    assert column(fields[::-1], "meta.n") == [-n for n in COLUMNS["id"]][::-1]
+    assert dict(fields[3]) == {"id": 3, "text": TEXTS[3], "meta": {"n": -3}} and "other" not in fields[3]
+
+
+def test_wet_records_have_their_addresses():
+    write({"a.wet.gz": wet_of(["a", "b"])})
+    assert column(read("a.wet.gz").fields, "url") == ["http://example.org/0", "http://example.org/1"]
+
+
+MEASURE = """
+import sys, pyarrow
+from lmprep_common.reading.batches import ReadOptions
+from lmprep_common.reading.inputs import describe, format_of
+from lmprep_common.reading.segments import read_segment
+for name in sys.argv[1:]:
+    batches = read_segment(describe(name, format_of(name)), 0, ReadOptions(1 << 28, 1 << 21))
+    assert sum(len(batch.payload) for batch in batches) == 4000
+print(pyarrow.default_memory_pool().max_memory())
+"""
+
+
+def test_repeated_text_takes_memory_by_the_batch():
+    repeated = pyarrow.DictionaryArray.from_arrays([0] * 4000, ["word " * 10_000])
+    write({"a.parquet": parquet_of({"text": repeated}, store_schema=False), "a.arrow": arrow_of({"text": repeated})})
+    write({"b.parquet": parquet_of({"text": repeated})})
+    assert int(subprocess.check_output([sys.executable, "-c", MEASURE, "a.parquet", "b.parquet", "a.arrow"])) < 20e6
+
+
+def test_a_batch_is_pickled_without_the_rest_of_its_table():
+    write({"a.arrow": FILES["a.arrow"]})
+    assert max(read("a.arrow").sizes) < 3 * 4096
+
+
+def test_bad_rows_are_named_as_a_spreadsheet_numbers_them():
+    write({"a.csv": b'id,text\n1,"two\nlines"\n2,a,b\n\n3,\xe9\nid,text\n4\n5,fine'})
+    found = read("a.csv", batch_bytes=30)
+    assert found.texts == ["two\nlines", "fine"]
+    assert [bad.split(", ", 1)[1].split(": ")[:2] for bad in found.bad] == [
+        ["row 3", "wrong number of fields"],
+        ["row 5", "invalid UTF-8"],
+        ["row 6", "repeated header"],
+        ["row 7", "wrong number of fields"],
+    ]
+
+
+@pytest.mark.parametrize("name", ["a.arrow", "a.feather", "a.wet", "a.warc.wet.gz"])
+def test_a_cut_file_is_refused(name):
+    whole = FILES[name]
+    for size in [len(whole) - 8, *random.Random(0).sample(range(1, len(whole) - 8), 8)]:
+        write({name: whole[:size]})
+        with pytest.raises(UserError, match="truncated"):
+            read(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.warc.gz", wet_of(["HTTP/1.1 200 OK\r\n\r\n<html>"], record_type="response"), "response.*Extract"),
+        ("crawl.gz", wet_of(["a"]), r"WARC or WET.*\.wet"),
+        ("a.parquet.gz", gzip.compress(parquet_of(COLUMNS)), "gzip data: unpack it"),
+        ("a.arrow.gz", gzip.compress(arrow_of(COLUMNS)), "gzip data: unpack it"),
+        ("a.jsonl.gz", gzip.compress(gzip.compress(b'"a"')), "once unpacked, is gzip data: unpack it"),
+        ("a.jsonl.gz", zstandard.compress(b'"a"'), r"zstd data: end its name with \.zst"),
+        ("a.txt", FILES["a.arrow"], "is Arrow"),
+        ("a.parquet", FILES["a.arrow"], "is Arrow"),
+        ("joined.arrow", FILES["a.arrow"] * 2, "end marker"),
+        ("a.parquet", b"<!DOCTYPE html><title>Log in</title>", "HTML"),
+        ("a.xml.gz", gzip.compress(b'<?xml version="1.0"?>\n<a>b</a>\n'), "XML"),
+        ("a.gz", gzip.compress(json.dumps({"text": "a"}, indent=2).encode()), "pretty-printed"),
+        ("a.gz", gzip.compress(random.Random(0).randbytes(5000)), "binary"),
+        ("a.txt", b"%PDF-1.7\n", "PDF"),
+        ("a.xlsx", b"PK\3\4" + bytes(26) + b"[Content_Types].xml", "office"),
+        ("a.dat", b'text\n"a, b"\nc\n"d, e"\n', "does not start as JSON"),
+        ("a.csv", CSV.decode().encode("utf-16"), "UTF-16"),
+        ("a.csv", b'id,text\n1,a\n2,"cut', "after line 2"),
+        ("a.tsv", b'id\ttext\n1\t"Yes," he said\n', "quotes are plain text"),
+        ("a.csv", b"text,text\na,b\n", "two columns"),
+    ],
+)
+def test_what_is_not_understood_is_refused_though_bad_records_are_skipped(name, content, cause):
+    write({name: content})
+    with pytest.raises(UserError, match=f"{name}.*{cause}"):
+        read(name)
+
+
+def test_dialogue_in_a_bare_gz_is_lines():
+    text = '"Yes."\n\n' * 40 + "Then he left.\n"
+    write({"a.gz": gzip.compress(text.encode())})
+    assert read("a.gz").texts == text.splitlines(keepends=True)
+
+
+def test_a_hard_link_in_a_tar_is_a_bad_record():
+    write({"a.tar": tar_of({"a.txt": b"a", "b.txt": "a.txt", "c.txt": b"c"})})
+    found = read("a.tar")
+    assert found.texts == ["a", "c"] and "member b.txt: hard link" in found.bad[0]
