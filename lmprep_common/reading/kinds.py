@@ -11,6 +11,7 @@ log = logging.getLogger(__name__)
 
 HEAD_BYTES = 4096
 TABLES = ("parquet", "arrow")
+_TEXT_FORMATS = ("jsonl", "jsonl_or_lines", "csv", "tsv", "lines", "blocks", "whole")
 
 _COMPRESSIONS = {".gz": "gz", ".tgz": "gz", ".zst": "zst", ".zstd": "zst", ".xz": "xz", ".bz2": "bz2"}
 _ENDINGS = {
@@ -86,13 +87,14 @@ def require_kind(head: bytes, expected: str, place: str, unpacked: bool = False)
         way_out = f"{'unpack it, and end the new' if unpacked else 'end its'} name with .{found}"
         if expected in TABLES and found in _COMPRESSIONS.values():
             way_out = f"unpack it, since {_READABLE[expected][1]} cannot be read through that"
-        elif found in (*TABLES, "wet") and not unpacked:
+        elif found in (*TABLES, "wet") and expected in _TEXT_FORMATS and not unpacked:
             way_out += f", or set input_format={found}"
         raise UserError(f"{subject} is {_READABLE[found][1]}: {way_out}.")
     if expected not in ("lines", "blocks", "whole", "tar") and re.match(_MARKUP, head):
-        raise UserError(
-            f"{subject} is HTML or XML. Extract its text first; to keep the markup, set input_format=lines."
+        way_out = (
+            "Extract its text; input_format=lines keeps the markup" if expected in _TEXT_FORMATS else "Fetch it again"
         )
+        raise UserError(f"{subject} is HTML or XML, perhaps a web page in place of the data. {way_out}.")
 
 
 def actual_format(head: bytes, format: str, place: str, unpacked: bool = False) -> str:

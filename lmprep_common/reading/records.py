@@ -200,7 +200,8 @@ class Records:
             return _as_json(present if isinstance(record, dict) else _without_nulls(present))
         text = _at(record, key, _MISSING)
         if text is _MISSING:
-            return BadRecord("missing key", f"no {key!r}; {_keys_of(record)}. Set text_key")
+            title = ", or remove what stands above the columns' names" * (self._batch.kind in ("csv", "tsv"))
+            return BadRecord("missing key", f"no {key!r}; {_keys_of(record)}. Set text_key{title}")
         if isinstance(text, bytes):
             return decode(text)
         if self._options.join_lists and isinstance(text, list) and all(isinstance(item, str) for item in text):
@@ -245,7 +246,7 @@ class Records:
         if isinstance(values, BadRecord):
             raise UserError(
                 f"{self._path} starts as one JSON array, which cannot be read: {values.reason} ({values.detail}). "
-                "Put one record on each line, as `jq -c '.[]'` does."
+                + ("Put one record on each line, as `jq -c '.[]'` does." if too_large else "Mend it or leave it out.")
             )
         return list(values)
 

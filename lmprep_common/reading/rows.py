@@ -41,13 +41,14 @@ def _csv_rows(stream: IO[bytes], format: str, place: str, options: ReadOptions) 
     keys = options.record_keys or options.keys
 
     def fit(delimiter: str) -> tuple[bool, int]:
-        names = next(csv.reader([first], delimiter=delimiter))
+        names = list(map(str.strip, next(csv.reader([first], delimiter=delimiter))))
         return any(key in names for key in keys), len(names)
 
     delimiter = max("\t,;|" if format == "tsv" else ",;\t|", key=fit)
-    rows = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+    is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # elsewhere a leading space is text
+    rows = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     try:
-        header = next(rows)
+        header = list(map(str.strip, next(rows)))
         if twice := [key for key in keys if header.count(key) > 1]:
             raise UserError(f"{place} has two columns named {twice[0]!r}. Rename one.")
         yield None
@@ -70,7 +71,7 @@ def _csv_rows(stream: IO[bytes], format: str, place: str, options: ReadOptions) 
         raise UserError(
             f"{place} is cut or wrongly quoted in the row after line {number or 1} ({error}). A field that starts with "
             "a quote must end with one, and double those inside. If quotes are plain text in this file, take its "
-            "column out, as `cut -f` does, and read that with input_format=lines."
+            "column out, as `tail -n +2 | cut -f N` does, and read that with input_format=lines."
         ) from None
 
 

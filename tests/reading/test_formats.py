@@ -46,6 +46,7 @@ FILES = {
     "quoted.csv.zst": zstandard.compress(codecs.BOM_UTF8 + csv_of(TEXTS, quoting=csv.QUOTE_ALL, lineterminator="\n")),
     "mac.csv": csv_of(TEXTS, quoting=csv.QUOTE_ALL, lineterminator="\r"),
     "a.tsv": csv_of(TEXTS, delimiter="\t"),
+    "typed.csv": ("id , text \n" + "".join('1, "{}"\n'.format(text.replace('"', '""')) for text in TEXTS)).encode(),
     "tabs.csv": csv_of(TEXTS, delimiter="\t"),
     "csv.tar": tar_of({"a/README.md": b"About", "a/a.csv": CSV, "a/LICENSE-DATA.txt": b"Terms"}),
     "a.warc.wet.gz": wet_of(TEXTS),
@@ -128,6 +129,12 @@ def test_repeated_text_takes_memory_by_the_batch():
 def test_a_batch_is_pickled_without_the_rest_of_its_table():
     write({"a.arrow": FILES["a.arrow"]})
     assert max(read("a.arrow").sizes) < 3 * 4096
+
+
+def test_a_title_above_the_header_is_named():
+    write({"a.csv": b"Report,\n" + CSV})
+    found = read("a.csv")
+    assert not found.texts and "'Report', ''. Set text_key, or remove what stands above" in found.bad[0]
 
 
 def test_bad_rows_are_named_as_a_spreadsheet_numbers_them():

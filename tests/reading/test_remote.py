@@ -8,12 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import boto3
 import pytest
 import zstandard
-from moto.server import ThreadedMotoServer
 from reading.helpers import arrow_of, csv_of, inputs_at, parquet_of, read, wet_of, write
-from reading.server import environment_for, serving
 
 from archives import tar_of
 from lmprep_common import UserError
@@ -45,32 +42,10 @@ def _small_blocks_and_no_pauses(monkeypatch):
     monkeypatch.setattr(remote, "_WEB_PAUSES", (0, 0, 0))
 
 
-def point_s3_at(endpoint, monkeypatch):
-    import s3fs
-
-    for name, value in environment_for(endpoint).items():
-        monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem.clear_instance_cache()
-    remote._store.cache_clear()
-
-
 @pytest.fixture
-def web(monkeypatch):
+def web(web):
     write({f"served/in/{name}": content for name, content in FILES.items()})
-    with serving("served") as server:
-        point_s3_at(server.url, monkeypatch)
-        yield server
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    point_s3_at(endpoint := "http://{}:{}".format(*server.get_host_and_port()), monkeypatch)
-    client = boto3.client("s3", endpoint_url=endpoint)
-    client.create_bucket(Bucket="corpus")
-    yield client
-    server.stop()
+    return web
 
 
 def test_every_format_from_s3(s3):

@@ -1,0 +1,134 @@
+"""The scripts on every format, here and remote, with forked workers and several ranks."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+import zstandard
+from reading.helpers import csv_of, parquet_of, wet_of, write
+
+from archives import shard_of
+from support import (
+    EOS,
+    data_of,
+    hub_file,
+    ids_of,
+    kill,
+    made_up_texts,
+    megatron_documents,
+    run,
+    slices_of,
+    start,
+    wait_until,
+)
+
+TEXTS = made_up_texts(1000, most_words=4)
+JSONL = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
+SAVED = Path(__file__).parent / "saved_by_datasets"
+FILES = {
+    "a.jsonl": JSONL,
+    "b.jsonl.zst": zstandard.compress(JSONL),
+    "c.parquet": parquet_of({"id": range(1000), "text": TEXTS}, row_group_size=100),
+    "d.csv": csv_of(TEXTS),
+    "e.tsv": csv_of(TEXTS, delimiter="\t"),
+    "f.warc.wet.gz": wet_of(TEXTS),
+}
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    """By its file, since the Hub's address is the stand-in's in these tests."""
+    return f"tokenizer.path={hub_file('openai-community/gpt2')}", "tokenizer.eos_token=<|endoftext|>"
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return [[*ids_of(text), EOS] for text in TEXTS]
+
+
+def test_every_format_gives_the_same_bytes_here_and_from_s3_at_any_ranks(gpt2, expected, s3):
+    files = FILES | {f"g/{path.name}": path.read_bytes() for path in SAVED.iterdir()}
+    write({f"in/{name}": content for name, content in files.items()})
+    for name, content in files.items():
+        s3.put_object(Bucket="corpus", Key=f"jobs/{name}", Body=content)
+    shared = *gpt2, "batch_bytes=1024", "workers=2"
+    run("prepare_megatron", "input=in", "output_dir=here", *shared)
+    assert megatron_documents("here/corpus_text_document") == expected * 7
+    for rank in (2, 0, 1):
+        run("prepare_megatron", "input=s3://corpus/jobs", "output_dir=far", "world_size=3", f"rank={rank}", *shared)
+    assert data_of("far") == data_of("here")
+    assert "the text of 8 sources" in run("inspect_tokens", "input=far", "action=verify")
+    s3.put_object(Bucket="corpus", Key="jobs/d.csv", Body=FILES["d.csv"].replace(b"river", b"water"))
+    assert "s3://corpus/jobs/d.csv has changed" in run("inspect_tokens", "input=far", "action=verify", fails=True)
+
+
+def test_nested_keys(gpt2, expected):
+    nested = [{"body": text} for text in TEXTS]
+    write({"in/a.jsonl": "\n".join(json.dumps({"doc": doc}) for doc in nested).encode()})
+    write({"in/b.parquet": parquet_of({"doc": nested})})
+    run("prepare_megatron", "input=in", "output_dir=out", "json_keys=[doc.body]", *gpt2)
+    assert megatron_documents("out/corpus_doc.body_document") == expected * 2
+
+
+def test_an_object_replaced_between_ranks_is_refused(gpt2, s3):
+    arguments = "input=s3://corpus/ranks.jsonl", "output_dir=out", "batch_bytes=1024", "world_size=2", *gpt2
+    s3.put_object(Bucket="corpus", Key="ranks.jsonl", Body=JSONL)
+    run("prepare_megatron", *arguments, "rank=0")
+    s3.put_object(Bucket="corpus", Key="ranks.jsonl", Body=JSONL.replace(b"river", b"water"))
+    assert "ranks.jsonl" in run("prepare_megatron", *arguments, "rank=1", fails=True)
+    assert not list(Path("out").glob("*.bin"))
+
+
+def test_a_killed_job_resumes_with_a_new_signature_and_keeps_no_secret(gpt2, expected, web):
+    write({"served/a.jsonl": JSONL * 8})
+    arguments = "batch_bytes=1024", "workers=2", *gpt2
+    url = web.url.replace("//", "//me:hunter2@") + "/a.jsonl?signature=hunter"
+    is_held = True
+
+    def hold_the_second_half(request):
+        while is_held and int(request.headers.get("Range", "bytes=0-")[6:].partition("-")[0]) > len(JSONL) * 4:
+            held.append(time.sleep(0.01))
+
+    held, web.refuses = [], hold_the_second_half
+    job = start("prepare_megatron", f"input={url}3", *arguments)
+    wait_until(lambda: len(held) > 100 or job.poll() is not None)
+    kill(job)
+    assert held
+    stored = {path: path.read_bytes() for path in Path("outputs").rglob("*") if path.is_file()}
+    is_held, web.sent = False, []
+    printed = run("prepare_megatron", f"input={url}4", *arguments)
+    (index,) = Path("outputs").rglob("*.idx")
+    assert megatron_documents(index.with_suffix("")) == expected * 8
+    assert sum(size for size in web.sent if size > 4096) < len(JSONL) * 7
+    finished = {path: path.read_bytes() for path in Path("outputs").rglob("*") if path.is_file()}
+    assert not [path for path, data in [*stored.items(), *finished.items()] if b"hunter" in data + bytes(path)]
+    assert "hunter" not in printed
+
+
+def test_the_other_scripts_read_urls(gpt2, web, monkeypatch):
+    write({"served/b/lines": b"one\ntwo\n", "served/b/urlsf_subset00-1_data.xz": shard_of(["a", "b"])})
+    write({"served/b/train-00000-of-00080.parquet": parquet_of({"text": ["c\n\nd", "e"]})})
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    arguments = "input=s3://b/lines", "output_dir=npy", "add_eos_token=false", *gpt2
+    assert "FSSPEC_S3_ANON=true" in run("pre_tokenize_data", *arguments, fails=True)
+    run("pre_tokenize_data", *arguments, env={"FSSPEC_S3_ANON": "true"})
+    assert sorted(slices_of("npy")[0].tolist()) == sorted(ids_of("one\ntwo\n")) and Path("npy/corpus.npy").exists()
+    run("prepare_openwebtext", f"input={web.url}/b/", "output_dir=text")
+    assert [path.read_text() for path in sorted(Path("text").glob("*.txt"))] == ["a\n\nb\n\n", "c\nd\n\ne\n\n"]
+
+
+def test_a_file_read_in_another_format_is_another_job(gpt2):
+    write({"w/wiki_00": JSONL})
+    run("pre_tokenize_data", "input=w/wiki_00", "output_dir=out", *gpt2)
+    assert "wiki_00" in run("pre_tokenize_data", "input=w", "output_dir=out", *gpt2, fails=True)
+
+
+def test_a_list_is_no_glob_and_an_output_is_no_url(gpt2, expected, web):
+    write({"train.jsonl": JSONL, "val.jsonl": JSONL, "a/a.jsonl": b'"other"', "t/a.jsonl": b'"other"'})
+    arguments = "input=[train.jsonl,val.jsonl]", "json_keys=[text]", *gpt2
+    run("prepare_megatron", *arguments, "output_dir=out")
+    assert megatron_documents("out/corpus_text_document") == expected * 2
+    assert "output_dir" in run("prepare_megatron", *arguments, "output_dir=s3://bucket/out", fails=True)
+    assert not Path("s3:").exists()
