@@ -1,5 +1,6 @@
 """Finds the input files. None of them is opened here."""
 
+import functools
 import glob
 import logging
 import os
@@ -91,22 +92,20 @@ def _walk(path: str, named: str, never_entered: set[str], left_out: list[str]) -
     if not was_named and (real in never_entered or side_files.NO_DATA_FOLDER.fullmatch(os.path.basename(path))):
         left_out.append(path)
         return
-    for name in os.listdir(path):  # a link back to a parent must not be followed for ever
-        yield from _walk(os.path.join(path, name), named, never_entered | {real}, left_out)
+    for entry in list(os.scandir(path)):  # a link back to a parent must not be followed for ever
+        yield from _walk(entry.path, named, never_entered | {real}, left_out) if entry.is_dir() else [entry.path]
 
 
 def _each_once(inputs: list[InputFile]) -> list[InputFile]:
     """A file keeps its own name, since a link such as `latest` may move."""
     alike = Counter((file.size, file.mtime_ns) for file in inputs)  # spares the look-ups for nearly all files
-    real_folder: dict[str, str] = {}
+    real_folder = functools.cache(os.path.realpath)
 
     def real(file: InputFile) -> str:
         if is_url(file.path) or alike[file.size, file.mtime_ns] == 1:
             return file.path
         folder, name = os.path.split(os.path.realpath(file.path) if os.path.islink(file.path) else file.path)
-        if folder not in real_folder:
-            real_folder[folder] = os.path.realpath(folder)
-        return os.path.join(real_folder[folder], name)
+        return os.path.join(real_folder(folder), name)
 
     kept: dict[str, InputFile] = {}
     repeats = []

@@ -1,13 +1,15 @@
 """Objects in stores and on web servers, through fsspec. Callers know them by their URLs without secrets."""
 
 import errno
+import fnmatch
 import functools
+import glob
 import io
 import os
 import re
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -24,7 +26,7 @@ _LOGINS = {
     "s3": "Give credentials as for the AWS tools, or set FSSPEC_S3_ANON=true for a public bucket",
     "hf": "For a private or gated data set, set HF_TOKEN",
 }
-_as_given: dict[str, str] = {}  # the URLs that have secrets
+_as_given: dict[str, str] = {}  # with their secrets
 
 
 def listing(pattern: str, files_filter: str | None) -> dict[str, tuple[int, str]]:
@@ -34,6 +36,7 @@ def listing(pattern: str, files_filter: str | None) -> dict[str, tuple[int, str]
         raise UserError(f"{url} was given with a login or query, which its store does not take from a URL.")
     _as_given[url] = pattern
     _hub_commit.cache_clear()
+    objects: dict[str, tuple[int, str]] = {}
 
     def find() -> dict[str, tuple[int, str]]:
         store, path, commit = _locate(url)
@@ -41,22 +44,16 @@ def listing(pattern: str, files_filter: str | None) -> dict[str, tuple[int, str]
         is_glob = "*" in url or (bool(re.search(r"[?\[]", url)) and not store.exists(path))
         if not is_glob and not url.endswith("/") and (info := store.info(path))["type"] == "file":
             return {url: _size_and_version(url, info, commit)}
-        if files_filter and not is_glob:
-            path, is_glob = f"{path.rstrip('/')}/{files_filter}", True
-        found = store.glob(path, detail=True) if is_glob else {path: {"type": "directory"}}
-        for name in sorted(found):
-            if found[name]["type"] == "directory" and not path.endswith("**"):
-                found |= store.find(name, detail=True)
-        objects = {}
-        for name, info in found.items():
-            if info["type"] == "file" and not name.endswith("/") and not (is_web and "?" in name):  # "?" sorts a page
-                full = name if is_web else f"{url.partition(':')[0]}://{name}"
-                each = without_secrets(full) if is_web else full
-                if commit:  # under the revision that the user wrote
-                    each = _hub_parts(url)[0] + _hub_parts(full)[1]
-                elif each != full:
-                    _as_given[each] = full
-                objects[each] = _size_and_version(each, store.info(name) if is_web else info, commit)
+        parts = path.rstrip("/").split("/")
+        fixed = next(n for n, part in enumerate(parts) if glob.has_magic(part)) if is_glob else len(parts)
+        wanted = parts[fixed:] or (files_filter or "**").split("/")
+        for info in _matches(store, "/".join(parts[:fixed]), wanted):
+            each = full = info["name"] if is_web else f"{url.partition(':')[0]}://{info['name']}"
+            if commit:  # under the revision that the user wrote
+                each = _hub_parts(url)[0] + _hub_parts(full)[1]
+            elif is_web:
+                _as_given[each := without_secrets(full)] = full
+            objects[each] = _size_and_version(each, store.info(full) if is_web else info, commit)
         return objects
 
     try:
@@ -64,6 +61,8 @@ def listing(pattern: str, files_filter: str | None) -> dict[str, tuple[int, str]
     except FileNotFoundError as error:
         if "repository not found" in str(error.__cause__):
             raise UserError(f"The Hub shows no repository at {url}. {_LOGINS['hf']}.") from None
+        if objects:
+            raise UserError(f"{url} lists a file or folder that is not there. Name the others.") from None
         return {}
 
 
@@ -153,6 +152,26 @@ class RemoteFile(io.RawIOBase):
 def require_unchanged(path: str, is_same: bool) -> None:
     if not is_same:
         raise UserError(f"{path} changed while it was read. Run again, with overwrite=true, once it is whole.")
+
+
+def _matches(store: Any, folder: str, parts: list[str]) -> Iterator[dict[str, Any]]:
+    """The objects that match, or lie in a folder that does. fsspec's `glob` passes over a folder that fails to list."""
+    if parts == ["**"] and not folder.startswith("http"):  # one listing, however many folders
+        yield from (info for name, info in store.find(folder, detail=True).items() if not name.endswith("/"))
+        return
+    here = parts[1:] or ["*"] if parts[0] == "**" else parts
+    for info in store.ls(folder, detail=True):
+        name = info["name"].rstrip("/").removeprefix(f"{folder}/")
+        if "/" in name or info["name"].rstrip("/") == folder or (folder.startswith("http") and "?" in name):
+            continue  # the folder's own marker, or a link that sorts its page
+        is_match = fnmatch.fnmatchcase(name, here[0])
+        if info["type"] == "file":
+            yield from [info] * (is_match and len(here) == 1)
+            continue
+        if is_match and parts != ["**"]:
+            yield from _matches(store, f"{folder}/{name}", here[1:] or ["**"])
+        if parts[0] == "**":
+            yield from _matches(store, f"{folder}/{name}", parts)
 
 
 def _attempt(url: str, action: Callable[[], T]) -> T:

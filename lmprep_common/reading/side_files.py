@@ -36,7 +36,9 @@ _NOT_DATA_BESIDE_RECORDS = re.compile(
 )
 _TEXT = ("lines", "blocks", "whole")
 _HUB_CACHE = re.compile(r"/(datasets|models)--[^/]+/(blobs|refs)/")
-_PACKAGING = re.compile(r"([.](jsonl?|ndjson|parquet|arrow|csv|tsv|txt|tar|zip|t?gz|zstd?|xz|bz2))+$|/snapshots/\w{40}")
+_PACKAGING = re.compile(
+    r"([.](jsonl?|ndjson|parquet|arrow|[ct]sv|txt|tar|zip|t?gz|zstd?|xz|bz2|part|tmp))+$|/snapshots/\w{40}"
+)
 
 
 def data_among(found: list[str], formats: dict[str, str], pattern: str) -> list[str]:

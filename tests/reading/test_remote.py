@@ -66,6 +66,34 @@ def test_every_format_from_s3(s3):
         describe("s3://corpus/gone.jsonl", "jsonl")
 
 
+def test_globs_match_remotely_as_they_do_here(web, s3):
+    generator = random.Random(0)
+    names = {"/".join(generator.choices(["a", "b"], k=generator.randint(0, 3))) + f"/f.{x}" for x in "xy" * 9}
+    for name in (f"tree/{name.lstrip('/')}" for name in names):
+        write({f"served/{name}": b'"a"'})
+        s3.put_object(Bucket="corpus", Key=name, Body=b'"a"')
+    for pattern in "*", "*/*.x", "**/*.y", "**/a/*", "*/[b]", "a/**", "*/**/b/**/*.x":
+        here = [os.path.relpath(file.path, "served") for file in inputs_at(f"served/tree/{pattern}")]
+        for root in web.url, "s3://corpus":
+            assert [file.path for file in inputs_at(f"{root}/tree/{pattern}")] == [f"{root}/{name}" for name in here]
+
+
+def test_a_folder_that_cannot_be_listed_is_not_passed_over(s3, monkeypatch):
+    import s3fs
+
+    for name in "open", "closed":
+        s3.put_object(Bucket="corpus", Key=f"parts/{name}/a.jsonl", Body=b'"a"')
+
+    async def refusing(self, path, *arguments, listing=s3fs.S3FileSystem._lsdir, **options):
+        if "closed" in path:
+            raise PermissionError("Access Denied")
+        return await listing(self, path, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_lsdir", refusing)
+    with pytest.raises(UserError, match="No permission"):
+        inputs_at("s3://corpus/parts/*/*.jsonl")
+
+
 def test_a_listing_longer_than_a_page(s3):
     from moto.s3.models import s3_backends
 
@@ -132,7 +160,8 @@ def test_secrets_reach_the_server_and_no_message(web, caplog):
     web.refuses = lambda request: request.headers["Authorization"] != "Basic bWU6c2VjcmV0"
     assert read(f"{login}/in/*.csv").texts == TEXTS
     web.refuses = lambda request: not request.path.endswith("?sig=secret%2F%3D&n=1")
-    assert read(signed := f"{web.url}/in/a.parquet?sig=secret%2F%3D&n=1").texts == TEXTS
+    signed = f"{web.url}/in/a.parquet?sig=secret%2F%3D&n=1"
+    assert read(signed).texts == TEXTS
     assert "secret" not in str(inputs_at(signed)).replace(str(Path.cwd()), "")
     for given, message in [
         (f"{login}/in/a.csv?sig=secret", "No permission"),
@@ -182,7 +211,7 @@ os.remove("served/allenai/c4/main"), os.symlink("b" * 40, "served/allenai/c4/mai
 assert next(read_segment(file, 0, ReadOptions(99, 99))).payload == b'{"text": "old"}'
 assert read(root + name).texts == ["new"] and inputs_at(root + name)[0].version == "b" * 40
 assert read(f"{root}@{'a' * 40}/en/*train*").texts == ["old"]
-for given, message in {root + "x/a": "no repository", root + "/x": "No input", "hf://datasets/c4": "OWNER/NAME"}.items():
+for given, message in {root + "x/a": "no repository", root + "/x": "No input", "hf://datasets/c4": "OWNER"}.items():
     with pytest.raises(UserError, match=message):
         inputs_at(given)
 """

@@ -86,8 +86,11 @@ def test_a_killed_job_resumes_with_a_new_signature_and_keeps_no_secret(gpt2, exp
     url = web.url.replace("//", "//me:hunter2@") + "/a.jsonl?signature=hunter"
     is_held = True
 
+    def start_of(request):
+        return int(request.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+
     def hold_the_second_half(request):
-        while is_held and int(request.headers.get("Range", "bytes=0-")[6:].partition("-")[0]) > len(JSONL) * 4:
+        while is_held and start_of(request) > len(JSONL) * 4:
             held.append(time.sleep(0.01))
 
     held, web.refuses = [], hold_the_second_half
@@ -96,11 +99,12 @@ def test_a_killed_job_resumes_with_a_new_signature_and_keeps_no_secret(gpt2, exp
     kill(job)
     assert held
     stored = {path: path.read_bytes() for path in Path("outputs").rglob("*") if path.is_file()}
-    is_held, web.sent = False, []
+    is_held, asked = False, []
+    web.refuses = lambda request: asked.append(start_of(request))
     printed = run("prepare_megatron", f"input={url}4", *arguments)
     (index,) = Path("outputs").rglob("*.idx")
     assert megatron_documents(index.with_suffix("")) == expected * 8
-    assert sum(size for size in web.sent if size > 4096) < len(JSONL) * 7
+    assert min(filter(None, asked)) > len(JSONL)
     finished = {path: path.read_bytes() for path in Path("outputs").rglob("*") if path.is_file()}
     assert not [path for path, data in [*stored.items(), *finished.items()] if b"hunter" in data + bytes(path)]
     assert "hunter" not in printed
