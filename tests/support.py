@@ -112,6 +112,10 @@ def hub_file(repository, name="tokenizer.json"):
 def reference(name=GPT2):
     """The plain `tokenizers` object for a Hub id or a file."""
     tokenizer = tokenizers.Tokenizer.from_file(str(name) if os.path.isfile(name) else hub_file(name))
+    if tokenizers.__version__.startswith("0."):
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
     tokenizer.truncation = tokenizer.padding = None
     return tokenizer.compile()
 

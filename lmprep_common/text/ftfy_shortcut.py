@@ -14,8 +14,6 @@ import ftfy
 import re2
 from ftfy import badness, chardata, fixes
 
-from lmprep_common.utf8 import utf8
-
 # The shortcut rests on the order and the reach of ftfy's fixers. Add a version once the tests pass on it.
 CHECKED_FTFY_VERSIONS = ("6.3.1",)
 
@@ -42,7 +40,7 @@ class Shortcut:
         if len(text) >= longest and max(map(len, text.split("\n"))) >= longest:
             return ftfy.fix_text(text, self._config)
         try:
-            data = utf8(text)
+            data = text.encode()
         except UnicodeEncodeError:
             return ftfy.fix_text(text, self._config)
         if not self._needs_a_look.search(data):

@@ -4,18 +4,20 @@ import codecs
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import orjson
-import tokenizers
 
 from lmprep_common import UserError
 from lmprep_common.settings import TokenizerSettings
-from lmprep_common.text.fast_bpe import FastBpe, is_checked
+from lmprep_common.text.fast_bpe import Batch, FastBpe, Spelling, end_to_end
+from lmprep_common.text.fast_kinds import plan_for_json, plan_for_model
+from lmprep_common.text.reference import Reference
 from lmprep_common.text.tokenizer_files import TokenizerFile, locate, parse_json, special_token
 from lmprep_common.words import some_of
 
@@ -40,20 +42,31 @@ class Tokenizer(ABC):
     max_id: int
     unk_id: int | None = None
     pad_id: int | None = None
+    added_tokens: Mapping[int, Any] = MappingProxyType({})  # of a tokenizer.json, each with .content and .special
     own_markers = Markers()  # what the tokenizer's post-processor would add
     special_tokens = "text"  # or "match": text that spells a special token becomes that token
     special_matches = 0  # how often text has spelt a special token so far
+    _matched = Spelling([])
+    _fast: FastBpe | None = None
 
     def __init__(self, file: TokenizerFile, settings: TokenizerSettings) -> None:
-        self.name, self._file, self._settings = file.name, file, settings
+        self.name, self.repository, self._settings = file.name, file.repository, settings
+
+    def encode(self, text: str) -> np.ndarray:
+        self.special_matches += self._matched.count(text)
+        return self._fast.encode(text) if self._fast else self._reference_ids(text)
+
+    def encode_batch(self, texts: list[str]) -> Batch:
+        """The texts' ids end to end, as uint32, and how many each has, as int64."""
+        self.special_matches += sum(map(self._matched.count, texts if len(texts) < 2000 else ["\0".join(texts)]))
+        return self._fast.encode_batch(texts) if self._fast else end_to_end(list(map(self._reference_ids, texts)))
 
     @abstractmethod
-    def encode(self, text: str) -> np.ndarray: ...
+    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and for each the start and end of its characters in `text`, as an (n, 2) array."""
 
-    def encode_batch(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The texts' ids end to end, and how many each has, as int64."""
-        each = [self.encode(text) for text in texts]
-        return np.concatenate([np.empty(0, np.uint32), *each]), np.fromiter(map(len, each), np.int64, len(each))
+    @abstractmethod
+    def _reference_ids(self, text: str) -> np.ndarray: ...
 
     def warnings(self, markers: Markers, sample: list[str]) -> list[str]:
         """What may surprise in a job that puts `markers` around texts like `sample`."""
@@ -100,6 +113,7 @@ class Tokenizer(ABC):
         sizes = {"vocab_size": self.vocab_size, "max_id": self.max_id, "eos_id": eos_id, "pad_id": self.pad_id}
         return {
             "name": self.name,
+            "revision": self.repository.revision if self.repository and self.repository.on_hub else None,
             "library": self.library,
             "sha256": hashlib.sha256(self.saved).hexdigest(),
             **sizes,
@@ -126,7 +140,7 @@ def open_tokenizer(
     if re.match(rb'\s*\{\s*"', file.content.removeprefix(codecs.BOM_UTF8)):
         tokenizer = HuggingFaceTokenizer(file, settings, special_tokens, engine == "auto", need_pad)
     else:
-        tokenizer = SentencePieceTokenizer(file, settings, need_pad)
+        tokenizer = SentencePieceTokenizer(file, settings, engine == "auto", need_pad)
     if settings.eos_id is not None or settings.eos_token is not None:
         tokenizer.eos_id  # noqa: B018  # a wrong one is refused even by a job that would not use it
     return tokenizer
@@ -153,7 +167,7 @@ class HuggingFaceTokenizer(Tokenizer):
     ) -> None:
         super().__init__(file, settings)
         self.saved = file.content.removeprefix(codecs.BOM_UTF8)
-        self.special_tokens, self._match_special = special_tokens, special_tokens == "match"
+        self.special_tokens = special_tokens
         spec = parse_json(self.saved, file.name)
         if not isinstance(spec.get("model"), dict):
             raise UserError(f"{file.name} is not a tokenizer.json. A vocab.json goes in tokenizer.vocab_file.")
@@ -171,38 +185,31 @@ class HuggingFaceTokenizer(Tokenizer):
                 self._compile(spec)
         model = spec["model"]
         self.unk_id = self.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
-        self._special_starts = {token[0] for token in self._specials}
-        self._special_pattern = re.compile("|".join(map(re.escape, self._specials)))
-        self._fast = FastBpe(self.saved, self._reference_ids) if fast and is_checked(spec) else None
+        self._matched = Spelling(self._specials if special_tokens == "match" else [])
+        # The library may number the added tokens otherwise than the file does.
+        spec["added_tokens"] = [
+            {"id": i} | {flag: getattr(token, flag) for flag in special_token("", i).keys() - {"id"}}
+            for i, token in self.added_tokens.items()
+        ]
+        if fast and (plan := plan_for_json(spec, special_tokens == "match")):
+            self._fast = FastBpe(plan, self.max_id, self._reference.encode)
 
     def _compile(self, spec: dict[str, Any]) -> None:
-        tokenizers.set_max_threads(1)  # workers are processes, and threads do not survive their fork
-        try:
-            editable = tokenizers.Tokenizer.from_str(self.saved.decode())
-            editable.truncation = editable.padding = None
-            self._compiled = editable.compile()
-            marked, bare = (self._compiled.encode("a", add_special_tokens=add).ids for add in (True, False))
-        except ValueError as error:
-            raise UserError(f"The tokenizer {self.name} does not load: {error}") from None
+        self._reference = Reference(self.saved, spec, self.name, self.special_tokens == "match")
+        self._compiled, self.added_tokens = self._reference.library, self._reference.added_tokens
+        marked, bare = self._reference.marked, self._reference.bare
         start = next(i for i in range(len(marked) + 1) if marked[i : i + len(bare)] == bare)
         self.own_markers = Markers(marked[:start], marked[start + len(bare) :])
-        self._specials = {token.content: i for i, token in self._compiled.added_tokens.items() if token.special}
+        self._specials = {token.content: i for i, token in sorted(self.added_tokens.items()) if token.special}
         pieces = spec["model"]["vocab"]  # far quicker than asking for the vocabulary
-        ids = {*(pieces.values() if isinstance(pieces, dict) else range(len(pieces))), *self._compiled.added_tokens}
+        ids = {*(pieces.values() if isinstance(pieces, dict) else range(len(pieces))), *self.added_tokens}
         self.vocab_size, self.max_id = len(ids), max([*ids, *marked])
 
-    def encode(self, text: str) -> np.ndarray:
-        for start in self._special_starts:
-            if start in text and (spelt := self._special_pattern.findall(text)):
-                self.special_matches += len(spelt) if self._match_special else 0
-                return self._reference_ids(text)
-        return self._fast.encode(text) if self._fast else self._reference_ids(text)
+    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        return self._reference.encode_with_offsets(text)
 
     def _reference_ids(self, text: str) -> np.ndarray:
-        as_text = not self._match_special
-        return np.from_dlpack(
-            self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=as_text).ids_dlpack
-        )
+        return self._reference.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._compiled.decode(ids, skip_special_tokens=False)
@@ -217,7 +224,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._compiled.token_to_id(token)
 
     def _declared_id(self, role: str) -> int | None:
-        repository = self._file.repository
+        repository = self.repository
         token = self._roles.get(f"{role}_token")
         if repository and not token:
             token = repository.config("tokenizer_config.json").get(f"{role}_token")
@@ -237,7 +244,7 @@ class HuggingFaceTokenizer(Tokenizer):
             return marker[0]
         if list(self._specials) in (["<|endoftext|>"], ["<|endoftext|>", "<pad>"]):  # GPT-2 has no other marker
             return self._specials["<|endoftext|>"]
-        configured = self._file.repository and self._file.repository.config("config.json").get(f"{role}_token_id")
+        configured = self.repository and self.repository.config("config.json").get(f"{role}_token_id")
         if isinstance(configured, int) and 0 <= configured <= self.max_id:
             return configured
         specials = some_of([f"{token} ({token_id})" for token, token_id in self._specials.items()], 8) or "none"
@@ -250,7 +257,7 @@ class HuggingFaceTokenizer(Tokenizer):
 class SentencePieceTokenizer(Tokenizer):
     library = "sentencepiece"
 
-    def __init__(self, file: TokenizerFile, settings: TokenizerSettings, need_pad: bool) -> None:
+    def __init__(self, file: TokenizerFile, settings: TokenizerSettings, fast: bool, need_pad: bool) -> None:
         import sentencepiece
 
         super().__init__(file, settings)
@@ -271,8 +278,14 @@ class SentencePieceTokenizer(Tokenizer):
                 self.pad_id = self._pieces
                 self.vocab_size += 1
         self.max_id = self.vocab_size - 1
+        if fast and (plan := plan_for_model(file.content, self._model)):
+            self._fast = FastBpe(plan, self.max_id, self._reference_ids)
 
-    def encode(self, text: str) -> np.ndarray:
+    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        encoding = self._model.encode_as_offset_mapping(text)
+        return np.array(encoding["ids"], np.int64), np.array(encoding["offsets"], np.int64).reshape(-1, 2)
+
+    def _reference_ids(self, text: str) -> np.ndarray:
         return self._model.encode_as_numpy(text)
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -15,31 +15,47 @@ _MODEL_NAMES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepi
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(/(?P<file>.+[.](json|model)))?", re.ASCII)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Repository:
     """A folder or a Hub repository."""
 
     name: str
     on_hub: bool = False
+    revision: str = "main"  # becomes its commit at the first look-up, so that all files come from that one
 
     def find(self, file: str) -> Path | None:
         """None only if the file is known not to exist: a network failure must not change which file is used."""
         if not self.on_hub:
             return path if (path := Path(self.name, file)).is_file() else None
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        # The cache comes first: compute nodes may have no network.
+        if (found := self.cached(file)) or (self._cache / ".no_exist" / self.revision / file).exists():
+            return found
+        from huggingface_hub import errors, hf_hub_download
 
         try:
-            # The cache comes first: compute nodes may have no network, and all ranks must get one revision.
-            if cached := try_to_load_from_cache(self.name, file):
-                return Path(cached) if isinstance(cached, str) else None
-            return Path(hf_hub_download(self.name, file))
+            path = Path(hf_hub_download(self.name, file, revision=self.revision))
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:
             raise UserError(
-                f"The tokenizer {self.name} is not a local path, and the Hugging Face Hub did not give its {file} "
-                f"({type(error).__name__}). Check the name, the network and `hf auth login`, or use local files."
+                f"The tokenizer {self.name} is not a local path, and the Hugging Face Hub did not give its {file} at "
+                f"the revision {self.revision} ({type(error).__name__}). Check the name, tokenizer.revision, the "
+                "network and `hf auth login`, or use local files."
             ) from None
+        self.revision = path.parents[file.count("/")].name
+        return path
+
+    def cached(self, file: str) -> Path | None:
+        """By the cache's documented layout: importing the Hub's own reader takes over 0.1 s."""
+        if (reference := self._cache / "refs" / self.revision).is_file():
+            self.revision = reference.read_text().strip()
+        return path if (path := self._cache / "snapshots" / self.revision / file).is_file() else None
+
+    @property
+    def _cache(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
 
     def config(self, file: str) -> dict[str, Any]:
         path = self.find(file)
@@ -69,7 +85,7 @@ def locate(settings: TokenizerSettings) -> TokenizerFile:
         repository, names = Repository(str(path)), list(_MODEL_NAMES)
     elif hub and not hub["repo"].endswith((".json", ".model", ".txt")):
         repository, names = (
-            Repository(hub["repo"], on_hub=True),
+            Repository(hub["repo"], on_hub=True, revision=settings.revision or "main"),
             [hub["file"]] if hub["file"] else list(_MODEL_NAMES),
         )
     else:

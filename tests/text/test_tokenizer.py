@@ -11,7 +11,7 @@ import pytest
 
 from lmprep_common import UserError
 from lmprep_common.settings import TokenizerSettings
-from lmprep_common.text import fast_bpe
+from lmprep_common.text import fast_kinds
 from lmprep_common.text.tokenizer import load_tokenizer
 from support import DOCS, EOS, GPT2, hub_file, ids_of, reference, texts_of
 
@@ -66,7 +66,7 @@ def test_a_disagreement_with_the_reference_stops_the_job(monkeypatch):
     monkeypatch.setattr(gigatoken.Tokenizer, "from_json", Wrong)
     with pytest.raises(UserError, match="disagree"):
         load(path=GPT2).encode("a cat")
-    monkeypatch.setitem(fast_bpe.CHECKED_VERSIONS, "gigatoken", "0.9.")
+    monkeypatch.setitem(fast_kinds.CHECKED_VERSIONS, "gigatoken", "0.9.")
     assert load(path=GPT2).encode("a cat").tolist() == ids_of("a cat")
 
 
