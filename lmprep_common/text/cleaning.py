@@ -14,23 +14,21 @@ class Cleaner:
 
     def __init__(self, use_ftfy: bool, normalizer: Any, engine: str = "auto") -> None:
         self.use_ftfy, self.normalizer = use_ftfy, normalizer
-        self.fix: Callable[[str], str] = str
+        self.fix: Callable[[str], str] = functools.partial(unicodedata.normalize, normalizer) if normalizer else str
+        self._shortcut = None
         if use_ftfy:
-            self.fix = _ftfy(normalizer, engine)
-        elif normalizer:
-            self.fix = functools.partial(unicodedata.normalize, normalizer)
+            import ftfy  # on use, for start-up time
+
+            from lmprep_common.text.ftfy_shortcut import CHECKED_FTFY_VERSIONS, Shortcut
+
+            self.fix = functools.partial(ftfy.fix_text, normalization=normalizer)
+            if engine == "auto" and ftfy.__version__ in CHECKED_FTFY_VERSIONS:
+                self._shortcut = Shortcut(normalizer)
+                self.fix = self._shortcut.fix
+            elif engine == "auto":
+                log.warning("ftfy %s is unchecked, so all text goes through it, slowly.", ftfy.__version__)
 
     def fix_batch(self, texts: list[str]) -> list[str]:
-        return list(map(self.fix, texts))
-
-
-def _ftfy(normalizer: Any, engine: str) -> Callable[[str], str]:
-    import ftfy  # on use, for start-up time
-
-    from lmprep_common.text.ftfy_shortcut import CHECKED_FTFY_VERSIONS, Shortcut
-
-    if engine == "auto":
-        if ftfy.__version__ in CHECKED_FTFY_VERSIONS:
-            return Shortcut(normalizer).fix
-        log.warning("ftfy %s is unchecked, so all text goes through it, slowly.", ftfy.__version__)
-    return functools.partial(ftfy.fix_text, normalization=normalizer)
+        if self._shortcut and self.fix == self._shortcut.fix:  # unless a script has replaced `fix`
+            return self._shortcut.fix_batch(texts)
+        return list(texts if self.fix is str else map(self.fix, texts))

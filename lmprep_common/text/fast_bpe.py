@@ -45,10 +45,12 @@ class Spelling:
 class FastBpe:
     def __init__(self, plan: Plan, max_id: int, reference: Callable[[str], np.ndarray]) -> None:
         added = plan.spec["added_tokens"]
-        # SentencePiece's kind marks where a text starts, so its texts cannot be joined.
+        # SentencePiece's kind marks where a text starts, so its texts cannot be joined. Its cache grows faster, too.
+        is_sentencepiece = plan.spec["model"].get("byte_fallback")
+        self._small_cache_bytes = _LARGEST_CACHE_BYTES if is_sentencepiece else _SMALL_CACHE_BYTES
         spelt = "".join(token["content"] for token in added)
-        self._joins = not plan.spec["model"].get("byte_fallback") and set(_SEPARATOR).isdisjoint(spelt)
-        self._separator_id, self._reference = max_id + 257, reference
+        self._joins = not is_sentencepiece and set(_SEPARATOR).isdisjoint(spelt)
+        self._reference, self._separator_id = reference, max_id + 257  # above the ids of any missing bytes
         separator = [special_token(_SEPARATOR, self._separator_id)] if self._joins else []
         self._content = orjson.dumps(plan.spec | {"added_tokens": added + separator})
         self._avoided, self._missing_bytes = Spelling(plan.avoided), plan.missing_bytes
@@ -127,12 +129,12 @@ class FastBpe:
 
         resident = psutil.Process().memory_info().rss
         self._checked_at, self._memory_floor = self._cached_text_bytes, min(self._memory_floor or resident, resident)
-        earned = max(_SMALL_CACHE_BYTES, _CACHE_BYTES_PER_BYTE * self._cached_text_bytes)
+        earned = max(self._small_cache_bytes, _CACHE_BYTES_PER_BYTE * self._cached_text_bytes)
         if resident - self._memory_floor > min(earned, _LARGEST_CACHE_BYTES):
             self._encode = self._load_and_encode
             self._cached_text_bytes = self._checked_at = self._memory_floor = 0
 
 
 def end_to_end(each: list[np.ndarray]) -> Batch:
-    ids = np.concatenate(each or [[]], dtype=np.uint32, casting="unsafe")
+    ids = np.concatenate(each or [np.empty(0)], dtype=np.uint32, casting="unsafe")
     return ids, np.fromiter(map(len, each), np.int64, len(each))

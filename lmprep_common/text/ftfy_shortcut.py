@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import ftfy
+import numpy as np
 import re2
 from ftfy import badness, chardata, fixes
 
@@ -49,6 +50,23 @@ class Shortcut:
         bracket = data.find(b"<")
         html_start = len(data) if bracket < 0 else data.rfind(b"\n", 0, bracket) + 1
         return self._fix_lines(data[:html_start], True) + self._fix_lines(data[html_start:], False)
+
+    def fix_batch(self, texts: list[str]) -> list[str]:
+        """Short texts are screened as the lines of one: a call of RE2 costs as much as 500 bytes."""
+        lengths = list(map(len, texts))
+        if sum(lengths) >= 500 * len(texts) or max(lengths) >= self._config.max_decode_length:
+            return list(map(self.fix, texts))
+        try:
+            each = list(map(str.encode, texts))
+        except UnicodeEncodeError:
+            return list(map(self.fix, texts))
+        data, ends = b"\n".join(each), np.cumsum(np.fromiter(map(len, each), np.int64, len(each)) + 1)
+        fixed = [t if t.isascii() else self._uncurl(t) if self._is_normal(t) else self.fix(t) for t in texts]
+        position = 0
+        while position < len(data) and (match := self._needs_work[True].search(data, position)):
+            index = ends.searchsorted(match.start(), "right")
+            fixed[index], position = self.fix(texts[index]), int(ends[index])
+        return fixed
 
     def _fix_lines(self, data: bytes, entities: bool) -> str:
         pieces = []

@@ -43,7 +43,8 @@ class Reference:
             raise UserError(f"The tokenizer {name} does not load: {cause}") from None
         if _IS_OLD:  # a post-processor would trim the offsets
             library.encode_special_tokens, library.post_processor = self._as_text, None
-        self.library, self.added_tokens = library, library.get_added_tokens_decoder()
+        self.library = library
+        self.added_tokens = library.get_added_tokens_decoder() if _IS_OLD else library.added_tokens
 
     def encode(self, text: str) -> np.ndarray:
         if _IS_OLD:
@@ -68,7 +69,7 @@ class Reference:
         data, spans = text.encode(), []
         end = len(data)
         for token_id in reversed(ids):
-            piece = self._bytes_of(token_id)
+            piece = self.token_bytes(token_id)
             if not data.endswith(piece, 0, end):
                 piece = piece.removeprefix(b" ")
             if not data.endswith(piece, 0, end):
@@ -81,7 +82,7 @@ class Reference:
         character_at = np.cumsum(np.frombuffer(data + b" ", np.uint8) & 0xC0 != 0x80) - 1
         return character_at[np.array(spans[::-1], np.int64).reshape(-1, 2)] + [0, 1]
 
-    def _bytes_of(self, token_id: int) -> bytes:
+    def token_bytes(self, token_id: int) -> bytes:
         token = self.library.id_to_token(token_id)
         if token_id in self.added_tokens:
             return token.encode()

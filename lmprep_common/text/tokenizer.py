@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -18,8 +19,11 @@ from lmprep_common.settings import TokenizerSettings
 from lmprep_common.text.fast_bpe import Batch, FastBpe, Spelling, end_to_end
 from lmprep_common.text.fast_kinds import plan_for_json, plan_for_model
 from lmprep_common.text.reference import Reference
-from lmprep_common.text.tokenizer_files import TokenizerFile, locate, parse_json, special_token
+from lmprep_common.text.tokenizer_files import TokenizerFile, content_of, locate, parse_json, special_token
 from lmprep_common.words import some_of
+
+_ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<end_of_turn>", "<|end|>", "<|return|>")
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
 
 
 class Markers:
@@ -51,6 +55,7 @@ class Tokenizer(ABC):
 
     def __init__(self, file: TokenizerFile, settings: TokenizerSettings) -> None:
         self.name, self.repository, self._settings = file.name, file.repository, settings
+        self._configuration = file.repository
 
     def encode(self, text: str) -> np.ndarray:
         self.special_matches += self._matched.count(text)
@@ -70,7 +75,52 @@ class Tokenizer(ABC):
 
     def warnings(self, markers: Markers, sample: list[str]) -> list[str]:
         """What may surprise in a job that puts `markers` around texts like `sample`."""
-        return []
+        warnings = []
+        if self.adds_bos and not self.own_markers.after and not markers.before:
+            warnings.append(
+                f"{self.name} starts every text with its BOS token, which this job leaves out. A model that was "
+                "trained with it expects it: add_bos_token=true adds it, in prepare_megatron and pre_tokenize_data."
+            )
+        is_chosen = self._settings.eos_id is not None or self._settings.eos_token is not None
+        if not is_chosen and (turn := next((t for t in _ENDS_OF_TURN if self.token_to_id(t) in markers.after), None)):
+            likely = next((token for token in _ENDS_OF_TEXT if self.token_to_id(token) is not None), None)
+            way_out = f"{likely}: set 'tokenizer.eos_token={likely}'" if likely else "another: set tokenizer.eos_token"
+            warnings.append(
+                f"Documents end with {turn}, the EOS of {self.name}, which ends a chat's turn. "
+                f"Pretraining text probably ended with {way_out} to use that."
+            )
+        for text in (text[:2000] for text in sample[:20]):
+            decoded = self.decode(self._reference_ids(text).tolist())
+            before, after = (unicodedata.normalize("NFC", t).strip() for t in (text, decoded))
+            if before != after and not self._matched.count(text):
+                same = next((n for n, character in enumerate(before) if character != after[n : n + 1]), len(before))
+                start = max(0, same - 15)
+                warnings.append(
+                    f"{self.name} loses some of this text: {before[start : start + 40]!r} comes back from its tokens "
+                    f"as {after[start : start + 40]!r}. If that matters, choose a byte-level tokenizer, such as gpt2."
+                )
+                break
+        return warnings
+
+    @property
+    @abstractmethod
+    def adds_bos(self) -> bool:
+        """Whether the tokenizer's own convention starts a text with BOS."""
+
+    def _declared(self, key: str) -> Any:
+        return self._configuration.declarations().get(key) if self._configuration else None
+
+    def _declared_id(self, role: str) -> int | None:
+        """Of the token that the configuration names for "bos" or "eos"."""
+        if not (token := content_of(self._declared(f"{role}_token"))):
+            return None
+        if (token_id := self.token_to_id(token)) is None:
+            raise UserError(
+                f"The configuration of {self.name} names {token} as its {role.upper()}, which is not in its "
+                "vocabulary. Use the model's tokenizer.json"
+                + (", or set tokenizer.eos_token." if role == "eos" else ".")
+            )
+        return token_id
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -136,6 +186,11 @@ def open_tokenizer(
 ) -> Tokenizer:
     if file.content.startswith(b"version https://git-lfs"):
         raise UserError(f"{file.name} is a Git LFS pointer, not the tokenizer. Run `git lfs pull` in its repository.")
+    if re.match(rb"[A-Za-z0-9+/]+=* 0\r?\n", file.content):
+        raise UserError(
+            f"{file.name} is a tiktoken file, as Llama 3's tokenizer.model is: it has neither the special tokens nor "
+            "the rule that splits text. Set tokenizer.path to the model's tokenizer.json, or to its Hub id."
+        )
     tokenizer: Tokenizer
     if re.match(rb'\s*\{\s*"', file.content.removeprefix(codecs.BOM_UTF8)):
         tokenizer = HuggingFaceTokenizer(file, settings, special_tokens, engine == "auto", need_pad)
@@ -170,7 +225,10 @@ class HuggingFaceTokenizer(Tokenizer):
         self.special_tokens = special_tokens
         spec = parse_json(self.saved, file.name)
         if not isinstance(spec.get("model"), dict):
-            raise UserError(f"{file.name} is not a tokenizer.json. A vocab.json goes in tokenizer.vocab_file.")
+            hint = "A vocab.json goes in tokenizer.vocab_file."
+            if isinstance(spec.get("vocab"), list):
+                hint = "In place of Mistral's tekken.json, give the model's tokenizer.json."
+            raise UserError(f"{file.name} is not a tokenizer.json. {hint}")
         self._roles = spec.get("role_to_token") or {}
         if spec["model"].get("dropout"):  # it would give other ids on every run
             spec["model"]["dropout"] = None
@@ -223,17 +281,20 @@ class HuggingFaceTokenizer(Tokenizer):
     def token_to_id(self, token: str) -> int | None:
         return self._compiled.token_to_id(token)
 
-    def _declared_id(self, role: str) -> int | None:
-        repository = self.repository
-        token = self._roles.get(f"{role}_token")
-        if repository and not token:
-            token = repository.config("tokenizer_config.json").get(f"{role}_token")
-        if repository and not token and not repository.on_hub:
-            token = repository.config("special_tokens_map.json").get(f"{role}_token")
-        return self.token_to_id(token["content"] if isinstance(token, dict) else token) if token else None
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a BPE token stands for in UTF-8."""
+        return self._reference.token_bytes(token_id)
+
+    @property
+    def adds_bos(self) -> bool:
+        return bool(self.own_markers.before or self._declared("add_bos_token"))
+
+    def _declared(self, key: str) -> Any:
+        return self._roles.get(key) or super()._declared(key)
 
     def _own_pad_id(self, spec: dict[str, Any]) -> int | None:
-        candidates = [self._declared_id("pad"), (spec.get("padding") or {}).get("pad_id")]
+        declared = content_of(self._declared("pad_token"))
+        candidates = [self.token_to_id(declared) if declared else None, (spec.get("padding") or {}).get("pad_id")]
         candidates += [self._specials.get("[PAD]"), self._specials.get("<pad>")]
         return next((token_id for token_id in candidates if token_id is not None), None)
 
@@ -261,7 +322,7 @@ class SentencePieceTokenizer(Tokenizer):
         import sentencepiece
 
         super().__init__(file, settings)
-        self.saved = file.content
+        self.saved, self._configuration = file.content, None if file.is_bare else file.repository
         self._model: Any = sentencepiece.SentencePieceProcessor()
         try:
             self._model.load_from_serialized_proto(file.content)
@@ -301,7 +362,15 @@ class SentencePieceTokenizer(Tokenizer):
         token_id = self._model.piece_to_id(token)
         return token_id if self._model.id_to_piece(token_id) == token else None
 
+    @property
+    def adds_bos(self) -> bool:
+        if (declared := self._declared("add_bos_token")) is not None:
+            return bool(declared)
+        return self._model.bos_id() >= 0 and self.token_to_id("<0xFF>") is not None  # Llama's kind
+
     def _own_id(self, role: str) -> int:
+        if (token_id := self._declared_id(role)) is not None:
+            return token_id
         token_id = self._model.eos_id() if role == "eos" else self._model.bos_id()
         if token_id < 0:
             way_out = "Set tokenizer.eos_token or tokenizer.eos_id, or do" if role == "eos" else "Do"

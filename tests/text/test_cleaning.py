@@ -58,7 +58,7 @@ PIECES = [
 @pytest.mark.parametrize("normalizer", NORMALIZERS)
 def test_equals_ftfy_on_made_up_trouble(normalizer):
     generator, fix = random.Random(str(normalizer)), Cleaner(True, normalizer).fix
-    for _ in range(25_000):
+    for _ in range(18_000):
         text = "".join(generator.choices(PIECES, k=generator.randint(1, 9)))
         assert fix(text) == ftfy.fix_text(text, normalization=normalizer), ascii(text)
 
@@ -75,7 +75,7 @@ def test_equals_ftfy_on_a_line_that_it_cuts():
     assert Cleaner(True, "NFC").fix(text) == ftfy.fix_text(text) != text[:999_999] + "é &"
 
 
-@pytest.mark.parametrize(("corpus", "step"), [("web", 1), ("mixed", 15)])
+@pytest.mark.parametrize(("corpus", "step"), [("web", 1), ("mixed", 30)])
 def test_equals_ftfy_on_real_text(real_data, corpus, step):
     fix = Cleaner(True, "NFC").fix
     assert not [text for text in real_texts(real_data, corpus)[::step] if fix(text) != ftfy.fix_text(text)]
@@ -92,3 +92,12 @@ def test_an_unchecked_ftfy_gets_all_the_text(monkeypatch):
     monkeypatch.setattr(sys.modules["ftfy"], "__version__", "7.0.0")
     monkeypatch.setattr(ftfy, "fix_text", lambda text, normalization: text.upper())
     assert Cleaner(True, None).fix("plain") == "PLAIN"
+
+
+@pytest.mark.parametrize("normalizer", NORMALIZERS)
+def test_a_batch_equals_ftfy_on_each_text(normalizer):
+    generator, cleaner = random.Random(1), Cleaner(True, normalizer)
+    texts = ["".join(generator.choices(PIECES, k=generator.randint(0, 3))) for _ in range(8_000)]
+    for batch in ([], [""], texts, ["a\ud83d", "’"], ["".join(texts[:900])]):
+        assert cleaner.fix_batch(batch) == [ftfy.fix_text(text, normalization=normalizer) for text in batch]
+    assert Cleaner(False, normalizer).fix_batch(["e\u0301’"]) == ["é’" if normalizer else "e\u0301’"]

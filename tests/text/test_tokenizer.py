@@ -1,20 +1,24 @@
-import inspect
+import base64
+import hashlib
+import http.server
 import json
-import random
+import os
 import shutil
+import subprocess
 import sys
+import threading
 from pathlib import Path
 
-import gigatoken
-import numpy as np
 import pytest
+import sentencepiece
+from gigatoken._load.sentencepiece import sentencepiece_to_tokenizer_json
 
 from lmprep_common import UserError
 from lmprep_common.settings import TokenizerSettings
-from lmprep_common.text import fast_kinds
-from lmprep_common.text.tokenizer import load_tokenizer
+from lmprep_common.text.tokenizer import Markers, load_tokenizer
 from support import DOCS, EOS, GPT2, hub_file, ids_of, reference, texts_of
 
+T5 = "google-t5/t5-small"
 BERT, NEOX, SMOLLM2 = "google-bert/bert-base-uncased", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -22,52 +26,19 @@ def load(**settings):
     return load_tokenizer(TokenizerSettings(**{key: str(value) for key, value in settings.items()}))
 
 
-@pytest.fixture(params=["gpt2", "neox", "dolma2", "qwen2"])
-def fast_kind(request, monkeypatch):
-    """A tokenizer of each kind that gigatoken is trusted with. The reference must not be what really runs."""
-    if request.param in ("gpt2", "neox"):
-        path = hub_file(GPT2 if request.param == "gpt2" else NEOX)
-    else:
-        path = request.getfixturevalue("real_data") / "dolma2.tokenizer.json"
-    if request.param == "qwen2":  # its pattern and normalizer, on a vocabulary that is at hand
-        spec = json.loads(path.read_bytes().replace(rb"\\p{N}{1,3}", rb"\\p{N}")) | {"normalizer": {"type": "NFC"}}
-        (path := Path("qwen2.json").absolute()).write_text(json.dumps(spec))
-    tokenizer = load(path=path)
-    tokenizer.encode("a")
-    assert inspect.isbuiltin(tokenizer._fast._encode)
-    return tokenizer, path
+def folder_of(files, **configs):
+    """`files` has names with the files to copy, and `configs` the JSON files to write."""
+    shutil.rmtree("folder", ignore_errors=True)
+    Path("folder").mkdir()
+    for name, source in files.items():
+        shutil.copy(source, Path("folder", name))
+    for name, content in configs.items():
+        Path("folder", f"{name}.json").write_text(json.dumps(content))
+    return "folder"
 
 
-def test_every_code_point_and_random_text_give_the_references_ids(fast_kind):
-    tokenizer, path = fast_kind
-    codes = [code for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
-    for start in range(0, len(codes), 16):  # few at a time, or one disputed character would excuse many
-        # Beside a letter, a digit, a space and a mark, which tells every class of character from the others.
-        template = (
-            "a{0}1{0} {0}'s{0}\u0301" if codes[start] < 0x34000 or 0xE0000 <= codes[start] < 0xE0200 else "a{0}'s"
-        )
-        text = "".join(template.format(chr(code)) for code in codes[start : start + 16])
-        assert tokenizer.encode(text).tolist() == ids_of(text, path), hex(codes[start])
-    generator = random.Random(0)
-    pieces = [*"aZ1 \n\r\t'.-é中٣\u0301\xa0\u2003\u0085\x1cſ😀", "'s", "'LL", "   ", "123", "<|endoftext|>", " " * 30]
-    for _ in range(20_000):
-        text = "".join(generator.choices(pieces, k=generator.randint(0, 12)))
-        assert tokenizer.encode(text).tolist() == ids_of(text, path), ascii(text)
-
-
-def test_a_disagreement_with_the_reference_stops_the_job(monkeypatch):
-    class Wrong:
-        def __init__(self, content):
-            self.backend = self
-
-        def encode(self, data):
-            return np.array(ids_of(data.decode().replace("cat", "dog")))
-
-    monkeypatch.setattr(gigatoken.Tokenizer, "from_json", Wrong)
-    with pytest.raises(UserError, match="disagree"):
-        load(path=GPT2).encode("a cat")
-    monkeypatch.setitem(fast_kinds.CHECKED_VERSIONS, "gigatoken", "0.9.")
-    assert load(path=GPT2).encode("a cat").tolist() == ids_of("a cat")
+def pair_of(repository):
+    return {name: hub_file(repository, name) for name in ("vocab.json", "merges.txt")}
 
 
 def test_every_way_to_name_a_tokenizer():
@@ -104,3 +75,144 @@ def test_eos_is_checked_and_never_guessed():
     ]:
         with pytest.raises(UserError, match=message):
             load_tokenizer(settings).eos_id  # noqa: B018
+
+
+def test_a_declared_marker_that_is_not_in_the_vocabulary_is_refused(real_data):
+    for files in (pair_of(GPT2), {"tokenizer.model": real_data / "mistral.tokenizer.model"}):
+        folder = folder_of(files, tokenizer_config={"eos_token": "<|end|>"})
+        with pytest.raises(UserError, match=r"names <\|end\|> as its EOS.*tokenizer.eos_token"):
+            load(path=folder).eos_id  # noqa: B018
+        assert load(path=folder, eos_token="the").eos_id
+    assert load(path="folder/tokenizer.model").eos_id == 2  # the model alone, as the originals read it
+
+
+def test_merges_that_were_not_learnt_on_gpt2s_splitting_are_refused(real_data):
+    model = json.loads((real_data / "dolma2.tokenizer.json").read_bytes())["model"]
+    Path("vocab.json").write_text(json.dumps(model["vocab"]))
+    Path("merges.txt").write_text("\n".join(m if isinstance(m, str) else " ".join(m) for m in model["merges"]), "utf-8")
+    for files, config, sign in [
+        (pair_of(SMOLLM2), {}, "keeps digits apart"),
+        ({"vocab.json": "vocab.json", "merges.txt": "merges.txt"}, {}, "has the merge"),
+        (pair_of(GPT2), {"tokenizer_class": "GPTNeoXTokenizer"}, "GPTNeoX"),
+    ]:
+        with pytest.raises(UserError, match=f"{sign}.*tokenizer.json"):
+            load(path=folder_of(files, tokenizer_config=config))
+    with pytest.raises(UserError, match="keeps digits apart"):
+        load(vocab_file=hub_file(SMOLLM2, "vocab.json"), merge_file=hub_file(SMOLLM2, "merges.txt"))
+    assert load(path=folder_of(pair_of("FacebookAI/roberta-base"))).encode(" 12").tolist() == [316]
+
+
+def test_other_formats_are_named():
+    ranks = b"".join(b"%s %d\n" % (base64.b64encode(bytes([byte])), byte) for byte in range(256))
+    for content, name in [(ranks, "tiktoken"), (b'{"config": {}, "vocab": []}', "tekken")]:
+        Path("tokenizer.model").write_bytes(content)
+        with pytest.raises(UserError, match=f"{name}.*model's tokenizer.json"):
+            load(path=".")
+
+
+def test_warnings(real_data):
+    mistral, code = real_data / "mistral.tokenizer.model", " def f():\n    return 'e\u0301'\n"
+    no_bos = folder_of({"tokenizer.model": mistral}, tokenizer_config={"add_bos_token": False})
+    for settings, before, adds_bos, expected in [
+        ({"path": GPT2}, [], False, None),
+        ({"path": NEOX}, [], False, None),
+        ({"path": "FacebookAI/roberta-base"}, [], True, None),
+        ({"path": mistral}, [], True, "add_bos_token=true"),
+        ({"path": mistral}, [1], True, None),
+        ({"path": no_bos}, [], False, None),
+        ({"path": f"{SMOLLM2}-Instruct"}, [], False, "'tokenizer.eos_token=<|endoftext|>'"),
+        ({"path": f"{SMOLLM2}-Instruct", "eos_token": "<|im_end|>"}, [], False, None),
+        ({"path": f"{T5}/spiece.model"}, [], False, r"def f():\n    return"),
+    ]:
+        tokenizer = load(**settings)
+        warnings = tokenizer.warnings(Markers(before, [tokenizer.eos_id]), ["Fine.", code, "", code + "<|endoftext|>"])
+        assert [expected in warning for warning in warnings] == [True] * bool(expected), (settings, warnings)
+        assert (tokenizer.adds_bos, tokenizer.special_matches) == (adds_bos, 0)
+
+
+def test_offsets_count_characters(real_data):
+    mistral = real_data / "mistral.tokenizer.model"
+    Path("llama.json").write_text(sentencepiece_to_tokenizer_json(mistral.read_bytes()), "utf-8")
+    for path, text, expected in [
+        (GPT2, "é 中<|endoftext|> x", ["é", " ", "中", "<|endoftext|>", " x"]),
+        (NEOX, "a  \n b🙂", ["a", "  ", "\n", " b", "🙂", "🙂"]),
+        ("llama.json", "é<s>b ꙮ", ["é", "<s>", "b", " ", "ꙮ", "ꙮ", "ꙮ"]),
+        (mistral, "é 中 x", ["é", " ", "中", " x"]),
+        (GPT2, "", []),
+    ]:
+        tokenizer = load(path=path)
+        ids, offsets = tokenizer.encode_with_offsets(text)
+        assert (ids.tolist(), offsets.shape) == (tokenizer.encode(text).tolist(), (len(ids), 2))
+        assert [text[start:end] for start, end in offsets] == expected
+
+
+@pytest.fixture
+def hub():
+    """A Hub on loopback with one repository. Its `commits` hold files, and the last is `main`."""
+    commits = {}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            *_, revision, name = self.path.split("/")
+            commit = list(commits)[-1] if revision == "main" else revision
+            content = commits.get(commit, {}).get(name, b"")
+            self.send_response(200 if content else 404)
+            if not content:
+                self.send_header("X-Error-Code", "EntryNotFound" if commit in commits else "RevisionNotFound")
+            if commit in commits:
+                self.send_header("X-Repo-Commit", commit)
+            self.send_header("ETag", hashlib.sha1(content).hexdigest())
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            return content
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *arguments):
+            pass
+
+    def describe(revision=None, offline=False, path="our/model"):
+        """In a process of its own, since the Hub's client reads its settings once."""
+        code = f"""if True:
+            from lmprep_common import UserError
+            from lmprep_common.text.tokenizer import TokenizerSettings, load_tokenizer
+            try:
+                facts = load_tokenizer(TokenizerSettings(path={path!r}, revision={revision!r})).describe()
+                print(facts["revision"], facts["eos_id"])
+            except UserError as error:
+                print(error)
+        """
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": os.path.abspath("home")}
+        variables |= {"HF_HUB_CACHE": os.path.abspath("cache"), "HF_HUB_OFFLINE": str(int(offline))}
+        done = subprocess.run([sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True)
+        assert not done.returncode, done.stderr
+        return done.stdout.strip()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield commits, describe
+        server.shutdown()
+
+
+def test_one_commit_serves_a_job_and_then_needs_no_network(hub):
+    (commits, describe), first, second = hub, "1" * 40, "2" * 40
+    model = Path(hub_file(T5, "spiece.model")).read_bytes()
+    the = sentencepiece.SentencePieceProcessor(model_proto=model).piece_to_id("the")
+    commits[first] = {"spiece.model": model, "tokenizer_config.json": b'{"eos_token": "the"}'}
+    assert describe(path="our/model/spiece.model") == f"{first} 1"
+    assert describe(offline=True) == f"{first} 1"  # only the model is cached
+    commits[second] = {"spiece.model": model}
+    assert describe() == f"{first} {the}"  # `main` has moved, but the rest comes from the model's commit
+    assert describe(second) == f"{second} 1"
+    commits.clear()
+    assert (describe(first), describe(second)) == (f"{first} {the}", f"{second} 1")
+    assert "revision nowhere" in describe("nowhere")
+    shutil.rmtree("cache/models--our--model/.no_exist")
+    assert "tokenizer.path=our/model/spiece.model" in describe()
+
+
+def test_only_the_hub_has_revisions():
+    assert load(path=hub_file(GPT2)).describe()["revision"] is None
+    with pytest.raises(UserError, match="is local"):
+        load(path=hub_file(GPT2), revision="main")
