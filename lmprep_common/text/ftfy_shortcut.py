@@ -11,10 +11,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import ftfy
+import numpy as np
 import re2
 from ftfy import badness, chardata, fixes
-
-from lmprep_common.utf8 import utf8
 
 # The shortcut rests on the order and the reach of ftfy's fixers. Add a version once the tests pass on it.
 CHECKED_FTFY_VERSIONS = ("6.3.1",)
@@ -42,7 +41,7 @@ class Shortcut:
         if len(text) >= longest and max(map(len, text.split("\n"))) >= longest:
             return ftfy.fix_text(text, self._config)
         try:
-            data = utf8(text)
+            data = text.encode()
         except UnicodeEncodeError:
             return ftfy.fix_text(text, self._config)
         if not self._needs_a_look.search(data):
@@ -51,6 +50,23 @@ class Shortcut:
         bracket = data.find(b"<")
         html_start = len(data) if bracket < 0 else data.rfind(b"\n", 0, bracket) + 1
         return self._fix_lines(data[:html_start], True) + self._fix_lines(data[html_start:], False)
+
+    def fix_batch(self, texts: list[str]) -> list[str]:
+        """Short texts are screened as the lines of one: a call of RE2 costs as much as 500 bytes."""
+        lengths = list(map(len, texts))
+        if sum(lengths) >= 500 * len(texts) or max(lengths) >= self._config.max_decode_length:
+            return list(map(self.fix, texts))
+        try:
+            each = list(map(str.encode, texts))
+        except UnicodeEncodeError:
+            return list(map(self.fix, texts))
+        data, ends = b"\n".join(each), np.cumsum(np.fromiter(map(len, each), np.int64, len(each)) + 1)
+        fixed = [t if t.isascii() else self._uncurl(t) if self._is_normal(t) else self.fix(t) for t in texts]
+        position = 0
+        while position < len(data) and (match := self._needs_work[True].search(data, position)):
+            index = ends.searchsorted(match.start(), "right")
+            fixed[index], position = self.fix(texts[index]), int(ends[index])
+        return fixed
 
     def _fix_lines(self, data: bytes, entities: bool) -> str:
         pieces = []
