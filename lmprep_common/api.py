@@ -40,17 +40,6 @@ from lmprep_common.steps.pipeline import Reading, is_one_file, read
 from lmprep_common.storage.disk_array import OutputFile
 from lmprep_common.text.tokenizer import Tokenizer, load_tokenizer
 
-__all__ = [  # noqa: RUF022  # by kind
-    *("main", "run", "tool", "job", "Job", "UserError", "OriginalFlags", "original_flags"),
-    *("RunSettings", "OutputSettings", "JobSettings", "TokenSettings", "ToolSettings", "TokenizerSettings"),
-    *("at_least", "one_of", "preset", "sample", "tracked_file"),
-    *("read", "is_one_file", "finished", "tokenizer", "Tokenizer"),
-    *("Docs", "Drop", "Fields", "Step", "clean", "each", "encode", "encode_with"),
-    *("Rows", "hold_out", "dedup", "budget", "shuffle"),
-    *("Format", "Megatron", "Chunking", "Hdf5", "Npy", "NanoGpt", "LlmC", "Text", "OutputFile", "format_named"),
-    *("open", "Tokens", "inspecting", "report"),
-]
-
 
 def job(source: Reading | list[Documents], steps: Sequence[Any], format: Format) -> Job:
     """From `read`, the steps take `Docs`, and one of them encodes. From `finished`, they take `Rows`."""

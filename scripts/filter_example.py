@@ -1,7 +1,7 @@
 """preprocess_pile.py's HDF5 corpus, with a filter of its own. docs/copying.md walks through it.
 
-    python scripts/filter_example.py min_words=20
-    python scripts/filter_example.py min_words=5,20,30 -m
+python scripts/filter_example.py min_words=20
+python scripts/filter_example.py min_words=5,20,30 -m
 """
 
 from dataclasses import dataclass

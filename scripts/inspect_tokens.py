@@ -40,7 +40,9 @@ def summarize(settings: Settings) -> None:
 
 
 def verify(settings: Settings) -> None:
-    found = inspecting.verify(settings, settings.check_sources, settings.samples, settings.random_seed, settings.workers)
+    found = inspecting.verify(
+        settings, settings.check_sources, settings.samples, settings.random_seed, settings.workers
+    )
     if settings.json:
         print(json.dumps(asdict(found), indent=1))
     else:

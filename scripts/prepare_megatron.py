@@ -40,7 +40,9 @@ def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | 
 
 
 def build_job(settings: Settings) -> lm.Job:
-    source = lm.read(settings, settings.json_keys, files_filter=settings.files_filter, join_lists=False, strip_lines=True)
+    source = lm.read(
+        settings, settings.json_keys, files_filter=settings.files_filter, join_lists=False, strip_lines=True
+    )
     tokenizer = lm.tokenizer(settings, need_pad=settings.need_pad_id)
     sizes = settings.chunk_size, settings.chunk_stride_size
     chunking = lm.Chunking.of(settings.dataset_impl, *sizes, settings.retrieval_db, tokenizer.pad_id)

@@ -23,7 +23,9 @@ class Settings(lm.ToolSettings):
 
 def report(settings: Settings) -> None:
     outputs = lm.report.outputs_of(settings)
-    page = lm.report.page([lm.report.measure(o, settings.samples, settings.count, settings.random_seed) for o in outputs])
+    page = lm.report.page(
+        [lm.report.measure(o, settings.samples, settings.count, settings.random_seed) for o in outputs]
+    )
     path = Path(settings.output_file).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, "utf-8", "backslashreplace")

@@ -72,7 +72,7 @@ def traced(path):
     return Path(path).read_text().splitlines() if Path(path).exists() else []
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
@@ -83,11 +83,11 @@ def wait_until(condition, seconds=120):
 def copy_of(script, folder, body=None, fields="", replace=None, name="mine.py"):
     """A researcher's copy, with `body` at the start of its per-document function and `fields` in its settings."""
     text = (ROOT / "scripts" / f"{script}.py").read_text()
-    changes = dict(replace or {})
+    changes = {"\nimport lmprep_common.api as lm\n": "\nimport os\nimport lmprep_common.api as lm\n"} | (replace or {})
     if body:
         changes['Drop("a reason")."""\n'] = 'Drop("a reason")."""\n' + "".join(f"    {line}\n" for line in body)
     if fields:
-        changes['.yaml."""\n\n'] = f'.yaml."""\n\n    {fields}\n'
+        changes['a new key."""\n\n'] = f'a new key."""\n\n    {fields}\n'
     for old, new in changes.items():
         assert text.count(old) == 1, old
         text = text.replace(old, new)

@@ -68,7 +68,7 @@ def nested_settings(hint: Any) -> tuple[str, type] | None:
 def key_types(settings: type, prefix: str = "") -> dict[str, Any]:
     types: dict[str, Any] = {}
     hints = typing.get_type_hints(settings)
-    for key in (field.name for field in dataclasses.fields(settings)):
+    for key in (each.name for each in dataclasses.fields(settings)):
         nested = nested_settings(hints[key])
         types |= key_types(nested[1], f"{prefix}{key}.{nested[0]}") if nested else {prefix + key: hints[key]}
     return types
@@ -83,7 +83,10 @@ def from_python(keys: dict[str, Any], types: Mapping[str, Any], groups: Sequence
         return quoted(os.fspath(value)) if isinstance(value, str | os.PathLike) else json.dumps(value)
 
     flat = flatten(keys)
-    return [_override(k, v if k in groups and v else spelt(v), types, groups, False, k not in groups) for k, v in flat.items()]
+    return [
+        _override(k, v if k in groups and v else spelt(v), types, groups, False, k not in groups)
+        for k, v in flat.items()
+    ]
 
 
 def parse(argv: Sequence[str], types: Mapping[str, Any], groups: Sequence[str], flags: OriginalFlags) -> Arguments:
@@ -128,7 +131,9 @@ def parse(argv: Sequence[str], types: Mapping[str, Any], groups: Sequence[str], 
     words = [part for word in hydra_flags for part in word.split("=", 1)]
     config_dir = next((after for word, after in pairwise(words) if word in ("-cd", "--config-dir")), None)
     from_flags = list(map(_with_secrets_hidden, from_flags))
-    return Arguments([*from_flags, *map(_with_secrets_hidden, overrides)], hydra_flags, from_flags, is_sweep, config_dir)
+    return Arguments(
+        [*from_flags, *map(_with_secrets_hidden, overrides)], hydra_flags, from_flags, is_sweep, config_dir
+    )
 
 
 def _with_secrets_hidden(override: str) -> str:
@@ -167,7 +172,9 @@ def _flag_overrides(
     return [f"{key}={spelt(key, value)}" for key, value in values.items() if key not in typed]
 
 
-def _override(key: str, value: str, types: Mapping[str, Any], groups: Sequence[str], is_sweep: bool, is_spelt: bool = False) -> str:
+def _override(
+    key: str, value: str, types: Mapping[str, Any], groups: Sequence[str], is_sweep: bool, is_spelt: bool = False
+) -> str:
     bare = key.lstrip("+")
     if bare.startswith(("hydra.", "hydra/")):
         return f"{key}={value}"

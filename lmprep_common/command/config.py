@@ -47,7 +47,11 @@ def register(name: str, settings: type, released: str | None = None, config_dir:
     shared = ["sweep_checks", "shared/job"] if issubclass(settings, RunSettings) else ["shared/tool"]
     store(name, {"defaults": ["schema", "shared/logging", *shared, "_self_", *groups], **own})
     store("schema", settings)
-    store("sweep_checks", {"check": {"_target_": "lmprep_common.command.sweep.CheckBeforeLaunch"}}, package="hydra.callbacks")
+    store(
+        "sweep_checks",
+        {"check": {"_target_": "lmprep_common.command.sweep.CheckBeforeLaunch"}},
+        package="hydra.callbacks",
+    )
     store("tokens", {}, "shared", "_global_")  # for a config of one's own that lists it, as release 0.1's did
     OmegaConf.register_new_resolver("sample", sample, replace=True)
     OmegaConf.register_new_resolver("if", lambda condition, yes, no: yes if condition else no, replace=True)
@@ -63,9 +67,18 @@ def released_defaults(name: str | None, settings: type) -> dict[str, Any]:
     if not (path := released_file(name)):
         return {}
     keys: Any = OmegaConf.to_container(OmegaConf.load(path))
-    own = {key for base in settings.__mro__ if base.__module__ != RunSettings.__module__ for key in vars(base).get("__annotations__", ())}
+    own = {
+        key
+        for base in settings.__mro__
+        if base.__module__ != RunSettings.__module__
+        for key in vars(base).get("__annotations__", ())
+    }
     fields = {key.name: key for key in dataclasses.fields(settings)}
-    given = {key for key in own & fields.keys() if (fields[key].default, fields[key].default_factory) != (dataclasses.MISSING,) * 2}
+    given = {
+        key
+        for key in own & fields.keys()
+        if (fields[key].default, fields[key].default_factory) != (dataclasses.MISSING,) * 2
+    }
     return {key: value for key, value in keys.items() if key in fields and key not in given}
 
 
@@ -104,7 +117,11 @@ def to_settings(config: DictConfig, hydra_config: Any, script_name: str) -> Any:
     if missing := sorted(key for key in OmegaConf.missing_keys(values) if key != "output_dir" and key in known):
         raise UserError(f"Give {missing[0]}=... on the command line. --help explains it.")
     if "output_dir" in known and OmegaConf.is_missing(config, "output_dir"):
-        config.output_dir = str(OUTPUTS_DIR / script_name / _folder_name(config, hydra_config, getattr(settings_type, "OWN_KEYS", frozenset()))).replace("${", r"\${")
+        config.output_dir = str(
+            OUTPUTS_DIR
+            / script_name
+            / _folder_name(config, hydra_config, getattr(settings_type, "OWN_KEYS", frozenset()))
+        ).replace("${", r"\${")
     fields = {key: config[key] for key in known}
     return settings_type(**{k: OmegaConf.to_object(v) if OmegaConf.is_config(v) else v for k, v in fields.items()})
 
@@ -115,8 +132,12 @@ def _folder_name(config: DictConfig, hydra_config: Any, own_keys: frozenset[str]
     presets = {group: choices[group] for group in PRESET_GROUPS if choices.get(group)}
     plain = values = _data_values(config)
     given = {override.lstrip("+").partition("=")[0] for override in hydra_config.overrides.task} - set(PRESET_GROUPS)
-    if {key.partition(".")[0] for key in given} - (RUN_KEYS - own_keys) or choices.get("experiment"):  # or there is no need to compose a second time
-        plain = _preset_values(hydra_config.job.config_name, tuple(f"{group}={name}" for group, name in presets.items()))
+    if {key.partition(".")[0] for key in given} - (RUN_KEYS - own_keys) or choices.get(
+        "experiment"
+    ):  # or there is no need to compose a second time
+        plain = _preset_values(
+            hydra_config.job.config_name, tuple(f"{group}={name}" for group, name in presets.items())
+        )
     changed = {key: value for key, value in values.items() if value != plain.get(key)}
     words, is_exact = dict(presets), True
     for key, value in changed.items():

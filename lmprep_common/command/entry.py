@@ -38,7 +38,9 @@ Settings = TypeVar("Settings")
 JobSettings = TypeVar("JobSettings", bound=RunSettings)
 
 
-def main(settings: type[JobSettings], build_job: Callable[[JobSettings], Job], flags: OriginalFlags | None = None) -> None:
+def main(
+    settings: type[JobSettings], build_job: Callable[[JobSettings], Job], flags: OriginalFlags | None = None
+) -> None:
     """Runs the job that the command line asks for: here, as a sweep, or on Slurm."""
     Command(sys._getframe(1).f_globals, settings, build_job=build_job, flags=flags or OriginalFlags()).run()
 

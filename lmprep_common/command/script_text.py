@@ -35,5 +35,7 @@ def _described(value: Any, scope: dict[str, Any], seen: set[int]) -> str:
     if isinstance(value, list | tuple | set | frozenset | dict):
         parts = [_described(item, scope, seen) for item in (value.items() if isinstance(value, dict) else value)]
         return f"[{', '.join(sorted(parts) if isinstance(value, set | frozenset) else parts)}]"
-    inner = [getattr(value, name) for name in ("__wrapped__", "func", "args", "keywords", "pattern") if name in dir(value)]
+    inner = [
+        getattr(value, name) for name in ("__wrapped__", "func", "args", "keywords", "pattern") if name in dir(value)
+    ]
     return type(value).__name__ + ("" if isinstance(value, types.ModuleType) else _described(inner, scope, seen))

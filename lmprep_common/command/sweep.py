@@ -51,9 +51,7 @@ class CheckBeforeLaunch(Callback):
 
 
 @contextmanager
-def supervised(
-    script: Script, build_job: Callable[[Any], Job] | None
-) -> Iterator[None]:
+def supervised(script: Script, build_job: Callable[[Any], Job] | None) -> Iterator[None]:
     sweep = CheckBeforeLaunch.sweep = _Sweep(script, build_job)
     try:
         yield
@@ -155,7 +153,9 @@ def _check_space(pending: list[tuple[OutputFolder, Job, RunSettings]]) -> None:
         size, peak = map(sum, zip(*(job.disk_bytes(settings, is_rough) for _, job, settings in pending), strict=True))
         if free + used >= peak:
             return
-    message = f"The output should be about {megabytes(size)}, and {megabytes(peak)} at the peak; {megabytes(free)} is free."
+    message = (
+        f"The output should be about {megabytes(size)}, and {megabytes(peak)} at the peak; {megabytes(free)} is free."
+    )
     if free + used < size:
         raise UserError(f"{message} Make room, or choose another output_dir.")
     log.warning("warning: %s", message)

@@ -32,4 +32,6 @@ def run_tool(config_name: str, settings: type, act: Callable[[Any, Script], None
 def _note_own_keys(settings: type, shared_since: set[str]) -> None:
     if issubclass(settings, RunSettings):
         own = (base for base in settings.__mro__ if base.__module__ != RunSettings.__module__)
-        settings.OWN_KEYS = frozenset(key for base in own for key in vars(base).get("__annotations__", ())) & shared_since
+        settings.OWN_KEYS = (
+            frozenset(key for base in own for key in vars(base).get("__annotations__", ())) & shared_since
+        )

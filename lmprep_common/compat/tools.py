@@ -63,7 +63,7 @@ class Export:
 
     def run(self, settings: OutputSettings, given: TokenizerSettings, script: Script) -> None:
         def write(corpus: Corpus) -> Written:
-            if format.starts_with_separator:
+            if self.format == LlmC.name:
                 corpus = dataclasses.replace(corpus, tokens=LlmC.eos_first(corpus.tokens))
             return Written(self.format, self.files_for(corpus, corpus.split or "train"), corpus.rows())
 

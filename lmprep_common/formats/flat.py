@@ -11,7 +11,6 @@ from lmprep_common import UserError
 from lmprep_common.formats.format import Format
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import DiskArray, OutputFile, concatenate, from_file
-from lmprep_common.storage.manifest import MarkerIds
 
 NANOGPT_DTYPE = np.dtype("<u2")
 LLMC_MOST_TOKENS = 2**31 - 1

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from lmprep_common import UserError
-from lmprep_common.storage.reordering import scramble
 from lmprep_common.loaders.ranks import rank_and_world_size
+from lmprep_common.storage.reordering import scramble
 
 _ROUNDS = 8
 _POSITIONS_AT_ONCE = 1 << 14

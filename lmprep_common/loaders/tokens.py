@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from lmprep_common import UserError
-from lmprep_common.storage.disk_array import concatenate
 from lmprep_common.outputs.finished import Stream, find_stream
+from lmprep_common.storage.disk_array import concatenate
 from lmprep_common.text.tokenizer import require_one_tokenizer
 
 PathName = str | os.PathLike[str]

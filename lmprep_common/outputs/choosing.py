@@ -85,7 +85,9 @@ class Rows:
 
     def sides(self) -> list[Side]:
         blocks, corpus = self.blocks, self.corpus
-        blocks = in_input_order(blocks, self.count, corpus.scratch, len(corpus.tokens)) if self.needs_sorting else blocks
+        blocks = (
+            in_input_order(blocks, self.count, corpus.scratch, len(corpus.tokens)) if self.needs_sorting else blocks
+        )
         return self.split.sides(corpus, blocks)
 
 
@@ -112,7 +114,9 @@ def dedup(rows: Rows) -> Rows:
 
 def budget(max_tokens: int, seed: int) -> RowStep:
     def step(rows: Rows) -> Rows:
-        return rows.then("over max_tokens", within_budget(rows.blocks, rows.count, rows.corpus.scratch, max_tokens, seed))
+        return rows.then(
+            "over max_tokens", within_budget(rows.blocks, rows.count, rows.corpus.scratch, max_tokens, seed)
+        )
 
     return step
 

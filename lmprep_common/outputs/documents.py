@@ -3,19 +3,21 @@
 import functools
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats import npy
+from lmprep_common.formats.megatron import Pair
+from lmprep_common.outputs.finished import Stream, as_whole_outputs
+from lmprep_common.reading.inputs import expand, patterns_of
+from lmprep_common.running.identity import released_name
+from lmprep_common.settings import TokenizerSettings
 from lmprep_common.storage.corpus import ROW, placed, with_columns
 from lmprep_common.storage.disk_array import DiskArray, concatenate, running_totals
-from lmprep_common.outputs.finished import Stream, as_whole_outputs
-from lmprep_common.formats.megatron import Pair
-from lmprep_common.reading.inputs import expand, patterns_of
-from lmprep_common.storage.manifest import MarkerIds, Source, TokenizerFacts
-from lmprep_common.settings import TokenizerSettings
+from lmprep_common.storage.manifest import MarkerIds, Recipe, Source, TokenizerFacts
 from lmprep_common.text.tokenizer import Tokenizer, load_tokenizer, open_tokenizer
 from lmprep_common.text.tokenizer_files import TokenizerFile
 
@@ -77,6 +79,16 @@ class Documents:
         """What the rows' `source` numbers stand for. Another tool's files are their own source."""
         entry = self.stream.entry
         return entry.sources if entry else [Source(str(path), "tokens", None) for path in self.stream.token_files]
+
+    @functools.cached_property
+    def recipes(self) -> list[Recipe]:
+        """Release 0.1 did not note whether a script had its own `encode`, but those that it shipped had none."""
+        if not (manifest := self.stream.manifest):
+            return []
+        is_shipped = released_name(manifest.script.text) not in (None, "export_tokens", "mix_tokens")
+        return [
+            replace(r, own_encoding=False) if is_shipped and r.own_encoding is None else r for r in manifest.recipes
+        ]
 
     @functools.cached_property
     def indexed_sequences(self) -> DiskArray | None:

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.running.job_base import Hopeless
-from lmprep_common.formats.format import Format
 from lmprep_common.formats.flat import LlmC, NanoGpt
+from lmprep_common.formats.format import Format
 from lmprep_common.formats.hdf5 import Hdf5
 from lmprep_common.formats.megatron import Megatron
 from lmprep_common.formats.npy import Npy
@@ -24,13 +23,12 @@ from lmprep_common.outputs.finished import Stream, find_stream, find_streams
 from lmprep_common.outputs.merging import Merged, merge, require_compatible, roots_of
 from lmprep_common.reading.inputs import describe, patterns_of
 from lmprep_common.running.estimate import INDEX_BYTES, ORDERING_BYTES, disk_line
-from lmprep_common.running.job_base import Job, Run
+from lmprep_common.running.job_base import Hopeless, Job, Run
 from lmprep_common.running.layout import Layout
 from lmprep_common.settings import RunSettings, TokenizerSettings
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.corpus import TABLE_ROW
 from lmprep_common.storage.disk_array import DiskArray, concatenate
-from lmprep_common.storage.files import Damaged
 from lmprep_common.storage.manifest import Counts, Manifest, Source
 
 log = logging.getLogger(__name__)
@@ -71,7 +69,7 @@ class ExportJob(Job):
         self.outputs, self.steps, self.format = outputs, steps, format
         self.inputs = [describe(str(path), "tokens") for each in outputs for path in each.stream.files]
         self._speaker = require_compatible(outputs)
-        self._facts, self._eos = self._speaker and self._speaker.facts, (self._speaker or outputs[0]).eos_id
+        self._facts, self._eos = (self._speaker or outputs[0]).facts, (self._speaker or outputs[0]).eos_id
         if self._eos is None and format.separator == "required":
             raise UserError(f"format={format.name} needs an EOS between documents. Give tokenizer.eos_id.")
         if self._eos is None and format.separator == "wanted":
@@ -139,13 +137,17 @@ class ExportJob(Job):
 
     def _rehearse(self) -> list[tuple[str, Counts]]:
         with tempfile.TemporaryDirectory(prefix="lmprep-") as scratch:
-            return [(side.name, _counts(side)) for side in self.sides(self._merge(roots_of(self.outputs), Path(scratch)))]
+            return [
+                (side.name, _counts(side)) for side in self.sides(self._merge(roots_of(self.outputs), Path(scratch)))
+            ]
 
     def _disk_bytes(self, sizes: list[tuple[int, int]]) -> tuple[int, int]:
         documents, tokens = map(sum, zip(*sizes, strict=True))
         width = self._dtype(2**15).itemsize + any(each.stream.mask is not None for each in self.outputs)
         output = tokens * width + documents * (TABLE_ROW.itemsize + INDEX_BYTES * (self.format.separator == "optional"))
-        return output, output + ORDERING_BYTES * max(documents, sum(each.count for each in self.outputs if each.stream.entry))
+        return output, output + ORDERING_BYTES * max(
+            documents, sum(each.count for each in self.outputs if each.stream.entry)
+        )
 
     def _dtype(self, largest_id: int) -> np.dtype:
         if facts := self._facts:
@@ -162,7 +164,11 @@ def add_inputs(outputs: list[Documents], layout: Layout, spans: dict[Path, Any] 
         if stream.manifest and stream.entry:
             bulk = {*(os.path.relpath(path, stream.folder) for path in stream.token_files), *stream.entry.masks}
             others = {name for each in stream.manifest.streams for name in (*each.files, *each.masks)}
-            rest = [f for f in stream.manifest.outputs if f.name not in bulk and (f.name in stream.entry.files or f.name not in others)]
+            rest = [
+                f
+                for f in stream.manifest.outputs
+                if f.name not in bulk and (f.name in stream.entry.files or f.name not in others)
+            ]
             problems += manifests.missing_or_resized(stream.manifest, stream.folder)
             problems += manifests.with_wrong_checksum(rest, stream.folder)
             for file in stream.manifest.outputs:
@@ -180,7 +186,9 @@ def _places(folder: Path, may_have_splits: bool) -> set[Path]:
 
 def _counts(side: Side) -> Counts:
     written, dropped = side.corpus.documents, side.dropped
-    return Counts(read=written + sum(dropped.values()), written=written, dropped=dropped, tokens=len(side.corpus.tokens))
+    return Counts(
+        read=written + sum(dropped.values()), written=written, dropped=dropped, tokens=len(side.corpus.tokens)
+    )
 
 
 def _shares(side: Side, sources: list[Source]) -> list[Source]:

@@ -8,7 +8,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, groupby
-from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from lmprep_common.outputs.documents import Documents
 from lmprep_common.outputs.exporting import add_inputs
 from lmprep_common.outputs.finished import find_streams
 from lmprep_common.outputs.merging import as_root, roots_of, with_eos_last
-from lmprep_common.outputs.verify import may_encode_itself
 from lmprep_common.reading.urls import without_secrets
 from lmprep_common.running import identity
 from lmprep_common.running.folder import OutputFolder
@@ -42,11 +40,10 @@ def extending(job: TextJob, output: OutputFolder) -> TextJob:
     if not (old := output.extendable()):
         return job
     outputs = [Documents(stream, TokenizerSettings()) for stream in find_streams(output.manifest_path)]
-    recipe, stream = old.recipes[0], outputs[0].stream
+    recipe, stream = outputs[0].recipes[0], outputs[0].stream
     # Text's files are named after archive members, retmmap's index lacks the documents, and a copy of a released
     # script may change tokens as it writes them.
-    is_unknown = recipe.own_encoding is None and may_encode_itself(outputs[0], recipe)
-    if not stream.kind.holds_tokens or (recipe.chunking and recipe.sentences) or is_unknown:
+    if not stream.kind.holds_tokens or (recipe.chunking and recipe.sentences) or recipe.own_encoding is None:
         log.warning("warning: this output cannot be taken apart, so all inputs are read again.")
         return job
     extension = Extension(job, old, outputs, identity.input_changes(old, output.job)[2])
@@ -108,7 +105,8 @@ class _Results(Results):
         if key not in self._kept:
             self._kept[key] = list(self._by_source(key))
         kept, parts = self._job.left_out, []
-        for is_kept, run in groupby(inputs, kept.__contains__):
+        for is_kept, group in groupby(inputs, kept.__contains__):
+            run = list(group)
             parts += [self._kept[key][kept[input]] for input in run] if is_kept else [super().of_inputs(key, run)]
         return joined_corpora(parts)
 
@@ -142,7 +140,9 @@ class _Results(Results):
             arrays = list(map(with_eos_last, arrays))
         assert documents.table is not None
         table, places = documents.table, np.array(list(self._job.left_out), np.uint32)
-        lengths = documents.indexed_sequences or DiskArray("<i4", [len(table)], lambda _, a, b: table.read(a, b)["length"])
+        lengths = documents.indexed_sequences or DiskArray(
+            "<i4", [len(table)], lambda _, a, b: table.read(a, b)["length"]
+        )
         bounds = [0, *accumulate(source.documents for source in sources)]
 
         def renumbered(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -164,7 +164,9 @@ class _Results(Results):
             sequences = sum(int(rows["sequences"].sum(dtype=np.int64)) for rows in documents.table_rows(*span))
             parts = [array.part(token, token + source.tokens) for array in arrays]
             rows = functools.partial(lambda span: placed(renumbered(documents.table_rows(*span))), span)
-            yield Corpus(parts[0], lengths.part(sequence, sequence + sequences), source.documents, rows, mask=_mask(parts))
+            yield Corpus(
+                parts[0], lengths.part(sequence, sequence + sequences), source.documents, rows, mask=_mask(parts)
+            )
             token, sequence = token + source.tokens, sequence + sequences
 
 

@@ -133,7 +133,9 @@ def _streams_of(path: Path) -> list[Stream]:
     manifest = manifests.load(path)
     if not manifest.streams:
         raise UserError(f"{path} is damaged.")
-    return [Stream(each.format, [path.parent / n for n in each.files], path, manifest, each) for each in manifest.streams]
+    return [
+        Stream(each.format, [path.parent / n for n in each.files], path, manifest, each) for each in manifest.streams
+    ]
 
 
 def _streams_in(folder: Path) -> list[Stream]:

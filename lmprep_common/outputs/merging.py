@@ -73,7 +73,9 @@ def merge(inputs: list[Documents], roots: list[DiskArray], eos: int | None, need
         if part.markers and part.markers != (first := next(p.markers for p in parts if p.markers)):
             raise UserError(f"{each.stream.path} has the markers {part.markers}, but an earlier input has {first}.")
         part.corpus.rows = _with_sources_from(len(sources), part.corpus.rows)
-        sources += [dataclasses.replace(s, recipe=None if s.recipe is None else s.recipe + len(recipes)) for s in part.sources]
+        sources += [
+            dataclasses.replace(s, recipe=None if s.recipe is None else s.recipe + len(recipes)) for s in part.sources
+        ]
         recipes += part.recipes
         start += len(each.stream.tokens)
     markers = parts[0].markers if all(part.markers for part in parts) else None
@@ -95,7 +97,9 @@ def _with_sources_from(first: int, rows: Callable[[], Iterator[np.ndarray]]) -> 
     return renumbered
 
 
-def _standardized(documents: Documents, arrays: list[DiskArray], eos: int | None, needs_eos: bool, scratch: Path) -> Merged:
+def _standardized(
+    documents: Documents, arrays: list[DiskArray], eos: int | None, needs_eos: bool, scratch: Path
+) -> Merged:
     stream, rows, markers = documents.stream, documents.rows, documents.markers
     largest = documents.facts.max_id if documents.facts else 0
     if not (stream.entry and largest and markers):
@@ -112,7 +116,7 @@ def _standardized(documents: Documents, arrays: list[DiskArray], eos: int | None
     if lengths is None:
         lengths = spill((block["length"] for block in rows()), "<i4", scratch / secrets.token_hex(8))
     corpus = Corpus(arrays[0], lengths, documents.count, rows, scratch, mask=next(iter(arrays[1:]), None))
-    return Merged(corpus, markers, largest, documents.origins, stream.manifest.recipes if stream.manifest else [])
+    return Merged(corpus, markers, largest, documents.origins, documents.recipes)
 
 
 def _survey(documents: Documents, eos: int | None, scratch: Path) -> tuple[DiskArray, int, MarkerIds | None]:
@@ -154,7 +158,10 @@ def _with_eos(
     def longer(array: DiskArray, added: int) -> DiskArray:
         dtype = np.result_type(array.dtype, np.min_scalar_type(added))
         places = ((int(some["start"][0]), ends, lacks) for some, _, ends, lacks in lacking())
-        blocks = (np.insert(array.read(at, at + int(ends[-1])).astype(dtype), ends[lacks], added) for at, ends, lacks in places)
+        blocks = (
+            np.insert(array.read(at, at + int(ends[-1])).astype(dtype), ends[lacks], added)
+            for at, ends, lacks in places
+        )
         return spill(blocks, dtype, scratch / secrets.token_hex(8))
 
     return list(map(longer, arrays, [eos, 1])), spilled_rows(longer_rows(), scratch)

@@ -51,7 +51,7 @@ def measure(documents: Documents, samples: int, shown: int, seed: int) -> dict[s
                 "text": printable(documents.decode(documents.ids(row, MOST_SHOWN)))
                 + " […]" * int(row["length"] > MOST_SHOWN),
             }
-            for row in sample[: shown]
+            for row in sample[:shown]
         ],
     }
 

@@ -10,9 +10,9 @@ import numpy as np
 from lmprep_common.outputs.documents import Documents
 from lmprep_common.reading.batches import ReadOptions
 from lmprep_common.reading.inputs import InputFile
-from lmprep_common.running.planning import Plan
 from lmprep_common.running.folder import read_start
 from lmprep_common.running.parts import Parts, complete_segments
+from lmprep_common.running.planning import Plan
 from lmprep_common.storage.manifest import Manifest, MarkerIds
 from lmprep_common.words import some_of
 

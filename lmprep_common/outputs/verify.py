@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.storage import manifest as manifests
 from lmprep_common.outputs.documents import Documents, index_problem, windows
 from lmprep_common.outputs.summary import command_of
-from lmprep_common.running.identity import released_name
-from lmprep_common.storage.manifest import MarkerIds, Recipe
+from lmprep_common.storage import manifest as manifests
+from lmprep_common.storage.manifest import MarkerIds
 
 # Of a file in a series: HDF5's, a slice's, an llm.c shard's, a Megatron shard's.
 _NUMBER = re.compile(r"\d+-00(?=\.h5$)|(?<=_slice_)\d+(?=\.npy$)|\d{6}(?=\.bin$)|(?<=_)\d{5}(?=_.+\.(bin|idx)$)")
@@ -94,7 +93,8 @@ def _check_counts(documents: Documents, findings: Findings) -> None:
         rows_seen += len(rows)
         np.add.at(by_source, rows["source"], rows["length"].astype(np.int64))
     balances = {
-        "records read, and written or dropped": counts.read + counts.repeated == counts.written + sum(counts.dropped.values()),
+        "records read, and written or dropped": counts.read + counts.repeated
+        == counts.written + sum(counts.dropped.values()),
         "documents and table rows": counts.written == rows_seen,
         "tokens and the files' contents": counts.tokens == len(documents.stream.tokens) == by_source.sum(),
         "tokens by source": [source.tokens for source in sources] == by_source.tolist(),
@@ -122,22 +122,15 @@ def _check_separators(documents: Documents, findings: Findings) -> None:
                 is_marked &= ids.take(places + step, mode="clip") == token
         if not is_marked.all():
             start = rows["start"][~is_marked][0]
-            _unless_own(documents, findings, f"{stream.path}: the document at token {start} lacks its markers {markers}")
+            _unless_own(
+                documents, findings, f"{stream.path}: the document at token {start} lacks its markers {markers}"
+            )
             return
     findings.passed.append("separators")
 
 
-def may_encode_itself(documents: Documents, recipe: Recipe) -> bool:
-    """Release 0.1 did not note whether a script had its own `encode`, so any that is not one of its own may."""
-    manifest = documents.stream.manifest
-    if recipe.own_encoding is None and manifest:
-        return released_name(manifest.script.text) in (None, "export_tokens")  # which does not name the first script
-    return bool(recipe.own_encoding)
-
-
 def _unless_own(documents: Documents, findings: Findings, problem: str) -> None:
-    recipes = documents.stream.manifest.recipes if documents.stream.manifest else []
-    if any(may_encode_itself(documents, recipe) for recipe in recipes):
+    if any(recipe.own_encoding is not False for recipe in documents.recipes):
         findings.unchecked.append(f"whether the script's own encoding meant this: {problem}")
     else:
         findings.problems.append(problem)

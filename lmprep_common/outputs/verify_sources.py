@@ -1,7 +1,6 @@
 """Checks tokens against the text they came from. Only the manifest's data is used, never its script text."""
 
 import functools
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from lmprep_common import UserError
 from lmprep_common.formats.megatron import Chunking
+from lmprep_common.outputs.documents import Documents
+from lmprep_common.outputs.verify import Findings
 from lmprep_common.reading.batches import ReadOptions
 from lmprep_common.reading.inputs import InputFile, describe
-from lmprep_common.reading.records import Found, Records, SourceDigest
+from lmprep_common.reading.records import Records, SourceDigest
 from lmprep_common.running.planning import Plan, Task
 from lmprep_common.running.pool import run_tasks, yielding
-from lmprep_common.outputs.documents import Documents
-from lmprep_common.outputs.verify import Findings, may_encode_itself
 from lmprep_common.storage.manifest import Recipe, Source
-from lmprep_common import UserError
 from lmprep_common.text.cleaning import Cleaner
 from lmprep_common.text.sentences import sentence_splitter
 from lmprep_common.words import counted, some_of
@@ -30,8 +29,7 @@ class SourceCheck:
     """Reads each source once, however many splits of an export draw on it."""
 
     def __init__(self, outputs: list[Documents], samples: int, seed: int, workers: int) -> None:
-        assert outputs[0].stream.manifest
-        self._workers, self._recipes = workers, outputs[0].stream.manifest.recipes
+        self._workers, self._recipes = workers, outputs[0].recipes
         self._samples = [(each, sorted({0, each.count - 1, *each.at_random(samples, seed)})) for each in outputs]
         self._texts: dict[int, set[str]] = defaultdict(set)  # by hash, which ignores the spaces around a line
 
@@ -54,7 +52,7 @@ class SourceCheck:
             usable = [
                 (number, row)
                 for number, row in zip(numbers, rows, strict=True)
-                if (path := documents.origins[row["source"]]["path"]) in read and path not in changed
+                if (path := documents.origins[row["source"]].path) in read and path not in changed
             ]
             self._compare(documents, usable, findings)
 
@@ -93,15 +91,17 @@ class SourceCheck:
         encoder = functools.cache(lambda number: _encoder(documents, recipes[number]))
         problems, edited = [], 0
         for number, row in sample:
-            recipe, ids = documents.origins[row["source"]]["recipe"], documents.ids(row)
+            recipe, ids = documents.origins[row["source"]].recipe, documents.ids(row)
             assert recipe is not None
             if not any(encoder(recipe)(text) == ids for text in self._texts[int(row["hash"])]):
-                if recipes[recipe].edited_by_script or may_encode_itself(documents, recipes[recipe]):
+                if recipes[recipe].edited_by_script or recipes[recipe].own_encoding is not False:
                     edited += 1
                 else:
                     problems.append(f"{documents.stream.path}: document {number} is not {documents.origin(row)}")
         if edited:
-            findings.unchecked.append(f"{edited} sampled documents that differ: the script edits texts or has its own encoding")
+            findings.unchecked.append(
+                f"{edited} sampled documents that differ: the script edits texts or has its own encoding"
+            )
         if len(sample) > edited:
             findings.add(f"{len(sample) - edited} documents, tokenized again with the reference libraries", problems)
 
@@ -113,7 +113,7 @@ def _described(source: Source) -> InputFile | None:
 
 
 def _encoder(documents: Documents, recipe: Recipe) -> Callable[[str], list[int]]:
-    tokenizer, markers = documents.open_tokenizer(recipe.special_tokens), documents.markers
+    tokenizer, markers = documents.open_tokenizer(recipe.special_tokens or "match"), documents.markers
     assert tokenizer and markers
     clean = Cleaner(recipe.ftfy, recipe.normalizer, "reference").fix
     split = sentence_splitter(recipe.keep_newlines) if recipe.sentences else lambda text: [text]

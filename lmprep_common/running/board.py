@@ -78,7 +78,7 @@ class Board:
             if free := list(unclaimed(left)):
                 run_tasks(yielding(attempt), unclaimed(free), min(workers, len(free)) * (len(free) > 1), did)
             else:
-                self._wait_for([f"{stage}-{n}" for n in left], lambda: not self.left(stage, left[:1]))  # noqa: B023
+                self._wait_for([f"{stage}-{n}" for n in left], lambda: not self.left(stage, left[:1]))
 
     def left(self, stage: str, numbers: range | list[int]) -> list[int]:
         self._done |= {n.partition(".")[0]: n for n in self.names() if n.endswith(".done") and n not in self._old}
@@ -120,7 +120,9 @@ class Board:
     @contextmanager
     def _claimed(self, task: str) -> Iterator[str | None]:
         try:
-            descriptor = os.open(self._folder / (claim := self._claim_of(task)), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            descriptor = os.open(
+                self._folder / (claim := self._claim_of(task)), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666
+            )
         except FileExistsError:
             descriptor = None
         if descriptor is None:

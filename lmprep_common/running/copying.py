@@ -9,9 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lmprep_common import UserError
-from lmprep_common.running.job_base import Hopeless
-from lmprep_common.running.job_base import Job, Run
+from lmprep_common.running.job_base import Hopeless, Job, Run
 from lmprep_common.running.layout import SPAN, FilePlan
 from lmprep_common.storage.disk_array import close_files, from_file
 from lmprep_common.storage.files import Damaged, Writer, as_bytes, checksum_of, crc32
@@ -114,5 +112,7 @@ def _removable_after(plan: FilePlan, tasks: list[np.ndarray]) -> dict[int, list[
         lowest_from_here = np.minimum.accumulate(np.array(lows, np.int64)[::-1])[::-1]
         for file in plan.files:
             if file.root == root:
-                removable.setdefault(max(0, int(np.searchsorted(lowest_from_here, file.stop)) - 1), []).append(file.path)
+                removable.setdefault(max(0, int(np.searchsorted(lowest_from_here, file.stop)) - 1), []).append(
+                    file.path
+                )
     return removable

@@ -73,7 +73,9 @@ class OutputFolder:
             if changes := self._changes(manifest):
                 can_grow = hasattr(self._settings, "extend") and self.extendable()
                 if not (can_grow and self._settings.shared("extend")):
-                    self._refuse("a finished output", changes, "extend=true adds the new files to it. " * bool(can_grow))
+                    self._refuse(
+                        "a finished output", changes, "extend=true adds the new files to it. " * bool(can_grow)
+                    )
             elif problems := manifests.missing_or_resized(manifest, self.folder):
                 raise UserError(f"The finished output is damaged: {some_of(problems)}. overwrite=true makes it again.")
         elif in_the_way and not is_ours:

@@ -30,7 +30,7 @@ class Script:
 def describe_job(script: Script, settings: RunSettings, inputs: Sequence[InputFile]) -> Manifest:
     """The part of the manifest that any job knows before any work."""
     paths = [without_secrets(file.path) for file in inputs]
-    root = os.path.commonprefix(paths).rpartition("/")[0]
+    root = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071  # commonpath would spoil a URL
     return Manifest(
         lmprep_version=lmprep_common.__version__,
         command=script.command,

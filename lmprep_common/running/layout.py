@@ -61,10 +61,10 @@ class FilePlan:
                     raise ValueError
                 files, world_size = json.loads(stored["files"].tobytes())
                 manifest = manifests.decode(stored["manifest"].tobytes(), folder)
-                arrays = [stored[name] for name in ("checks", "pieces", "state")]
+                checks, pieces, state = (stored[name] for name in ("checks", "pieces", "state"))
         except (ValueError, KeyError, EOFError, OSError, RuntimeError, zipfile.BadZipFile):
             raise Damaged(f"The plan in {folder} is damaged.") from None
-        return cls(folder, manifest, [File(**file) for file in files], *arrays, world_size)
+        return cls(folder, manifest, [File(**file) for file in files], checks, pieces, state, world_size)
 
 
 class Layout:
@@ -95,7 +95,7 @@ class Layout:
         self._files.append(File(str(path.relative_to(self._work)), None, sum(ranges[-1][:2]), root=root, stop=stop))
 
     def add_input(self, path: Path, output: manifests.Output, span: tuple[int, int, int] | None = None) -> None:
-        """A finished file that is read from. With a root's `span`, a file of exactly those tokens becomes a link to it."""
+        """A finished file that is read from. With a root's `span`, an output of just those tokens links to it."""
         if span:
             self._ready[span] = len(self._files), None
         self._checks.append([len(self._files), 0, output.size, int(output.crc32, 16)])
@@ -117,7 +117,9 @@ class Layout:
         table = self.add(npy.write_chunks(prefixed(stem, manifests.TABLE), TABLE_ROW, corpus.documents, rows))
         for file in written.side_files:
             self.add(file)
-        stream = StreamEntry(name, written.format, files, table, corpus.tokens.dtype.name, markers, counts, sources, masks)
+        stream = StreamEntry(
+            name, written.format, files, table, corpus.tokens.dtype.name, markers, counts, sources, masks
+        )
         self.manifest.streams.append(stream)
         return stream
 

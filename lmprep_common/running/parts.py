@@ -89,12 +89,16 @@ class Parts:
         entries = np.concatenate([np.empty(0, self.entry_type), *sorted(found, key=len, reverse=True)])
         del found
         names = set(fresh_listing(self.folder))
-        is_there = np.isin(entries["notes"], [n for n in np.unique(entries["notes"]) if self.notes_path(n).name in names])
+        is_there = np.isin(
+            entries["notes"], [n for n in np.unique(entries["notes"]) if self.notes_path(n).name in names]
+        )
         for array in range(entries["sizes"].shape[1]):
             there = [part for part in np.unique(entries["part"]) if self.path(part, array).name in names]
             is_there &= np.isin(entries["part"], there) | (entries["sizes"][:, array] == 0)
         usable = np.flatnonzero(is_there)
-        usable = usable[[self._is_intact(entries[number]) for number in usable]] if is_careful and len(usable) else usable
+        usable = (
+            usable[[self._is_intact(entries[number]) for number in usable]] if is_careful and len(usable) else usable
+        )
         keys = entries["segment"][usable] << 31 | entries["batch"][usable]
         return entries[usable[np.unique(keys, return_index=True)[1]]]
 
@@ -128,7 +132,9 @@ class Parts:
         return data, np.split(numbers[count:], np.cumsum(numbers[:count]))[:count]
 
     def _is_intact(self, entry: Any) -> bool:
-        ranges = [(self.notes_path(entry["notes"]), *(entry[f"notes_{name}"] for name in ("offset", "size", "crc")))]
+        ranges: list[Any] = [
+            (self.notes_path(entry["notes"]), *(entry[f"notes_{name}"] for name in ("offset", "size", "crc")))
+        ]
         columns = zip(entry["offsets"], entry["sizes"], entry["crcs"], strict=True)
         ranges += [(self.path(entry["part"], array), *extent) for array, extent in enumerate(columns)]
         return all(checksum_of(path, int(offset), int(size)) == crc for path, offset, size, crc in ranges if size)

@@ -1,10 +1,10 @@
 """Shares the segments among ranks, from file names and sizes alone, and turns a rank's share into tasks."""
 
 import heapq
+import itertools
 import math
 from collections import Counter
 from collections.abc import Container, Iterator
-from itertools import accumulate, count
 from typing import NamedTuple
 
 from lmprep_common.reading.batches import Batch, ReadOptions
@@ -39,7 +39,7 @@ class Plan:
         self.inputs, self.options = inputs, options
         self._counts = [segment_count(file, options.batch_bytes) for file in inputs]
         # Across the job, segments are numbered in input order.
-        self.first_segments = [0, *accumulate(self._counts)]
+        self.first_segments = [0, *itertools.accumulate(self._counts)]
         self.segment_count = self.first_segments[-1]
 
     def shares(self, world_size: int, unit: str | None = None, left_out: Container[int] = ()) -> list[list[Span]]:
@@ -79,19 +79,25 @@ class Plan:
             large = [file for file in self.inputs if file.compression or file.format == "parquet"]
             large = [file for file in large if expected_text_bytes(file) > HELD_BATCHES * self.options.batch_bytes]
             is_fed = len(large) < 2 or all(workers <= _WORKERS_FED.get(file.compression, 2) for file in large)
-            return [task._replace(home=0) for task in pending] if is_fed and fresh.total() == self.segment_count else pending
+            return (
+                [task._replace(home=0) for task in pending]
+                if is_fed and fresh.total() == self.segment_count
+                else pending
+            )
         whole = {input for input, count in fresh.items() if unit and count == self._counts[input]}
         return [task._replace(home=task.input) if task.input in whole else task for task in pending]
 
     def is_in_place(self, world_size: int, unit: str | None, workers: int) -> bool:
         """Whether a job that is never interrupted copies nothing."""
-        shares = ([Task(span.input, n) for span in share for n in span.segments] for share in self.shares(world_size, unit))
+        shares = (
+            [Task(span.input, n) for span in share for n in span.segments] for share in self.shares(world_size, unit)
+        )
         return all(task.home is not None for share in shares for task in self.with_homes(share, unit, workers))
 
     def tasks(self, pending: list[Task], workers: int) -> Iterator[Task]:
         """A worker reads its own segment, unless the others would wait for it meanwhile: then all are fed."""
         remaining, sharing = sum(self.weight(task.input) for task in pending), Counter(task.home for task in pending)
-        turns, first_turns, batch_bytes = count(), dict[int | None, int](), self.options.batch_bytes
+        turns, first_turns, batch_bytes = itertools.count(), dict[int | None, int](), self.options.batch_bytes
         for task in pending:
             size = segment_text_bytes(self.inputs[task.input], task.segment, batch_bytes)
             most = HELD_BATCHES * batch_bytes if task.home is not None and sharing[task.home] > 1 else math.inf

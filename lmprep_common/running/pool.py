@@ -116,7 +116,7 @@ class _Tray:
         self._free.write(b"".join(slot.to_bytes(2) for slot in range(slots)))
 
     def _open(self, descriptor: int, mode: str) -> Any:
-        return self._files.enter_context(open(descriptor, mode, buffering=0))  # noqa: SIM115
+        return self._files.enter_context(open(descriptor, mode, buffering=0))
 
     def fill(self, tasks: Iterable[Any], workers: int, failures: list[Exception]) -> None:
         try:

@@ -23,7 +23,9 @@ from lmprep_common.words import some_of
 def publish(plan: FilePlan, piece_checksums: np.ndarray, output: OutputFolder) -> None:
     ranges = defaultdict(list)
     for rows, checksums in ((plan.checks, plan.checks["crc"]), (plan.pieces, piece_checksums)):
-        for (number, offset, size), crc in zip(rows[["file", "offset", "size"]].tolist(), checksums.tolist(), strict=True):
+        for (number, offset, size), crc in zip(
+            rows[["file", "offset", "size"]].tolist(), checksums.tolist(), strict=True
+        ):
             ranges[number].append((offset, size, crc))
     staged, manifest = {}, plan.manifest
     manifest.outputs = []
@@ -43,8 +45,8 @@ def publish(plan: FilePlan, piece_checksums: np.ndarray, output: OutputFolder) -
         with suppress(FileNotFoundError):  # it is there already, as the next lines check
             path.rename(output.folder / name)
     for name, expected in zip(staged, manifest.outputs, strict=True):
-        with (output.folder / name).open("rb") as file:  # unlike stat, opening makes NFS ask the server
-            if file.seek(0, 2) != expected.size:
+        with (output.folder / name).open("rb") as placed:  # unlike stat, opening makes NFS ask the server
+            if placed.seek(0, 2) != expected.size:
                 raise Damaged(f"{output.folder / name} has the wrong size.")
     for folder in {output.folder / parent for name in staged for parent in Path(name).parents}:
         sync_folder(folder)

@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby, pairwise
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.running.job_base import Hopeless
 from lmprep_common.formats import npy
 from lmprep_common.formats.format import Format
 from lmprep_common.reading.records import SourceDigest
 from lmprep_common.reading.urls import without_secrets
+from lmprep_common.running.job_base import Hopeless
 from lmprep_common.running.layout import Layout
 from lmprep_common.running.parts import Parts
 from lmprep_common.steps.pipeline import Pipeline
@@ -131,7 +132,11 @@ class Results:
         is_apart = offsets[1:] != (offsets + sizes)[:-1]
         cuts = np.flatnonzero(is_apart | (np.diff(offsets // _CHECK_BYTES) != 0)) + 1
         ranges = [
-            (int(offsets[a]), int(sizes[a:b].sum()), combined(zip(sizes[a:b].tolist(), crcs[a:b].tolist(), strict=True)))
+            (
+                int(offsets[a]),
+                int(sizes[a:b].sum()),
+                combined(zip(sizes[a:b].tolist(), crcs[a:b].tolist(), strict=True)),
+            )
             for a, b in pairwise([0, *cuts.tolist(), len(numbers)])
         ]
         start, stop = int(self._starts[numbers[0], root]), int(self._starts[numbers[-1] + 1, root])
@@ -149,7 +154,7 @@ class Results:
                 yield member or self.pipeline.inputs[input].path, self._corpus(key, [part])
 
         return JobCorpus(
-            **vars(joined_corpora(parts)) | {"key": self.keys[key], "scratch": self.layout.scratch},
+            **vars(replace(joined_corpora(parts), key=self.keys[key], scratch=self.layout.scratch)),
             of_inputs=lambda inputs: self._corpus(key, [self.of_inputs(key, inputs)]),
             by_member=by_member,
             input_count=len(self.pipeline.inputs),
@@ -173,7 +178,9 @@ class Results:
             return (batch.lengths if batch.sequence_lengths is None else batch.sequence_lengths)[start:stop]
 
         roots = range(key * self.arrays, (key + 1) * self.arrays)
-        tokens, *mask = (self.layout.roots[n].part(int(self._starts[first, n]), int(self._starts[stop, n])) for n in roots)
+        tokens, *mask = (
+            self.layout.roots[n].part(int(self._starts[first, n]), int(self._starts[stop, n])) for n in roots
+        )
         lengths = DiskArray("<i4", entries["sequences"][:, key], sequence_lengths)
         documents = int(entries["documents"][:, key].sum(dtype=np.int64))
         return Corpus(tokens, lengths, documents, lambda: placed(rows()), mask=next(iter(mask), None))

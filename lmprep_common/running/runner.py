@@ -8,21 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from lmprep_common import UserError
-from lmprep_common.running.job_base import Hopeless
 from lmprep_common.running import copying
 from lmprep_common.running.board import Board, fresh_listing
 from lmprep_common.running.folder import OutputFolder
 from lmprep_common.running.identity import Script, describe_job
-from lmprep_common.running.job_base import Job, Run
+from lmprep_common.running.job_base import Hopeless, Job, Run
 from lmprep_common.running.layout import FilePlan, Layout
 from lmprep_common.running.pool import usable_cpus
 from lmprep_common.running.publishing import publish
+from lmprep_common.running.summary import summary
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.disk_array import close_files
 from lmprep_common.storage.files import Damaged
 from lmprep_common.storage.manifest import Manifest
 from lmprep_common.words import megabytes
-from lmprep_common.running.summary import summary
 
 log = logging.getLogger(__name__)
 
@@ -130,5 +129,3 @@ def _finished_by_now(output: OutputFolder) -> Manifest | None:
         while time.monotonic() < deadline and output.is_behind():
             time.sleep(0.2)
     return output.finished()
-
-

@@ -99,10 +99,12 @@ class TextJob(Job):
         # The end of the job goes quicker with this rank, so it waits, but no longer than that would take alone.
         own_bytes = int(parts.committed(name for name in ledgers if name.startswith(f"{own}."))["sizes"].sum())
         deadline = time.monotonic() + own_bytes * len(others) / _COPY_BYTES_A_SECOND
+
+        def has_waited_enough() -> bool:
+            return time.monotonic() > deadline or left[0] not in unfinished()
+
         while left and time.monotonic() < deadline and {f"{rank}.live" for rank in left} <= set(run.board.names()):
-            if not run.board.wait_while_alive(
-                f"{left[0]}.live", lambda first=left[0]: time.monotonic() > deadline or first not in unfinished()
-            ):
+            if not run.board.wait_while_alive(f"{left[0]}.live", has_waited_enough):
                 break
             left = unfinished()
         if left := unfinished():
@@ -203,7 +205,9 @@ class TextJob(Job):
                 beaten_at = time.monotonic()
 
         with closing(progress), closing(homes):
-            run_tasks(session, plan.tasks(plan.with_homes(pending, self.format.unit, workers), workers), workers, receive)
+            run_tasks(
+                session, plan.tasks(plan.with_homes(pending, self.format.unit, workers), workers), workers, receive
+            )
         run.text_bytes += progress.totals["text_bytes"]
         return done
 

@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -139,7 +139,9 @@ class Pipeline:
             docs = self._through_steps(Docs(found.texts, np.arange(len(lines)), found.fields), lines, place)
             bad = [(line, record.reason, record.detail) for line, record in found.bad]
             for drop in (drop for drop in docs.dropped if drop.is_bad):
-                bad += [(n, drop.reason, d) for n, d in zip(lines[drop.numbers].tolist(), drop.details or (), strict=True)]
+                bad += [
+                    (n, drop.reason, d) for n, d in zip(lines[drop.numbers].tolist(), drop.details or (), strict=True)
+                ]
             if bad and not self.options.skip_bad:
                 line, reason, detail = min(bad)
                 raise UserError(f"{place(line)}: {reason}: {detail}. on_bad_record=skip leaves such records out.")
@@ -161,12 +163,14 @@ class Pipeline:
 
     def _through_steps(self, docs: Docs, lines: np.ndarray, place: Callable[[int], str]) -> Docs:
         for step in self.steps:
-            given = Docs(**vars(docs) | {"texts": list(docs.texts) if step.is_own else docs.texts})
+            given = replace(docs, texts=list(docs.texts) if step.is_own else docs.texts)
             try:
                 docs = _checked(step, docs, given) if step.is_own else step(docs)
             except Exception as error:
                 if len(suspects := _culprits(step, given, type(error))):
-                    subject = "The document is" if len(suspects) == 1 else f"The batch of {len(suspects)} documents starts"
+                    subject = (
+                        "The document is" if len(suspects) == 1 else f"The batch of {len(suspects)} documents starts"
+                    )
                     error.add_note(f"{subject} at {place(int(lines[suspects[0]]))}.")
                 raise
         return docs
@@ -210,9 +214,9 @@ def _encoded(docs: Docs, found: Found, lines: np.ndarray, dtype: np.dtype, has_m
         raise UserError("A step of the script lost documents without docs.drop().")
     if (docs.mask is not None) != has_mask or (docs.mask is not None and len(docs.mask) != len(ids)):
         raise UserError("docs.mask needs a value for each id, and an encoding step that says has_mask.")
-    if len(ids) and not np.can_cast(ids.dtype, dtype):
-        if ids.max() > np.iinfo(dtype).max or (ids.dtype.kind != "u" and ids.min() < 0):
-            raise UserError(f"The script gave ids from {ids.min()} to {ids.max()}, which {dtype} cannot hold.")
+    may_not_fit = len(ids) and not np.can_cast(ids.dtype, dtype)
+    if may_not_fit and (ids.max() > np.iinfo(dtype).max or (ids.dtype.kind != "u" and ids.min() < 0)):
+        raise UserError(f"The script gave ids from {ids.min()} to {ids.max()}, which {dtype} cannot hold.")
     ids = ids.view(dtype) if ids.dtype.kind in "iu" and ids.dtype.itemsize == dtype.itemsize else ids.astype(dtype)
     arrays = [ids, *([] if docs.mask is None else [docs.mask.astype(np.uint8, copy=False)])]
     hashes = np.asarray(found.hashes, np.uint64)[docs.numbers]

@@ -77,7 +77,9 @@ def sync_folder(folder: Path) -> None:
 
 
 def as_bytes(data: Any) -> memoryview:
-    return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data if isinstance(data, np.ndarray) else memoryview(data)
+    return (
+        np.ascontiguousarray(data).reshape(-1).view(np.uint8).data if isinstance(data, np.ndarray) else memoryview(data)
+    )
 
 
 def checksum_of(path: Path, offset: int, size: int) -> int | None:

@@ -74,6 +74,7 @@ class Recipe:
     sentences: bool = False
     keep_newlines: bool = False
     chunking: dict[str, Any] | None = None
+    chat: dict[str, Any] | None = None  # the template and the settings that made a conversation's text and mask
 
 
 @dataclass
@@ -115,6 +116,17 @@ class Counts:
 
 
 @dataclass
+class Packing:
+    """Of a stream whose tokens are rows of `length`, each filled with whole documents."""
+
+    length: int
+    rows: int
+    padding: int  # tokens that the rows lack
+    cuts: int  # of documents longer than a row
+    table: str  # the file that says which documents and pieces make up each row
+
+
+@dataclass
 class StreamEntry:
     """Files that are read as one run of tokens. A job has one for each JSON key; an export, one for each split."""
 
@@ -129,11 +141,13 @@ class StreamEntry:
     masks: list[str] = field(default_factory=list)
     dropped_table: str | None = None
     causes: list[tuple[str, str]] = field(default_factory=list)  # of that table's rows: a reason and its detail
+    packing: Packing | None = None
 
     @property
     def format_version(self) -> int:
         is_sharded = self.format == "megatron" and len(self.files) > 2
-        return 2 if is_sharded or self.masks or self.counts.repeated else 1
+        is_new = self.format in ("parquet", "olmo")
+        return 2 if is_sharded or is_new or self.masks or self.packing or self.counts.repeated else 1
 
 
 @dataclass

@@ -64,7 +64,7 @@ def test_output_dir_may_name_a_swept_preset():
 
 def test_a_copy_gains_a_key_and_a_filter_with_no_other_change():
     write_jsonl("in.jsonl", [{"text": "kept", "meta": {"score": 3}}, {"text": "poor", "meta": {"score": 1}}])
-    body = ["if fields['meta']['score'] < settings.min_score:", "    return Drop('low score')"]
+    body = ["if fields['meta']['score'] < settings.min_score:", "    return lm.Drop('low score')"]
     script = copy_of("preprocess_pile", "elsewhere", body, "min_score: int = 0", name="scored.py")
     run(script, "input=../in.jsonl", "min_score=2", cwd="elsewhere")
     (folder,) = Path("elsewhere/outputs/scored").glob("in_gpt2_min_score-2*")

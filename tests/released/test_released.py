@@ -47,6 +47,7 @@ def restore(*names):
 
 def assert_as_released(name, released=None):
     stored, made = (RELEASE / "outputs" / (released or name)), data_of(name)
+    made = {file: content.replace(os.getcwdb(), bytes(MADE_IN)) for file, content in made.items()}  # in a log
     assert {file: made.get(file) for file in data_of(stored)} == data_of(stored), name
     assert [file for file in made.keys() - data_of(stored).keys() if "dropped" not in file] == []
     for old, new in zip(manifest_of(stored)["streams"], manifest_of(name)["streams"], strict=True):
@@ -74,7 +75,7 @@ def test_stored_outputs_are_already_finished(script_of):
 def test_stored_outputs_verify_show_and_report(script_of):
     restore(*FINISHED)
     printed = run(script_of("inspect_tokens"), f"input=[{','.join(FINISHED)}]", "action=verify")
-    assert printed.count("tokenized again") == 16 and printed.count("not checked") == 1  # text is not tokenized
+    assert printed.count("tokenized again") == 16 and printed.count("not checked") == 2  # of text and of retmmap
     assert "documents  14\n" in run(script_of("inspect_tokens"), "input=hdf5")
     assert "The keeper wrote" in run(script_of("inspect_tokens"), "input=hdf5", "document=0")
     assert "⟦" in run(script_of("inspect_tokens"), "input=npy", "token=9")

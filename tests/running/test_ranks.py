@@ -42,7 +42,7 @@ def test_a_rank_opens_only_its_own_files_and_one_without_work_succeeds():
     for number in range(6):
         write_jsonl(f"in/{number}.jsonl", [f"text {number}"])
     hook = "import sys\nsys.addaudithook(lambda event, details: event == 'open' and print('opens', details[0]))\n"
-    script = copy_of("prepare_megatron", ".", replace={"import os\n": f"import os\n{hook}"})
+    script = copy_of("prepare_megatron", ".", replace={"def main": f"{hook}\n\ndef main"})
     for rank, world_size, expected in [(7, 8, 0), (1, 3, 2)]:
         printed = run(script, "input=in", "output_dir=out", "workers=0", f"rank={rank}", f"world_size={world_size}")
         assert len({line for line in printed.splitlines() if line.endswith(".jsonl")}) == expected
@@ -55,9 +55,7 @@ def test_shares_cover_every_segment_once_and_are_even():
         kinds = [("a.jsonl.zst", "jsonl", generator.randrange(1 << 24)) for _ in range(generator.randrange(200))]
         kinds += [generator.choice([("a.jsonl", "jsonl", 1 << 33), ("a.parquet", "parquet", 1 << 32)])]
         plan = Plan([InputFile(name, size, 0, format) for name, format, size in kinds], OPTIONS)
-        shares = [
-            [(s.input, n) for s in plan.share(rank, world_size) for n in s.segments] for rank in range(world_size)
-        ]
+        shares = [[(s.input, n) for s in share for n in s.segments] for share in plan.shares(world_size)]
         numbers = sorted(plan.first_segments[input] + segment for share in shares for input, segment in share)
         assert numbers == list(range(plan.segment_count))
         loads = [sum(kinds[i][2] * 3 if ".zst" in kinds[i][0] else plan.weight(i) for i, _ in s) for s in shares]

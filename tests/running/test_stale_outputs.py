@@ -53,5 +53,5 @@ def test_a_moved_output_stays_finished_and_a_damaged_or_foreign_one_is_refused(s
     assert "01-00.h5 is missing" in run(script, *JOB, "output_dir=moved", fails=True)
     Path("moved/manifest.json").unlink()
     assert "without a manifest" in run(script, *JOB, "output_dir=moved", fails=True)
-    Path("out/manifest.json").write_text(json.dumps({"lmprep_format": 2}))
+    Path("out/manifest.json").write_text(json.dumps({"lmprep_format": 99}))
     assert "newer lmprep" in run(script, *JOB, fails=True)

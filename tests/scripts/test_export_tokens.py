@@ -155,7 +155,7 @@ def test_a_killed_export_resumes_to_the_same_bytes():
     arguments = ["input=theirs.npy", "tokenizer.eos_id=0", "format=hdf5", "shuffle=true", "token_per_file=1e5"]
     run(SCRIPT, *arguments, "output_dir=whole")
     process = start(SCRIPT, *arguments, "output_dir=killed")
-    wait_until(lambda: list(Path("killed").glob(".*/assembly-*/files/20.staged")))
+    wait_until(lambda: list(Path("killed").glob(".*/board/copy-*.done")))
     kill(process)
     assert not list(Path("killed").glob("*.h5"))
     assert "unfinished" in run("inspect_tokens", "input=killed")

@@ -36,7 +36,7 @@ def test_a_shuffle_is_the_same_in_any_memory_and_keeps_documents_whole(monkeypat
 
     orders = []
     for limit in (1 << 20, 16):
-        for name in ("ROWS_IN_MEMORY", "_WINDOW_ROWS", "_WINDOW_TOKENS"):
+        for name in ("ROWS_IN_MEMORY", "_WINDOW_ROWS"):
             monkeypatch.setattr(reordering, name, limit)
         shuffled = reordering.selection(corpus, reordering.shuffled_rows(corpus.rows(), len(rows), Path(), 1))
         orders.append(np.concatenate(list(shuffled.rows()))["line"].tolist())
