@@ -76,11 +76,12 @@ class Tokenizer(ABC):
     def warnings(self, markers: Markers, sample: list[str]) -> list[str]:
         """What may surprise in a job that puts `markers` around texts like `sample`."""
         warnings = []
-        if self.adds_bos and not self.own_markers.after and not markers.before:
-            warnings.append(
-                f"{self.name} starts every text with its BOS token, which this job leaves out. A model that was "
-                "trained with it expects it: add_bos_token=true adds it, in prepare_megatron and pre_tokenize_data."
-            )
+        with suppress(UserError):  # a configuration that is out of reach must not stop a job that can do without
+            if not markers.before and not self.own_markers.after and self.adds_bos:
+                warnings.append(
+                    f"{self.name} starts every text with its BOS token, which this job leaves out. A model that was "
+                    "trained with it expects it: add_bos_token=true adds it, in prepare_megatron and pre_tokenize_data."
+                )
         is_chosen = self._settings.eos_id is not None or self._settings.eos_token is not None
         if not is_chosen and (turn := next((t for t in _ENDS_OF_TURN if self.token_to_id(t) in markers.after), None)):
             likely = next((token for token in _ENDS_OF_TEXT if self.token_to_id(token) is not None), None)

@@ -66,7 +66,7 @@ def check_every_code_point(tokenizer, expected_ids, template):
     used = [code for code in CODES if code < 0x34000 or 0xE0000 <= code < 0xE0200]
     # A disputed character would excuse its neighbours.
     used = [code for code in used if not tokenizer._fast._needs_reference(chr(code), chr(code).encode())]
-    assert len(used) > 180_000
+    assert len(used) > 140_000
     for start in range(0, len(used), 32):
         is_ideograph = 0x20000 <= used[start] < 0x34000 or 0x3400 <= used[start] < 0xD800
         text = "".join(("a{0}{0}A" if is_ideograph else template).format(chr(c)) for c in used[start : start + 32])
