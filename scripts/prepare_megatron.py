@@ -21,6 +21,7 @@ class Settings(lm.TokenSettings):
     json_keys: list[str] | None = None  # Several keys, as [text,title]: one pair each, from one pass. Else text_key.
     files_filter: str | None = None  # A glob for the files inside an input folder, such as **/*.jsonl.gz.
     add_bos_token: bool = False  # Start each document with the tokenizer's BOS.
+    own_markers: bool = False  # Keep what the tokenizer itself puts around a text, such as BOS, or [CLS] and [SEP].
     append_eod: bool = True  # End each document with the tokenizer's EOS.
     split_sentences: bool = False  # One sequence a sentence (NLTK's English Punkt), for BERT and T5.
     keep_newlines: bool = False  # With split_sentences, keep the whitespace after each sentence.
@@ -46,10 +47,12 @@ def build_job(settings: Settings) -> lm.Job:
     tokenizer = lm.tokenizer(settings, need_pad=settings.need_pad_id)
     sizes = settings.chunk_size, settings.chunk_stride_size
     chunking = lm.Chunking.of(settings.dataset_impl, *sizes, settings.retrieval_db, tokenizer.pad_id)
+    own = tokenizer.own_markers
+    before, after = (own.before, own.after) if settings.own_markers else ([], [])
     encode = lm.encode(  # a document without tokens is dropped
         tokenizer,
-        before=[tokenizer.bos_id] if settings.add_bos_token else [],
-        after=[tokenizer.eos_id] if settings.append_eod else [],
+        before=before or ([tokenizer.bos_id] if settings.add_bos_token else []),
+        after=after + ([tokenizer.eos_id] if settings.append_eod else []),
         sentences=settings.split_sentences,
         keep_newlines=settings.keep_newlines,
         chunking=chunking,

@@ -160,11 +160,11 @@ def manifest_of(folder):
     return json.loads(path.read_bytes())
 
 
-def data_of(folder):
+def data_of(folder, may_be_empty=False):
     """Every file's bytes, but for those that record the command. A leftover work folder shows up here too."""
     records_command = ("manifest.json", "preprocessing_args.json")
     files = [path for path in Path(folder).rglob("*") if path.is_file() and not path.name.endswith(records_command)]
-    assert files
+    assert files or may_be_empty
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 

@@ -85,6 +85,10 @@ def _adjust_megatron(values: dict[str, Any]) -> None:
         raise UserError(
             f"The {library or kind} tokenizer is not supported. Use a tokenizer.json or SentencePiece model."
         )
+    if kind == "Llama2Tokenizer":
+        values["add_bos_token"] = "true"
+    if kind == "HuggingFaceTokenizer":
+        values.setdefault("own_markers", "true")
     if library == "sentencepiece" or kind in (None, "HuggingFaceTokenizer", *_SENTENCEPIECE_TYPES):
         if not {"tokenizer.path", "tokenizer.vocab_file"} & values.keys() and (library or kind):
             raise UserError(f"The {library or kind} tokenizer needs --tokenizer-model or --tokenizer-type.")
@@ -129,12 +133,13 @@ MEGATRON = OriginalFlags(
         "--workers": "workers",
         "--log-interval": "log_interval",
         "--lang": "lang",
-        # We always keep the order, use the fast tokenizer, and leave out its own markers.
+        "--tokenizer-hf-no-include-special-tokens": "own_markers=false",
+        "--tokenizer-hf-include-special-tokens": "own_markers=true",
+        # We always keep the order, and use the fast tokenizer.
         "--partitions": "no effect",
         "--delimiter": "no effect",
         "--keep-sequential-samples": "no effect=true",
         "--use-fast": "no effect=true",
-        "--tokenizer-hf-no-include-special-tokens": "no effect=true",
     },
     defaults={"append_eod": "false"},
     required=["--input"],

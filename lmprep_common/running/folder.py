@@ -10,6 +10,7 @@ import logging
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,8 @@ from lmprep_common.storage.manifest import Manifest, prefixed
 from lmprep_common.words import some_of
 
 log = logging.getLogger(__name__)
+
+_CACHE_SECONDS = 70  # longer than NFS keeps a lookup by default
 
 
 class OutputFolder:
@@ -129,10 +132,15 @@ class OutputFolder:
         if not (started := read_start(self.work)) or identity.fingerprint(started[0]) != self.work.name[-16:]:
             self._record_start(self.work)
 
-    def is_behind(self) -> bool:
-        """Whether the folder lists a name that a lookup does not find."""
-        listed = (self.folder / name for name in fresh_listing(self.folder) if not name.startswith("."))
-        return not all(map(os.path.lexists, listed))
+    def wait_if_published(self) -> Manifest | None:
+        """Once a listing shows the manifest and no work, this node's cached names and sizes only need to expire."""
+        deadline = time.monotonic() + _CACHE_SECONDS
+        while not (manifest := self.finished()) and time.monotonic() < deadline and self.folder.is_dir():
+            names = fresh_listing(self.folder)
+            if self.manifest_path.name not in names or any(name.startswith(self._work_prefix) for name in names):
+                break
+            time.sleep(0.2)
+        return manifest
 
     def started_with(self, name: str) -> Any:
         """A fact of the job's first start."""

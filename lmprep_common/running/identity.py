@@ -138,6 +138,7 @@ def _tracked_files(settings: RunSettings) -> dict[str, str]:
 
 def _settings(job: Manifest) -> dict[str, Any]:
     settings = {key: value for key, value in flatten(job.settings).items() if key not in _LOCATION_KEYS}
+    settings.pop("own_markers", None)  # it counts by the markers that it gives, which are often none
     return settings | {"markers": job.markers and vars(job.markers)}
 
 

@@ -29,7 +29,7 @@ def publish(plan: FilePlan, piece_checksums: np.ndarray, output: OutputFolder) -
             ranges[number].append((offset, size, crc))
     staged, manifest = {}, plan.manifest
     manifest.outputs = []
-    for number, file in enumerate(plan.files):
+    for number, file in sorted(enumerate(plan.files), key=lambda pair: pair[1].name or ""):
         if file.name:
             crc = combined((size, crc) for _, size, crc in sorted(ranges[number]))
             manifest.outputs.append(manifests.Output(file.name, file.size, f"{crc:08x}"))

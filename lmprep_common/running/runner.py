@@ -20,13 +20,11 @@ from lmprep_common.running.summary import summary
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.disk_array import close_files
 from lmprep_common.storage.files import Damaged
-from lmprep_common.storage.manifest import Manifest
 from lmprep_common.words import megabytes
 
 log = logging.getLogger(__name__)
 
 _MOST_REPAIRS = 4
-_LOOKUP_SECONDS = 90  # longer than NFS caches the absence of a file
 
 
 def output_of(job: Job, settings: RunSettings, script: Script) -> OutputFolder:
@@ -50,11 +48,12 @@ def run_job(job: Job, settings: RunSettings, output: OutputFolder) -> None:
             output.clean_up()
             raise
         except (OSError, UserError) as error:
-            if not _finished_by_now(output):  # or another task did that, and removed the work from under this one
+            # Another task may have finished the job, and removed the work from under this one.
+            if not (output.wait_if_published() if run or isinstance(error, FileNotFoundError) else output.finished()):
                 if run and isinstance(error, FileNotFoundError | Damaged):
                     output.require_work()
                 raise
-        if not (manifest := _finished_by_now(output)):
+        if not (manifest := output.finished()):
             return
         seconds, size = time.monotonic() - started, run.text_bytes if run else 0
         rate = f"{megabytes(size)} of text in {seconds:.1f} s, {size / 1e6 / seconds:.1f} MB/s"
@@ -118,14 +117,5 @@ def _carry_out(plan: FilePlan, job: Job, run: Run) -> None:
             publish(plan, checksums(), run.output)
 
     run.board.lead(f"publish-{plan.folder.name}", work, lambda: _plan_folder(run.output) != plan.folder)
-    if not _finished_by_now(run.output):
+    if not run.output.finished():
         raise Damaged("Another task gave up the plan.")
-
-
-def _finished_by_now(output: OutputFolder) -> Manifest | None:
-    """A listing may show what this node's cache of lookups still denies."""
-    deadline = time.monotonic() + _LOOKUP_SECONDS
-    with suppress(OSError):
-        while time.monotonic() < deadline and output.is_behind():
-            time.sleep(0.2)
-    return output.finished()

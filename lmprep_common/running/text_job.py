@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _COPY_BYTES_A_SECOND = 200e6  # a cautious rate for one task, to bound the wait for other ranks
 _FEW_LEDGERS = 8
+_LEAST_PART_BYTES, _MOST_PART_BYTES = 4 << 20, 1 << 30
 _HIGH_UNKNOWN_SHARE = 0.02
 
 
@@ -176,7 +177,7 @@ class TextJob(Job):
         self._announce(pending, workers, total_bytes, done_bytes)
         header = self.format.header_bytes(self.dtype) if self.format.unit else 0
         homes = Homes([header, *[0] * self.pipeline.encoder.has_mask] * len(plan.options.keys))
-        part_bytes = min(1 << 30, max(4 << 20, int(work_bytes) // (32 * max(1, workers))))
+        part_bytes = min(_MOST_PART_BYTES, max(_LEAST_PART_BYTES, int(work_bytes) // (32 * max(1, workers))))
 
         @contextmanager
         def session(report: Report) -> Iterator[Callable[[Task], None]]:
