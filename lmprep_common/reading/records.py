@@ -118,15 +118,6 @@ class Records:
         """The batch's documents, with their texts from `key`."""
         return self._select_at_once(key) or self._select_one_by_one(key)
 
-    def documents(self, key: str, found: Found) -> Iterator[tuple[str, Fields]]:
-        selected = self.select(key)
-        found.bad, found.text_bytes = selected.bad, selected.text_bytes
-        found.surrogates_replaced = selected.surrogates_replaced
-        for number, document in enumerate(zip(selected.texts, selected.fields, strict=True)):
-            found.lines.append(int(selected.lines[number]))
-            found.hashes.append(int(selected.hashes[number]))
-            yield document
-
     def _select_at_once(self, key: str) -> Found | None:
         """For a batch in which every line is a document. Any other is left to `_select_one_by_one`."""
         batch, options = self._batch, self._options

@@ -83,7 +83,7 @@ def test_an_object_replaced_between_ranks_is_refused(gpt2, s3):
 def test_a_killed_job_resumes_with_a_new_signature_and_keeps_no_secret(gpt2, expected, web):
     write({"served/a.jsonl": JSONL * 8})
     arguments = "batch_bytes=1024", "workers=2", *gpt2
-    url = web.url.replace("//", "//me:hunter2@") + "/a.jsonl?signature=hunter"
+    url = web.url.replace("//", "//me:s3cr3t@") + "/a.jsonl?signature=s3cr3t"
     is_held = True
 
     def start_of(request):
@@ -106,8 +106,8 @@ def test_a_killed_job_resumes_with_a_new_signature_and_keeps_no_secret(gpt2, exp
     assert megatron_documents(index.with_suffix("")) == expected * 8
     assert min(filter(None, asked)) > len(JSONL)
     finished = {path: path.read_bytes() for path in Path("outputs").rglob("*") if path.is_file()}
-    assert not [path for path, data in [*stored.items(), *finished.items()] if b"hunter" in data + bytes(path)]
-    assert "hunter" not in printed
+    assert not [path for path, data in [*stored.items(), *finished.items()] if b"s3cr3t" in data + bytes(path)]
+    assert "s3cr3t" not in printed
 
 
 def test_the_other_scripts_read_urls(gpt2, web, monkeypatch):
