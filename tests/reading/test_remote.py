@@ -154,6 +154,13 @@ def test_a_short_read_is_never_the_end(web, fault, message):
         read(f"{web.url}/in/a.csv")
 
 
+def test_a_login_can_come_from_netrc(web, monkeypatch):
+    write({"netrc": b"machine 127.0.0.1 login me password secret\n"})
+    monkeypatch.setenv("NETRC", os.path.abspath("netrc"))
+    web.refuses = lambda request: request.headers["Authorization"] != "Basic bWU6c2VjcmV0"
+    assert read(f"{web.url}/in/a.arrow").texts == TEXTS
+
+
 def test_secrets_reach_the_server_and_no_message(web, caplog):
     caplog.set_level("INFO")
     login = web.url.replace("//", "//me:secret@")
