@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# transformers needs tokenizers 0.2x, so 1.x lies in a folder of its own.
+TOKENIZERS_1 := .venv/tokenizers-1
 
 .PHONY: demo test lint bench
 
@@ -8,6 +10,8 @@ demo: .venv/core.stamp
 
 test: .venv/all.stamp
 	$(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
+	$(if $(ARGS),,PYTHONPATH=$(abspath $(TOKENIZERS_1)) $(BIN)/python -m pytest -n 2 tests/text/test_tokenizer*.py \
+		tests/scripts/test_preprocess_pile.py::test_golden_arrays)
 
 lint: .venv/all.stamp
 	$(BIN)/ruff check .
@@ -16,7 +20,7 @@ lint: .venv/all.stamp
 
 bench: .venv/all.stamp
 	$(if $(CORPUS),,$(error Name a JSONL file: make bench CORPUS=my.jsonl.zst))
-	$(BIN)/python tests/benchmarks/run.py "$(CORPUS)" $(ARGS)
+	PYTHONPATH=$(abspath $(TOKENIZERS_1)) $(BIN)/python tests/benchmarks/run.py "$(CORPUS)" $(ARGS)
 
 .venv/core.stamp: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -26,4 +30,5 @@ bench: .venv/all.stamp
 .venv/all.stamp: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements.txt
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(TOKENIZERS_1) 'tokenizers>=1,<2'
 	touch $@ .venv/core.stamp

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import struct
 import subprocess
@@ -95,6 +96,15 @@ def copy_of(script, folder, body=None, fields="", replace=None, name="mine.py"):
     path = Path(folder, name).resolve()
     path.write_text(text)
     return path
+
+
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def snippet(page, holding):
+    (found,) = (code for code in snippets(page, "python") if holding in code)
+    return found
 
 
 def needs(is_there, reason):

@@ -83,10 +83,23 @@ def from_python(keys: dict[str, Any], types: Mapping[str, Any], groups: Sequence
         return quoted(os.fspath(value)) if isinstance(value, str | os.PathLike) else json.dumps(value)
 
     flat = flatten(keys)
-    return [
-        _override(k, v if k in groups and v else spelt(v), types, groups, False, k not in groups)
-        for k, v in flat.items()
-    ]
+    return _with_names(
+        [
+            _override(k, v if k in groups and v else spelt(v), types, groups, False, k not in groups)
+            for k, v in flat.items()
+        ]
+    )
+
+
+def _with_names(overrides: list[str]) -> list[str]:
+    """OmegaConf cannot set `sources.web.weight` before there is a `sources.web`."""
+    names = (re.match(r"\+\+(?!hydra)(\w+)\.([\w-]+)\.", override) for override in overrides)
+    entries: dict[str, dict[str, None]] = {}
+    for match in filter(None, names):
+        if not match[2][0].isalpha():
+            raise UserError(f"The name in {match[1]}.{match[2]} must start with a letter.")
+        entries.setdefault(match[1], {})[f"{match[2]}:{{}}"] = None
+    return [*(f"++{key}={{{','.join(named)}}}" for key, named in entries.items()), *overrides]
 
 
 def parse(argv: Sequence[str], types: Mapping[str, Any], groups: Sequence[str], flags: OriginalFlags) -> Arguments:
@@ -127,7 +140,7 @@ def parse(argv: Sequence[str], types: Mapping[str, Any], groups: Sequence[str], 
 
     from_flags = _flag_overrides(values, types, flags, {key.lstrip("+") for key, _ in typed}) if values else []
     is_sweep = bool({"-m", "--multirun"} & set(hydra_flags)) or ("cluster", "slurm") in typed
-    overrides = [_override(key, value, types, groups, is_sweep) for key, value in typed]
+    overrides = _with_names([_override(key, value, types, groups, is_sweep) for key, value in typed])
     words = [part for word in hydra_flags for part in word.split("=", 1)]
     config_dir = next((after for word, after in pairwise(words) if word in ("-cd", "--config-dir")), None)
     from_flags = list(map(_with_secrets_hidden, from_flags))
@@ -210,6 +223,7 @@ def _text(value: str, types: Mapping[str, Any]) -> str:
     """Quoted, so that 2024_10 stays a name. `${key}` still stands for the value of one of our keys or presets."""
     spelt = re.sub(r"\$\{(dataset|tokenizer)\}", r"${hydra:runtime.choices.\1}", value)
     references = re.findall(r"\$\{([^}]*)\}", spelt)
+    references = [name if name in types else re.sub(r"\.[\w-]+\.", ".*.", name, count=1) for name in references]
     if references and all(name in types or name.startswith(("hydra:", "oc.env:")) for name in references):
         return QuotedString(spelt, Quote.double).with_quotes()
     return quoted(value)

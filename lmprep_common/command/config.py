@@ -114,7 +114,7 @@ def to_settings(config: DictConfig, hydra_config: Any, script_name: str) -> Any:
     settings_type: Any = OmegaConf.get_type(config)
     values = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     known = {field.name for field in dataclasses.fields(settings_type)}
-    if missing := sorted(key for key in OmegaConf.missing_keys(values) if key != "output_dir" and key in known):
+    if missing := sorted(key for key in OmegaConf.missing_keys(values) - {"output_dir"} if key.split(".")[0] in known):
         raise UserError(f"Give {missing[0]}=... on the command line. --help explains it.")
     if "output_dir" in known and OmegaConf.is_missing(config, "output_dir"):
         config.output_dir = str(
@@ -153,7 +153,8 @@ def _folder_name(config: DictConfig, hydra_config: Any, own_keys: frozenset[str]
             words["dataset" if key == "input" else "tokenizer"] = _readable(first)
             is_exact = False
         elif _SHOWN_IN_NAME.fullmatch(text) and len("_".join(words.values())) < 120:
-            words[key] = f"{key.rpartition('.')[2]}-{text}"
+            name = key.removeprefix("sources.").removesuffix(".weight") if key.startswith("sources.") else ""
+            words[key] = f"{name or key.rpartition('.')[2]}-{text}"
         else:
             is_exact = False
     digest = (

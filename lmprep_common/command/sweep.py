@@ -79,7 +79,7 @@ def _check(sweep: _Sweep, config: DictConfig) -> None:
     params = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
     typed: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved: ${key} differs from point to point
     overrides = parser.parse_overrides([*params, *typed])
-    swept = {override.key_or_group for override in overrides if override.is_sweep_override()}
+    swept = {override.get_key_element() for override in overrides if override.is_sweep_override()}
     if forbidden := sorted(key for key in swept if key in ("world_size", "dry_run") or key.startswith("cluster")):
         raise UserError(f"{forbidden[0]} cannot be swept: it belongs to the launch. Give it one value.")
 

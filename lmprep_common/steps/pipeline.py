@@ -98,7 +98,7 @@ class Encoded:
 class BatchResult:
     streams: list[Encoded]
     notes: Notes
-    line_count: int
+    line_count: int = 0
     sample: list[str] = field(default_factory=list)  # a few of the texts, as they were encoded
 
     def total(self, name: str) -> int:
@@ -126,7 +126,7 @@ class Pipeline:
 
     def process(self, file: InputFile, segment: int, batch: Batch, dtype: np.dtype) -> BatchResult:
         records = Records(batch, file.path, self.options)
-        result = BatchResult([], Notes(batch.member, batch.lines_before), records.line_count)
+        result = BatchResult([], Notes(batch.member, batch.lines_before))
 
         def place(line: int) -> str:
             before = batch.lines_before
@@ -153,6 +153,7 @@ class Pipeline:
                 ids, unknown = result.streams[-1].arrays[0], self.tokenizer.unk_id
                 tally.counts.special_tokens_in_text = self.tokenizer.special_matches - matches_before
                 tally.counts.unknown_tokens = 0 if unknown is None else int(np.count_nonzero(ids == unknown))
+        result.line_count = records.line_count  # only now, when it needs no parsing of its own
         return result
 
     def advise(self, result: BatchResult) -> None:

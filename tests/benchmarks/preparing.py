@@ -1,6 +1,8 @@
 """The four preparing scripts, file to file, beside their baselines. Each function yields the rows of a table."""
 
 import io
+import itertools
+import json
 import lzma
 import os
 import tarfile
@@ -9,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import h5py
 import numpy as np
 from huggingface_hub import hf_hub_download
-from workspace import baseline, megabytes_of, require, script
+from workspace import baseline, megabytes_of, released, require, script
 
 CORES = len(os.sched_getaffinity(0))
 HEADING = "Input", "Baseline", "lmprep MB/s", "Baseline MB/s", "Speed ratio", "lmprep MB", "Baseline MB"
@@ -45,7 +47,10 @@ def megatron(space):
     options, megabytes = space.options, space.megabytes * space.options.repeat
     plain, packed = (space.write(name, space.lines, options.repeat) for name in ("in.jsonl", "in.jsonl.zst"))
     cases = [(".jsonl", plain, space.gpt2), (".jsonl.zst", packed, space.gpt2)]
-    cases += [(f".jsonl, {os.path.basename(options.tokenizer)}", plain, options.tokenizer)] if options.tokenizer else []
+    if options.tokenizer:
+        cases += [
+            (f"{label}, {os.path.basename(options.tokenizer)}", path, options.tokenizer) for label, path, _ in cases
+        ]
     yield HEADING
     results = []
     for label, source, tokenizer in cases:
@@ -73,6 +78,51 @@ def megatron(space):
         yield row(".jsonl", "datatrove, on a part", megabytes, results[0], theirs, their_rate)
 
 
+def short(space):
+    """A record for each line of the corpus that is not blank."""
+    texts = [line for text in space.texts for line in text.split("\n") if line.strip()]
+    source = space.write("in.jsonl", (f"{json.dumps({'text': text}, ensure_ascii=False)}\n".encode() for text in texts))
+    ours, theirs, before = space.compare(
+        ours=script("prepare_megatron", f"input={source}", "output_dir=ours"),
+        theirs=baseline("whole_file_gigatoken", source, space.gpt2, "theirs/corpus_text_document"),
+        before=released(space, "prepare_megatron", f"input={source}", "output_dir=before"),
+    )
+    for other, ending in itertools.product(("theirs", "before"), ("bin", "idx")):
+        space.require_same(f"ours/corpus_text_document.{ending}", f"{other}/corpus_text_document.{ending}")
+    yield HEADING
+    yield row("short", "whole-file gigatoken", megabytes_of(texts), ours, theirs)
+    yield row("short", "release 0.1", megabytes_of(texts), ours, before)
+
+
+def release(space):
+    """Every script beside its released self, on the corpus once."""
+    space.write("in.jsonl", space.lines)
+    space.write("in.txt", (f"{text}\n".encode() for text in space.texts[::4]))
+    write_shards(space, 1)
+    space.compare(1, tokens=script("prepare_megatron", "input=in.jsonl", "output_dir=tokens"))
+    cases = {
+        "three documents": ("prepare_megatron", f"input={space.write('three.jsonl', space.lines[:3])}"),
+        "the corpus": ("prepare_megatron", "input=in.jsonl"),
+        "ftfy and NFC": ("preprocess_pile", "input=in.jsonl", "normalizer=NFC"),
+        "a filter": ("filter_example", "input=in.jsonl"),
+        "a quarter by lines, T5": ("pre_tokenize_data", "input=in.txt", "tokenizer=t5"),
+        ".xz shards": ("prepare_openwebtext", "input=in"),
+        "shuffled and split": ("export_tokens", "input=tokens", "format=megatron", "shuffle=true", "val_fraction=0.01"),
+    }
+    if model := space.options.sentencepiece:
+        cases[os.path.basename(model)] = "prepare_megatron", "input=in.jsonl", f"tokenizer.path={model}"
+    yield "Script", "Input", "Seconds", "Release 0.1, seconds", "Speed ratio"
+    for label, (name, *arguments) in cases.items():
+        ours, before = space.compare(
+            ours=script(name, *arguments, "output_dir=ours"),
+            before=released(space, name, *arguments, "output_dir=before"),
+        )
+        for path in (space.folder / "before").rglob("*.*"):
+            if path.suffix != ".json":
+                space.require_same(path, f"ours/{path.relative_to(space.folder / 'before')}")
+        yield name, label, f"{ours.seconds:.2f}", f"{before.seconds:.2f}", f"{before.seconds / ours.seconds:.2f}"
+
+
 def pretokenize(space):
     """The corpus once, since the baseline holds every id in a Python list. The two shuffle differently."""
     model = hf_hub_download("google-t5/t5-small", "spiece.model")
@@ -87,7 +137,7 @@ def pretokenize(space):
     yield row("lines, the corpus once", "a pool, one line a task", space.megabytes, ours, theirs)
 
 
-def openwebtext(space):
+def write_shards(space, repeat):
     """Shards of about the real ones' size: 400 articles, xz at its default level."""
 
     def shard_of(start):
@@ -101,8 +151,12 @@ def openwebtext(space):
 
     with ThreadPoolExecutor(CORES) as threads:
         shards = list(threads.map(shard_of, range(0, len(space.texts), 400)))
-    for number, shard in enumerate(shards * space.options.repeat):
+    for number, shard in enumerate(shards * repeat):
         space.write(f"in/urlsf_subset00-{number}_data.xz", [shard])
+
+
+def openwebtext(space):
+    write_shards(space, space.options.repeat)
     ours, shuffled, theirs = space.compare(
         ours=script("prepare_openwebtext", "input=in", "output_dir=ours"),
         shuffled=script("prepare_openwebtext", "input=in", "output_dir=shuffled", "shuffle=true"),

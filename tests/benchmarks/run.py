@@ -10,14 +10,23 @@ from pathlib import Path
 
 import loading
 import preparing
+import reading
 import scale
+import writing
 from workspace import Workspace
 
 SECTIONS = {
     "pile": preparing.pile,
     "megatron": preparing.megatron,
+    "short": preparing.short,
+    "release": preparing.release,
     "pretokenize": preparing.pretokenize,
     "openwebtext": preparing.openwebtext,
+    "formats": reading.formats,
+    "remote": reading.remote,
+    "writing": writing.writing,
+    "slurm": writing.slurm,
+    "extending": writing.extending,
     "memory": scale.memory,
     "planning": scale.planning,
     "export": scale.export,
@@ -33,6 +42,8 @@ def main():
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--tokenizer", type=os.path.abspath, help="megatron: a second BPE tokenizer.json")
     parser.add_argument("--datatrove", type=os.path.abspath, help="megatron: the python of an environment with it")
+    parser.add_argument("--sentencepiece", type=os.path.abspath, help="release: a byte-fallback BPE .model")
+    parser.add_argument("--release", type=os.path.abspath, help="the python of an environment with release 0.1")
     options = parser.parse_args()
     for name in options.only:
         with tempfile.TemporaryDirectory(prefix="lmprep-bench-") as folder:

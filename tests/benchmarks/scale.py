@@ -1,7 +1,5 @@
 """How memory and time grow with the size of a job. Each function yields the rows of a table."""
 
-import re
-
 import numpy as np
 from measure import measure
 from workspace import require, script
@@ -65,11 +63,3 @@ def export(space):
         tokenizing, *_ = steps
         for step, taken in zip(["prepare_megatron", "export, shuffled and split", "verify"], steps, strict=True):
             yield name, step, f"{taken.seconds:.1f}", f"{taken.seconds / tokenizing.seconds:.2f}", round(taken.total_mb)
-        size, seconds = re.search(r"Assembled (.*) in (.*) s", tokenizing.printed).groups()
-        yield (
-            name,
-            f"within prepare_megatron: assembling {size}",
-            seconds,
-            f"{float(seconds) / tokenizing.seconds:.2f}",
-            "",
-        )

@@ -9,7 +9,7 @@ import zstandard
 from huggingface_hub import hf_hub_download
 from measure import compare
 
-from lmprep_common.reading.inputs import compression_of
+from lmprep_common.reading.kinds import compression_of
 from lmprep_common.reading.streams import decompressed
 
 HERE = Path(__file__).resolve().parent
@@ -58,6 +58,12 @@ def megabytes_of(texts):
 
 def script(name, *arguments):
     return sys.executable, HERE.parent.parent / "scripts" / f"{name}.py", *arguments
+
+
+def released(space, name, *arguments):
+    if not space.options.release:
+        raise SystemExit("This section needs --release.")
+    return space.options.release, HERE.parent / "released" / "0.1" / "scripts" / f"{name}.py", *arguments
 
 
 def baseline(name, *arguments, python=sys.executable):

@@ -1,6 +1,5 @@
 """Whatever stops a job, the same command ends with the same bytes and repeats little."""
 
-import json
 import lzma
 import os
 import random
@@ -84,28 +83,10 @@ def test_kills_at_random_moments_and_any_parallelism(script):
         assert not visible("out")
     run(*job, "output_dir=out", "world_size=3", "-m", env={"TRACE": "trace3"})
     assert data_of("out") == data_of("whole")
+    # Each kill may lose what its workers had in hand, and what they had not yet synced.
     times_done = Counter(text for number in range(4) for text in traced(f"trace{number}"))
-    assert len(times_done) == DOCUMENTS and len(traced("trace3")) < DOCUMENTS - 200
+    assert len(times_done) == DOCUMENTS and len(traced("trace3")) < DOCUMENTS - 450
     assert "already finished" in run(*job, "output_dir=out", env={"TRACE": "trace4"}) and not traced("trace4")
-
-
-def test_a_kill_in_the_assembly_keeps_what_it_wrote():
-    for number, text in enumerate(made_up_texts(300)):
-        write_jsonl(f"in/{number:03d}.jsonl", [text])
-    slowly = {"files = (hdf5": "files = (__import__('time').sleep(0.01) or hdf5"}
-    job = copy_of("preprocess_pile", ".", TRACING, replace=slowly), "input=in"
-    run(*job, "output_dir=whole")
-    process = start(*job, "output_dir=out")
-    wait_until(lambda: list(Path("out").glob(".*/assembly-*/files/150.staged")))
-    kill(process)
-    (first,) = Path("out").glob(".*/assembly-*/files/0.staged")
-    written = first.stat().st_mtime_ns
-    assert (
-        not visible("out") and "assembly" in json.loads(run("inspect_tokens", "input=out", "json=true"))["missing"][0]
-    )
-    run(*job, "output_dir=out", env={"TRACE": "trace"})
-    assert data_of("out") == data_of("whole")
-    assert Path("out/000-00.h5").stat().st_mtime_ns == written and not traced("trace")
 
 
 @pytest.fixture
@@ -124,7 +105,7 @@ def test_a_full_disk(script, small_disk):
     job = job_of(script)
     run(*job, "output_dir=whole")
     size = sum(len(data) for name, data in data_of("whole").items() if "tokenizer" not in name)
-    for number, room in enumerate([size // 2, size * 2]):  # while tokenizing, and while assembling
+    for number, room in enumerate([size // 2, size * 3 // 2]):  # while tokenizing, and while copying
         small_disk(room + 30_000)
         printed = run(*job, "output_dir=disk/out", f"workers={number + 1}", env={"TRACE": number}, fails=True)
         assert "No space left" in printed and not visible("disk/out")

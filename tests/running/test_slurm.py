@@ -21,6 +21,7 @@ from support import (
     made_up_texts,
     needs,
     run,
+    snippet,
     start,
     traced,
     wait_until,
@@ -97,11 +98,12 @@ def test_a_sweep_of_two_tokenizers_and_four_ranks_is_one_array():
 
 
 @pytest.mark.parametrize("script", ["prepare_megatron", "pre_tokenize_data", "prepare_openwebtext"])
-def test_a_copy_with_its_own_function_lambda_and_neighbour_even_without_m(script):
+def test_a_copy_with_its_own_function_lambda_cached_model_and_neighbour_even_without_m(script):
     Path("my scripts").mkdir()
     Path("my scripts/neighbour.py").write_text("def is_long(text, limit):\n    return len(text) > limit\n")
-    own = "from neighbour import is_long\n\nshout = lambda text: text.upper()\n\n\ndef process_document"
-    body = ["if is_long(text, settings.limit):", "    text = shout(text)"]
+    own = "import functools\nfrom neighbour import is_long\n\nshout = lambda text: text.upper()\n\n\n"
+    own += "@functools.cache\ndef model():\n    return shout\n\n\ndef process_document"
+    body = ["if is_long(text, settings.limit):", "    text = model()(text)"]
     copy = copy_of(script, "my scripts", body, "limit: int = 10**6", {"def process_document": own})
     run(copy, "limit=60", "output_dir=local")
     before = tasks("all")
@@ -120,7 +122,8 @@ def test_a_requeue_and_a_time_out_signal_in_mid_run(job):
     assert len(traced("trace")) < DOCUMENTS * 1.25
 
 
-def test_scancel_and_a_resubmission_at_another_world_size(job):
+def test_scancel_at_a_site_without_accounting_and_a_resubmission_at_another_world_size(job, monkeypatch):
+    monkeypatch.setenv("PATH", os.environ["PATH"].partition(":")[2])  # without the stand-in for sacct
     launcher = in_mid_run(job, 2)
     slurm("scancel", *tasks())
     printed = launcher.communicate(timeout=200)[0]
@@ -128,6 +131,39 @@ def test_scancel_and_a_resubmission_at_another_world_size(job):
     Path("hold").unlink()
     ends_well(start(*job, *ON_SLURM, "world_size=3", env={"TRACE": "second"}))
     assert 0 < len(traced("second")) < DOCUMENTS * 0.9
+
+
+def test_the_launcher_waits_for_suspended_tasks(job):
+    launcher = in_mid_run(job, 2)
+    running = tasks()
+    slurm("scontrol", "suspend", *running)
+    with pytest.raises(subprocess.TimeoutExpired):
+        launcher.wait(22)  # in which submitit would have given up on their results
+    slurm("scontrol", "resume", *running)
+    Path("hold").unlink()
+    ends_well(launcher)
+
+
+def test_a_task_whose_last_state_is_preempted_ends_the_launcher(job, monkeypatch):
+    """This cluster cannot preempt, so its squeue is made to call a cancelled task that."""
+    Path("bin").mkdir()
+    Path("bin/squeue").write_text(f'#!/bin/sh\n{shutil.which("squeue")} "$@" | sed s/CANCELLED/PREEMPTED/\n')
+    Path("bin/squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:{os.environ['PATH']}")
+    launcher = in_mid_run(job, 2)
+    slurm("scancel", *tasks())
+    printed = launcher.communicate(timeout=200)[0]
+    assert launcher.returncode == 1 and "2 of 2 tasks failed" in printed and "PREEMPTED" in printed
+
+
+def test_the_manuals_script_and_an_export_of_its_output():
+    Path("my_filter.py").write_text(snippet("docs/copying.md", "def long_enough"))
+    run(Path("my_filter.py").absolute(), "output_dir=local")
+    run(Path("my_filter.py").absolute(), "output_dir=out", *ON_SLURM, "world_size=2", "-m")
+    export = "export_tokens", "input=out", "format=hdf5", "shuffle=true"
+    run(*export, "output_dir=here")
+    run(*export, "output_dir=there", *ON_SLURM, "world_size=2")
+    assert data_of("out") == data_of("local") and data_of("there") == data_of("here")
 
 
 def test_the_last_rank_assembles_when_the_launcher_is_gone(job):

@@ -1,11 +1,30 @@
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from support import EOS, GPT2, copy_of, data_of, h5_ids, hub_file, ids_of, run, write_jsonl
+from support import (
+    EOS,
+    GPT2,
+    ROOT,
+    TRACING,
+    copy_of,
+    data_of,
+    h5_ids,
+    hub_file,
+    ids_of,
+    kill,
+    made_up_texts,
+    needs,
+    run,
+    start,
+    traced,
+    wait_until,
+    write_jsonl,
+)
 
 JOB = ["input=in", "output_dir=out", "tokenizer.path=tokenizer.json"]
 
@@ -55,3 +74,59 @@ def test_a_moved_output_stays_finished_and_a_damaged_or_foreign_one_is_refused(s
     assert "without a manifest" in run(script, *JOB, "output_dir=moved", fails=True)
     Path("out/manifest.json").write_text(json.dumps({"lmprep_format": 99}))
     assert "newer lmprep" in run(script, *JOB, fails=True)
+
+
+def test_strays_that_a_trainer_would_read_are_refused_and_the_work_is_kept():
+    write_jsonl("in/a.jsonl", made_up_texts(60))
+    job = "pre_tokenize_data", "input=in", "tokenizer=gpt2", "output_dir=out"
+    run(*job, "token_per_file=600")
+    Path("out/corpus.manifest.json").unlink()
+    printed = run(*job, "overwrite=true", fails=True)
+    assert "corpus_slice_1.npy" in printed and "a trainer would read" in printed
+    for path in Path("out").glob("*_slice_[1-9].npy"):
+        path.unlink()
+    assert "Reading 1" not in run(*job, "overwrite=true").replace("Reading 1 file as", "")
+    shutil.copy("out/corpus_slice_0.npy", "out/corpus_slice_7.npy")
+    assert "corpus_slice_7.npy is not of this job" in run("inspect_tokens", "input=out", "action=verify", fails=True)
+
+
+@pytest.mark.parametrize("script", ["prepare_megatron", ROOT / "tests/released/0.1/scripts/prepare_megatron.py"])
+def test_a_foreign_file_is_kept_whatever_the_prefix(script):
+    Path("out").mkdir()
+    Path("out/p[1]_text_document.bin").write_text("theirs")
+    assert "without a manifest" in run(script, "prefix=p[1]", "output_dir=out", fails=True)
+    assert data_of("out") == {"p[1]_text_document.bin": b"theirs"}
+
+
+def test_a_file_and_its_folder_are_two_jobs():
+    for name in ("wiki_00", "a.jsonl"):
+        write_jsonl(f"w{name}/{name}", ["text"])
+        run("pre_tokenize_data", f"input=w{name}/{name}", "tokenizer=gpt2", f"output_dir={name}")
+        printed = run("pre_tokenize_data", f"input=w{name}", "tokenizer=gpt2", f"output_dir={name}", fails=True)
+        assert "was one file, is slices" in printed and ("was read as lines" in printed) == (name == "wiki_00")
+
+
+def test_of_two_jobs_that_start_together_the_loser_names_the_other():
+    write_jsonl("in.jsonl", ["text"])
+    script = copy_of(
+        "preprocess_pile", ".", [*TRACING, "while settings.ftfy and not os.path.exists('go'):", "    time.sleep(0.01)"]
+    )
+    loser = start(script, "input=in.jsonl", "output_dir=out", env={"TRACE": "trace"})
+    try:
+        wait_until(lambda: traced("trace"))
+        run(script, "input=in.jsonl", "output_dir=out", "ftfy=false", "rank=1", "world_size=2")
+        Path("go").touch()
+        assert "unfinished work of a different job: ftfy was false, is true" in loser.communicate(timeout=60)[0]
+    finally:
+        kill(loser) if loser.poll() is None else None
+
+
+def test_a_read_only_working_directory(tmp_path):
+    Path("ro").mkdir()
+    needs(not subprocess.run("mount -t tmpfs -o ro tmpfs ro", shell=True).returncode, "mounting a tmpfs needs root")
+    try:
+        cache = {"HF_HOME": os.environ.get("HF_HOME", Path.home() / ".cache" / "huggingface"), "HOME": tmp_path}
+        run("preprocess_pile", f"output_dir={tmp_path}/out", cwd="ro", env=cache)
+    finally:
+        subprocess.run(["umount", "--lazy", "ro"], check=True)
+    assert h5_ids("out") and list(Path(".cache/lmprep/logs").rglob("*.log"))

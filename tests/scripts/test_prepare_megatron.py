@@ -167,3 +167,23 @@ def test_keep_newlines_splits_as_nemos_pattern_does(punkt):
         assert ours(text) == nemo.tokenize(text), text
     # NeMo's pattern would take hours on this.
     assert ours("中" * 1_000_000 + ". Next.") == ["中" * 1_000_000 + ". ", "Next."]
+
+
+def test_bos_by_key_and_as_the_originals_flags_add_it(real_data):
+    import sentencepiece
+
+    write_jsonl("in.jsonl", ["Hello"])
+    model, roberta = real_data / "mistral.tokenizer.model", "FacebookAI/roberta-base"
+    ids = sentencepiece.SentencePieceProcessor(model_file=str(model)).encode("Hello")
+    theirs = ["--input", "in.jsonl", "--tokenizer-type"]
+    cases = [
+        (["input=in.jsonl", f"tokenizer.path={model}"], [*ids, 2]),
+        (["input=in.jsonl", f"tokenizer.path={model}", "add_bos_token=true"], [1, *ids, 2]),
+        ([*theirs, "Llama2Tokenizer", "--tokenizer-model", model], [1, *ids]),
+        ([*theirs, "HuggingFaceTokenizer", "--tokenizer-model", roberta], [0, *ids_of("Hello", roberta), 2]),
+    ]
+    cases.append(([*cases[-1][0], "--tokenizer-hf-no-include-special-tokens"], ids_of("Hello", roberta)))
+    for number, (arguments, expected) in enumerate(cases):
+        printed = run(SCRIPT, *arguments, f"output_dir={number}")
+        assert megatron_documents(f"{number}/corpus_text_document") == [expected]
+        assert number > 2 or ("add_bos_token=true" in printed.partition("Reading")[2]) == (number == 0)
