@@ -45,7 +45,7 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
         if not self._used:
             raise UserError(f"{self.samples} samples are too few for a global batch of {global_batch_size}.")
         self.epoch = self._position = 0  # the position counts the samples of all ranks
-        self._resumes = False
+        self._start = 0  # where this epoch's passes begin
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch. A last, short global batch may not reach every rank."""
@@ -55,7 +55,7 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         size = self.global_batch_size
         # A pass that was abandoned starts again, or the batches that workers had read ahead would be lost.
-        self._position, self._resumes = self._position if self._resumes else 0, False
+        self._position = self._start
         while self._position < self._used:
             stop = min(self._used, self._position + size * max(1, _POSITIONS_AT_ONCE // size))
             positions = np.arange(self._position, stop, dtype=np.uint64)
@@ -70,12 +70,12 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         """Naming the current epoch keeps the place in it, so that a loop may call this after resuming."""
         if epoch != self.epoch:
-            self.epoch, self._position = epoch, 0
+            self.epoch, self._position, self._start = epoch, 0, 0
 
     def seek(self, step: int) -> None:
         """Goes to where a run would be after `step` global batches, over all epochs."""
         self.epoch, batches = divmod(step, -(-self._used // self.global_batch_size))
-        self._position, self._resumes = batches * self.global_batch_size, True
+        self._position = self._start = batches * self.global_batch_size
 
     def state_dict(self) -> dict[str, Any]:
         """A DataLoader's workers read ahead of training. With them, use StatefulDataLoader or `seek`."""
@@ -85,7 +85,7 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
         for name, value in self._order().items():
             if state[name] != value:
                 raise UserError(f"The saved sampler had {name}={state[name]}, but this one has {value}.")
-        self.epoch, self._position, self._resumes = state["epoch"], state["position"], True
+        self.epoch, self._position, self._start = state["epoch"], state["position"], state["position"]
 
     def _order(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("samples", "global_batch_size", "seed", "shuffle")}

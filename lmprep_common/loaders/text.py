@@ -1,9 +1,12 @@
 """Cerebras's GptTextDataProcessor: overlapping windows over text files that are tokenized on the fly."""
 
+import math
 import os
 import random
 import secrets
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,12 +17,14 @@ from lmprep_common.loaders.ranks import rank_and_world_size
 from lmprep_common.loaders.text_files import documents, listed_files
 from lmprep_common.settings import TokenizerSettings
 from lmprep_common.text.tokenizer import Tokenizer, load_tokenizer
+from lmprep_common.words import counted
 
 Item = TypeVar("Item")
 Example = dict[str, np.ndarray]
 
 _REQUIRED = ("metadata_files", "vocab_file", "encoder_file", "max_sequence_length", "batch_size", "shuffle")
 _MOST_WORKERS = 1024
+_BYTES_PER_TOKEN = 4.5  # of English prose; other text has more tokens
 
 
 class GptTextDataProcessor(torch.utils.data.IterableDataset[Example]):
@@ -40,6 +45,7 @@ class GptTextDataProcessor(torch.utils.data.IterableDataset[Example]):
         self.inverted_mask = given.get("inverted_mask", False)
         self.buffer_size = given.get("buffer_size", 1_000_000)
         self.input_format = given.get("input_format", "whole")
+        self.even_shares = given.get("even_shares", False)
         self._check()
         self._loader_options = {
             "num_workers": given.get("num_workers", 8),
@@ -66,6 +72,7 @@ class GptTextDataProcessor(torch.utils.data.IterableDataset[Example]):
 
     def create_dataloader(self) -> torch.utils.data.DataLoader[Example]:
         self._task = rank_and_world_size()
+        self._warn_of_poor_shares()
         return torch.utils.data.DataLoader(self, batch_size=self.batch_size, **self._loader_options)
 
     def set_epoch(self, epoch: int) -> None:
@@ -78,26 +85,67 @@ class GptTextDataProcessor(torch.utils.data.IterableDataset[Example]):
         epoch = int(self._next_epochs[worker]) if self.shuffle else 0
         self._next_epochs[worker] += 1
         task = max(self._task, rank_and_world_size(), key=lambda pair: pair[1])  # a spawned worker is in no group
-        files = _shard(_shard(self.files, *task), worker, workers)
         order = random.Random(f"{self._seed} {task[0]} {worker} {epoch}" if epoch else self._seed + worker)
-        if self.shuffle and (epoch or self.shuffle_seed is None):
-            order.shuffle(files)  # within the shard, so that tasks need not agree on anything
+        if self.even_shares:
+            windows = self._dealt_windows(*task, worker, workers)
+        else:
+            files = _shard(_shard(self.files, *task), worker, workers)
+            if self.shuffle and (epoch or self.shuffle_seed is None):
+                order.shuffle(files)  # within the shard, so that tasks need not agree on anything
+            windows = (window for window, _ in self._windows(files))
         lengths = random.Random(f"lengths {self._seed} {task[0]} {worker} {epoch}")
-        examples = (example for example, _ in self.examples(files, lengths))
+        examples = (self._example(window, lengths) for window in windows)
         yield from _shuffled(examples, self.shuffle_buffer, order) if self.shuffle else examples
 
     def examples(self, files: Sequence[str], lengths: random.Random) -> Iterator[tuple[Example, int]]:
         """The files' windows in order, each with the number of the file that filled its buffer."""
+        return ((self._example(window, lengths), file_number) for window, file_number in self._windows(files))
+
+    def _example(self, window: np.ndarray, lengths: random.Random) -> Example:
         length = self.max_sequence_length
-        for window, file_number in self._windows(files):
-            if self.short_sequence_prob and lengths.random() < self.short_sequence_prob:
-                window = window[: lengths.randint(2, length - 1)]
-            real = len(window) - 1
-            input_ids, labels = np.full((2, length), self.pad_id, np.int32)
-            input_ids[:real], labels[:real] = window[:-1], window[1:]
-            mask = np.full(length, self.inverted_mask, np.int32)
-            mask[:real] = not self.inverted_mask
-            yield {"input_ids": input_ids, "attention_mask": mask, "labels": labels}, file_number
+        if self.short_sequence_prob and lengths.random() < self.short_sequence_prob:
+            window = window[: lengths.randint(2, length - 1)]
+        real = len(window) - 1
+        input_ids, labels = np.full((2, length), self.pad_id, np.int32)
+        input_ids[:real], labels[:real] = window[:-1], window[1:]
+        mask = np.full(length, self.inverted_mask, np.int32)
+        mask[:real] = not self.inverted_mask
+        return {"input_ids": input_ids, "attention_mask": mask, "labels": labels}
+
+    def _dealt_windows(self, rank: int, ranks: int, worker: int, workers: int) -> Iterator[np.ndarray]:
+        """Workers take turns at whole global batches. All read every file, in an order that no epoch changes."""
+        windows, size = (window for window, _ in self._windows(self.files)), ranks * self.batch_size
+        for step in count():
+            batch = list(islice(windows, size))
+            if len(batch) < (size if self._loader_options["drop_last"] else ranks):
+                return
+            if step % workers == worker:
+                yield from map(np.copy, batch[rank::ranks])  # a view would keep its whole buffer alive
+
+    def _warn_of_poor_shares(self) -> None:
+        """From the files' sizes, so that it comes before any training."""
+        ranks, workers = self._task[1], self._loader_options["num_workers"] or 1
+        batch_bytes = self.batch_size * (self.max_sequence_length - self.overlap_size) * _BYTES_PER_TOKEN
+        rounded = math.floor if self._loader_options["drop_last"] else math.ceil
+
+        def batches(files: list[str], among: int = 1) -> int:
+            return rounded(sum(map(os.path.getsize, files)) / batch_bytes / among)
+
+        even = batches(self.files, ranks)
+        shares = [_shard(self.files, rank, ranks) for rank in range(ranks)]
+        each = (
+            [even]
+            if self.even_shares
+            else [sum(batches(_shard(s, w, workers)) for w in range(workers)) for s in shares]
+        )
+        if min(each) < max(1, 0.8 * even, 0.8 * max(each)):
+            way_out = f"even_shares=True gives each about {even:,}." if even else "Lower batch_size, or add text."
+            warnings.warn(
+                f"With {counted(len(self.files), 'file')}, {counted(ranks, 'rank')}, "
+                f"{counted(workers, 'worker')} a rank and batch_size={self.batch_size}, "
+                f"a rank gets about {min(each):,} to {max(each):,} batches. {way_out}",
+                stacklevel=3,
+            )
 
     def _windows(self, files: Sequence[str]) -> Iterator[tuple[np.ndarray, int]]:
         eos = np.array([self.eos_id] if self.add_special_tokens else [], np.uint32)
@@ -168,10 +216,10 @@ class _Buffer:
             yield self._held[0]
 
 
-def _shard(files: list[str], number: int, count: int) -> list[str]:
+def _shard(files: list[str], number: int, shards: int) -> list[str]:
     """As in the original, the last shard takes all the remainder. With too few files, the last ones are empty."""
-    size = max(1, len(files) // count)
-    return files[number * size : None if number == count - 1 else (number + 1) * size]
+    size = max(1, len(files) // shards)
+    return files[number * size : None if number == shards - 1 else (number + 1) * size]
 
 
 def _shuffled(items: Iterable[Item], size: int, order: random.Random) -> Iterator[Item]:

@@ -3,6 +3,7 @@ import random
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lmprep_common import UserError
@@ -71,6 +72,19 @@ def test_a_peek_loses_nothing_and_a_state_between_epochs_resumes(workers):
     assert [batch.tolist() for batch in first] == list(plain)
     second.load_state_dict(first.state_dict())
     assert [batch.tolist() for batch in second] == list(plain)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("by_state", [False, True])
+def test_a_peek_after_resuming_keeps_the_place(workers, by_state):
+    plain, sampler = (GlobalBatchSampler(range(400), 4) for _ in range(2))
+    epochs = [list(plain) for _ in range(3)]
+    plain.seek(150)
+    sampler.load_state_dict(plain.state_dict()) if by_state else sampler.seek(150)
+    loader = DataLoader(range(400), batch_sampler=sampler, num_workers=workers)
+    assert next(iter(loader)).tolist() == epochs[1][50]
+    sampler.set_epoch(1)
+    assert [batch.tolist() for _ in range(2) for batch in loader] == epochs[1][50:] + epochs[2]
 
 
 def test_a_state_of_other_data_is_refused():

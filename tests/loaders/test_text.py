@@ -1,5 +1,6 @@
 import gzip
 import random
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from lmprep_common.loaders import GptTextDataProcessor, text_files
 from support import EOS, GOLDEN, GPT2, hub_file, ids_of, made_up_texts
 
 KEYS = ("input_ids", "attention_mask", "labels")
+
+pytestmark = pytest.mark.filterwarnings("ignore:With .* a rank gets about")
 
 
 def golden_files(*stems):
@@ -149,6 +152,35 @@ def test_epochs_differ_and_repeat_with_more_workers_than_files(workers, persiste
     assert first != second and sorted(first) == sorted(second) == sorted(plain)
     processor.set_epoch(1)
     assert epoch() == second
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize(
+    ("files", "ranks", "batch_size", "workers", "numbers"),
+    [(15, 8, 2, 0, "10 to 80"), (3, 4, 2, 0, "0 to 10"), (4, 1, 32, 4, "0 to 0")],
+)
+def test_poor_shares_are_announced_and_can_be_evened(monkeypatch, files, ranks, batch_size, workers, numbers):
+    generator = random.Random(0)
+    pairs = [f" {short} {long}" for short in ("cat", "dog", "sun", "red") for long in ("tree", "fish", "road", "milk")]
+    texts = ["".join(generator.choices(pairs, k=160)) for _ in range(files)]  # 20 windows each
+    options = {"batch_size": batch_size, "num_workers": workers, "overlap_size": 0, "shuffle": True}
+    params = params_for(own_files(texts), persistent_workers=False, **options)
+    stream = [EOS, *(token for text in texts for token in [*ids_of(text), EOS])]
+    windows = [tuple(stream[start : start + 16]) for start in range(0, len(stream) - 16, 16)]
+    steps = len(windows) // (ranks * batch_size)
+    monkeypatch.setattr("lmprep_common.loaders.text.rank_and_world_size", lambda: (0, ranks))
+    with pytest.warns(UserWarning, match=f"{files} files.* {numbers} batches. even_shares=True .* about {steps}"):
+        GptTextDataProcessor(params).create_dataloader()
+
+    processor, seen = GptTextDataProcessor(params | {"even_shares": True}), []
+    for rank in range(ranks):
+        monkeypatch.setattr("lmprep_common.loaders.text.rank_and_world_size", lambda rank=rank: (rank, ranks))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "With")
+            batches = list(processor.create_dataloader())
+        assert len(batches) == steps
+        seen += [tuple(row) for batch in batches for row in batch["input_ids"].tolist()]
+    assert sorted(seen) == sorted(windows[: steps * ranks * batch_size])
 
 
 @pytest.mark.parametrize(
