@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from lmprep_common import UserError
+from lmprep_common.chat.records import chat_keys
+from lmprep_common.chat.step import chat
 from lmprep_common.command import original_flags
 from lmprep_common.command.arguments import OriginalFlags
 from lmprep_common.command.entry import main, run, tool
