@@ -7,13 +7,14 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.chat import BadConversation, Span
-from lmprep_common.text.tokenizer import Tokenizer
+from lmprep_common.text.tokenizer import HuggingFaceTokenizer, Tokenizer
 
 
 class Masker:
     """Asking a tokenizer for offsets is slow. Where the tokens spell exactly the text, their sizes do as well."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
+        assert isinstance(tokenizer, HuggingFaceTokenizer)
         self._tokenizer = tokenizer
         self._bytes, self._sizes = np.empty(tokenizer.max_id + 1, object), np.full(tokenizer.max_id + 1, -1)
 

@@ -81,7 +81,7 @@ def chat_from_recipe(
                 masks.append(masker.mask(text, [], its_ids)[:max_length])
                 bad[error.args[0]][number] = error.args[1]
         docs.ids, docs.mask = np.concatenate([piece[:max_length] for piece in pieces]), np.concatenate(masks)
-        docs.lengths = lengths.clip(max=max_length)
+        docs.lengths = np.array(list(map(len, masks[1:])), np.int64)
         too_long, untrained = docs.numbers[docs.lengths < lengths], docs.numbers[[not m.any() for m in masks[1:]]]
         for reason, details in bad.items():
             docs = docs.reject(np.isin(docs.numbers, list(details)), reason, list(details.values()))
@@ -90,7 +90,7 @@ def chat_from_recipe(
         docs = docs.drop(np.isin(docs.numbers, untrained), "nothing to train on")
         kept = [rendered[number] for number in docs.numbers.tolist()]
         tokenizer.special_matches = matches_before + sum(spelt for _, _, spelt, _ in kept)  # not the template's own
-        docs.counts["trained tokens"] += np.count_nonzero(docs.mask)
+        docs.counts["trained tokens"] += int(np.count_nonzero(np.asarray(docs.mask)))
         docs.counts["truncated"] += np.isin(docs.numbers, too_long).sum()
         docs.counts.update(name for *_, flags in kept for name, flag in zip(_ADVICE, flags, strict=True) if flag)
         return docs

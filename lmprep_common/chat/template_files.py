@@ -7,21 +7,20 @@ from typing import Any
 from lmprep_common import UserError
 from lmprep_common.text.tokenizer import Tokenizer
 
-_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-
 
 def find_templates(tokenizer: Tokenizer, file: str | None) -> dict[str, Any]:
     """As plain data, so that the manifest can hold it."""
     if not any(token.special for token in tokenizer.added_tokens.values()):
         raise UserError(f"{tokenizer.name} matches no special tokens in text. Use the model's tokenizer.json.")
-    repository, paths = tokenizer.repository, {"default": Path(file).expanduser()} if file else {}
+    repository = tokenizer.repository
+    paths: dict[str, Path | None] = {"default": Path(file).expanduser()} if file else {}
     config = repository.config("tokenizer_config.json") if repository else {}
     if repository and "added_tokens_decoder" not in config:
         config |= repository.config("special_tokens_map.json")
-    if repository and not file:
-        paths = {name: path for name, wanted in _FILES.items() if (path := repository.find(wanted))}
+    if repository and not file and (default := repository.find("chat_template.jinja")):
+        paths = {"default": default, "tool_use": repository.find("additional_chat_templates/tool_use.jinja")}
     try:
-        sources = {name: path.read_text("utf-8-sig") for name, path in paths.items()}
+        sources = {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"chat_template must be a Jinja file in UTF-8: {error}") from None
     if not sources and (saved := config.get("chat_template")):
@@ -34,4 +33,4 @@ def find_templates(tokenizer: Tokenizer, file: str | None) -> dict[str, Any]:
         with suppress(UserError):  # the step warns if the template needs it
             tokens[f"{role}_token"] = tokenizer.id_to_token(getattr(tokenizer, f"{role}_id"))
     tokens = {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
-    return {"templates": {name: sources[name] for name in _FILES if name in sources}, "named_tokens": tokens}
+    return {"templates": {n: sources[n] for n in ("default", "tool_use") if n in sources}, "named_tokens": tokens}

@@ -8,9 +8,8 @@ import torch
 
 from lmprep_common import UserError
 from lmprep_common.loaders.ranks import rank_and_world_size
-from lmprep_common.storage.reordering import scramble
+from lmprep_common.storage.sampling import permuted
 
-_ROUNDS = 8
 _POSITIONS_AT_ONCE = 1 << 14
 
 
@@ -59,7 +58,7 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
         while self._position < self._used:
             stop = min(self._used, self._position + size * max(1, _POSITIONS_AT_ONCE // size))
             positions = np.arange(self._position, stop, dtype=np.uint64)
-            samples = self._permuted(positions) if self.shuffle else positions
+            samples = permuted(positions, self.samples, self.seed, self.epoch) if self.shuffle else positions
             for start in range(0, len(samples), size):
                 batch = samples[start : start + size]
                 self._position += len(batch)
@@ -89,16 +88,3 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
 
     def _order(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("samples", "global_batch_size", "seed", "shuffle")}
-
-    def _permuted(self, positions: np.ndarray) -> np.ndarray:
-        """A Feistel network permutes a power of four. A value that lands past the samples goes through again."""
-        half = np.uint64(max(3, -(-self.samples.bit_length() // 2)))
-        mask = (np.uint64(1) << half) - np.uint64(1)
-        values, pending = positions.copy(), np.arange(len(positions))
-        while len(pending):
-            left, right = values[pending] >> half, values[pending] & mask
-            for number in range(_ROUNDS):
-                left, right = right, left ^ (scramble(right, self.seed, int(self.epoch), number) & mask)
-            values[pending] = left << half | right
-            pending = pending[values[pending] >= self.samples]
-        return values

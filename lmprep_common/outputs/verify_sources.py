@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.chat.step import chat_from_recipe
 from lmprep_common.formats.megatron import Chunking
 from lmprep_common.outputs.documents import Documents
 from lmprep_common.outputs.verify import Findings
@@ -17,6 +18,7 @@ from lmprep_common.reading.inputs import InputFile, describe
 from lmprep_common.reading.records import Records, SourceDigest
 from lmprep_common.running.planning import Plan, Task
 from lmprep_common.running.pool import run_tasks, yielding
+from lmprep_common.steps.docs import Docs
 from lmprep_common.storage.manifest import Recipe, Source
 from lmprep_common.text.cleaning import Cleaner
 from lmprep_common.text.sentences import sentence_splitter
@@ -93,7 +95,9 @@ class SourceCheck:
         for number, row in sample:
             recipe, ids = documents.origins[row["source"]].recipe, documents.ids(row)
             assert recipe is not None
-            if not any(encoder(recipe)(text) == ids for text in self._texts[int(row["hash"])]):
+            masks, start = documents.stream.mask, int(row["start"])
+            mask = [1] * len(ids) if masks is None else masks.read(start, start + len(ids)).tolist()
+            if not any(encoder(recipe)(text) == (ids, mask) for text in self._texts[int(row["hash"])]):
                 if recipes[recipe].edited_by_script or recipes[recipe].own_encoding is not False:
                     edited += 1
                 else:
@@ -112,19 +116,25 @@ def _described(source: Source) -> InputFile | None:
     return None
 
 
-def _encoder(documents: Documents, recipe: Recipe) -> Callable[[str], list[int]]:
+def _encoder(documents: Documents, recipe: Recipe) -> Callable[[str], tuple[list[int], list[int]]]:
+    """From a text to its ids and their mask. Plain text is trained on throughout."""
     tokenizer, markers = documents.open_tokenizer(recipe.special_tokens or "match"), documents.markers
     assert tokenizer and markers
     clean = Cleaner(recipe.ftfy, recipe.normalizer, "reference").fix
     split = sentence_splitter(recipe.keep_newlines) if recipe.sentences else lambda text: [text]
     chunking = Chunking(**recipe.chunking) if recipe.chunking else None
+    chat = chat_from_recipe(tokenizer, **recipe.chat) if recipe.chat else None
 
-    def encode(text: str) -> list[int]:
+    def encode(text: str) -> tuple[list[int], list[int]]:
+        if chat:
+            docs = chat(Docs([clean(text)], np.arange(1), [{}]))
+            return np.asarray(docs.ids).tolist(), np.asarray(docs.mask).tolist()
         sequences = [ids.tolist() for ids in map(tokenizer.encode, split(clean(text))) if len(ids)] or [[]]
         sequences[0] = markers.before + sequences[0]
         sequences[-1] = sequences[-1] + markers.after
         if chunking:
             sequences = [chunking.pad(np.array(ids)).tolist() for ids in sequences]
-        return [token for ids in sequences for token in ids]
+        joined = [token for ids in sequences for token in ids]
+        return joined, [1] * len(joined)
 
     return encode

@@ -7,7 +7,8 @@ import time
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, groupby
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,8 @@ from lmprep_common.running.pool import usable_cpus
 from lmprep_common.settings import RunSettings
 from lmprep_common.steps.pipeline import BatchResult, Pipeline, Reading
 from lmprep_common.storage.corpus import TABLE_ROW
-from lmprep_common.words import counted, megabytes
+from lmprep_common.text.tokenizer import Tokenizer
+from lmprep_common.words import counted, megabytes, printable
 
 _BATCH_BYTES = 1 << 17  # many small samples say more than a few large ones
 _LEAST_BYTES = 4 << 20  # read from a compressed file, to learn its ratio
@@ -126,9 +128,21 @@ def dry_run_report(pipeline: Pipeline, dtypes: list[np.dtype], format: Format, s
     if tokenizer:
         lines.append(f"  a document {_ends([repr(tokenizer.id_to_token(token)) for token in example])}")
         lines.append(f"  its ids    {_ends(list(map(str, example)))}")
+        for mask in found.example.streams[0].arrays[1:]:
+            lines.append(f"  «trained»  {_trained(tokenizer, example, mask[: len(example)].tolist())}")
     else:
         lines.append(f"  a document {bytes(example[:200]).decode(errors='ignore')!r}")
     return "\n".join(lines)
+
+
+def _trained(tokenizer: Tokenizer, ids: list[int], mask: list[int]) -> str:
+    """The text, with both ends of each run of trained or untrained tokens."""
+    shown = []
+    for is_trained, run in groupby(zip(mask, ids, strict=True), itemgetter(0)):
+        text = printable(tokenizer.decode([token for _, token in run])).replace("\n", "\\n")
+        text = text if len(text) <= 200 else f"{text[:120]} ... {text[-70:]}"
+        shown.append(f"«{text}»" if is_trained else text)
+    return "".join(shown if len(shown) <= 12 else [*shown[:8], " ... ", *shown[-4:]])
 
 
 def _ends(items: list[str]) -> str:

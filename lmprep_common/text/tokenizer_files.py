@@ -42,6 +42,10 @@ class Repository:
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:
+            # A mirror's 404 does not say what is missing. It is the file, if the revision gave others.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status == 404 and (self._cache / "snapshots" / self.revision).is_dir():
+                return None
             raise UserError(
                 f"The tokenizer {self.name} is not a local path, and the Hugging Face Hub did not give its {file} at "
                 f"the revision {self.revision} ({type(error).__name__}). Check the name, tokenizer.revision, the "
