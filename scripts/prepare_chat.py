@@ -21,7 +21,7 @@ class Settings(lm.TokenSettings):
     tokenizer: lm.TokenizerSettings = lm.preset("smollm2_instruct")
     prefix: str = "corpus"  # Files are named {prefix}_{messages_key}_document.bin, .idx and .mask.
     messages_key: str = "messages"  # The key or column that holds the list of messages.
-    chat_template: str | None = None  # A Jinja file; null for the tokenizer's own template.
+    chat_template: str | None = lm.tracked_file(None)  # A Jinja file; null for the tokenizer's own template.
     # assistant: every reply; last: only the final one; all: every token.
     train_on: str = lm.one_of("assistant", "last", "all", default="assistant")
     max_length: int | None = lm.at_least(2, None)  # The most tokens in a conversation.

@@ -6,6 +6,7 @@ What is template and what is message is read from an outline: the conversation w
 
 import functools
 import re
+from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -33,8 +34,8 @@ class _Edges(NamedTuple):
 
 class Replies:
     def __init__(self, source: str, named_tokens: dict[str, str], specials: list[str], train_on: str) -> None:
-        self.template, self._train_on = Template(source, named_tokens), train_on
-        self._control_tokens = re.compile("|".join(map(re.escape, specials)))
+        self.template, self._train_on, self._specials = Template(source, named_tokens), train_on, tuple(specials)
+        self._next_special = re.compile(rf"\s*({'|'.join(map(re.escape, specials))})")
         self._outline = functools.lru_cache(256)(self._read_outline)
         self._prompt_after = functools.cache(self._find_prompt)
 
@@ -65,8 +66,8 @@ class Replies:
     def _read_outline(self, marked: bytes, needs_turns: bool) -> tuple[bool, bool, dict[int, _Edges]]:
         messages, tools = orjson.loads(marked)
         text, turns, _ = self.template.render(messages, tools)
-        places = [(match.start(), int(match[1])) for match in _MARK.finditer(text)]
-        left_out = {n for n, message in enumerate(messages) if message.get("content")} - {n for _, n in places}
+        marks = Counter(map(int, _MARK.findall(text)))
+        left_out = {n for n, message in enumerate(messages) if message.get("content")} - marks.keys()
         calling = {n for n, message in enumerate(messages) if "tool_calls" in message}
         needed = ["tools"] * bool(tools) + ["tool_calls"] * bool(calling)
         is_whole = not left_out and all(name in self.template.source for name in needed)
@@ -75,18 +76,18 @@ class Replies:
         by_prefixes, edges = not turns.keys() >= set(replies), {}
         for number in replies:
             start, end = self._between_prefixes(text, messages, tools, number) if by_prefixes else turns[number]
-            if not self.template.has_tags and any((start <= place < end) != (n == number) for place, n in places):
-                raise _no_mask(f"the template mixes message {number + 1} with others")
             turn = text[start:end]
+            if not self.template.has_tags and list(map(int, _MARK.findall(turn))) != [number] * marks[number]:
+                raise _no_mask(f"the template mixes message {number + 1} with others")
             body, eos = turn.rstrip(), self.template.special_tokens.get("eos_token")
             if eos and number not in calling and eos in _MARK.split(turn)[-1]:
                 body = turn[: turn.rindex(eos) + len(eos)]
             prompt = self._prompt_after(messages[number - 1]["role"] if number else "user")
             header = prompt if _shared(prompt, text, start) else ""  # else the turn before has written it
             edges[number] = _Edges(header, turn[len(body) :], "")
-            if not any(match.end() == len(body) for match in self._control_tokens.finditer(body)):
-                following = self._control_tokens.match(text, len(text) - len(text[end:].lstrip()))
-                if following and following[0] != self.template.special_tokens.get("bos_token"):
+            if not body.endswith(self._specials):
+                following = self._next_special.match(text, end)
+                if following and following[1] != self.template.special_tokens.get("bos_token"):
                     edges[number] = _Edges(header, "", text[end : following.end()])
         return is_whole, by_prefixes, edges
 
