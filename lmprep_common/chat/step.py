@@ -54,14 +54,17 @@ def chat_from_recipe(
 
     def render(record: str) -> tuple[str, list[Span], int, list[bool]]:
         """The text, its trained spans, the special tokens that the record spells, and which advice applies."""
-        messages, tools = conversation(orjson.loads(record), messages_key)
+        try:
+            messages, tools = conversation(orjson.loads(record), messages_key)
+            spelt = spelling.count(orjson.dumps([messages, tools]).decode())
+        except (orjson.JSONDecodeError, orjson.JSONEncodeError) as error:  # NaN, or hundreds of levels
+            raise BadConversation("bad message", f"it is not ordinary JSON: {error}") from None
         template = replies.get("tool_use" if tools else "default", replies["default"])
         text, spans, is_whole = template.find(with_reasoning_aliases(messages), tools)
         is_open = train_on != "all" and not all(text[a:b].rstrip().endswith(added) for a, b in spans[-1:])
         calls = [call.get("function") for message in messages for call in message.get("tool_calls", ())]
         arguments = [call.get("arguments") for call in calls if isinstance(call, dict)]
         is_quoted = any(isinstance(each, str) and each and orjson.dumps(each).decode() in text for each in arguments)
-        spelt = spelling.count(orjson.dumps([messages, tools]).decode())
         return text, spans, spelt, [not is_whole, is_open, is_quoted, lacks_token]
 
     def apply(docs: Docs) -> Docs:
