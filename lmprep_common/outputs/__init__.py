@@ -1,0 +1,1 @@
+"""Finished tokens: opening, choosing among, exporting, verifying and showing them."""
