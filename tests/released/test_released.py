@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from released import accept
 from released.freeze import MADE_IN, commands_of, copy_input, lookup, parameters_of
 from support import data_of, documents_in, manifest_of, run
 
@@ -46,6 +47,7 @@ def restore(*names):
 
 def assert_as_released(name, released=None):
     stored, made = (RELEASE / "outputs" / (released or name)), data_of(name)
+    made = {file: content.replace(os.getcwdb(), bytes(MADE_IN)) for file, content in made.items()}  # in a log
     assert {file: made.get(file) for file in data_of(stored)} == data_of(stored), name
     assert [file for file in made.keys() - data_of(stored).keys() if "dropped" not in file] == []
     for old, new in zip(manifest_of(stored)["streams"], manifest_of(name)["streams"], strict=True):
@@ -73,7 +75,7 @@ def test_stored_outputs_are_already_finished(script_of):
 def test_stored_outputs_verify_show_and_report(script_of):
     restore(*FINISHED)
     printed = run(script_of("inspect_tokens"), f"input=[{','.join(FINISHED)}]", "action=verify")
-    assert printed.count("tokenized again") == 16 and printed.count("not checked") == 1  # text is not tokenized
+    assert printed.count("tokenized again") == 16 and printed.count("not checked") == 2  # of text and of retmmap
     assert "documents  14\n" in run(script_of("inspect_tokens"), "input=hdf5")
     assert "The keeper wrote" in run(script_of("inspect_tokens"), "input=hdf5", "document=0")
     assert "⟦" in run(script_of("inspect_tokens"), "input=npy", "token=9")
@@ -115,3 +117,7 @@ def test_every_public_name_takes_the_arguments_that_it_took():
             positional = [[p for p, kind, _ in side if kind != "KEYWORD_ONLY"] for side in (released, now)]
             assert positional[1][: len(positional[0])] == positional[0], name
             assert {p for p, _, is_required in now if is_required} <= {p for p, _, _ in released}, name
+
+
+def test_the_shipped_texts_are_entered_as_successors():
+    assert json.loads(accept.TABLE.read_bytes()) == accept.table(), "see tests/released/accept.py"
