@@ -61,6 +61,14 @@ class Input:
 
 
 @dataclass
+class Decontamination:
+    ngram: int
+    items: int
+    too_short: int  # of those, with fewer than `ngram` words
+    digest: str  # of the items that were read, wherever their files are
+
+
+@dataclass
 class Recipe:
     """How a source's text became tokens, as plain data, so that `verify` need not run a script."""
 
@@ -75,6 +83,7 @@ class Recipe:
     keep_newlines: bool = False
     chunking: dict[str, Any] | None = None
     chat: dict[str, Any] | None = None  # the template and the settings that made a conversation's text and mask
+    decontaminated: Decontamination | None = None
 
 
 @dataclass
@@ -157,6 +166,37 @@ class Output:
     crc32: str
 
 
+@dataclass
+class Share:
+    """One source of a mix. The tokens are those of the training split."""
+
+    name: str
+    weight: float
+    max_epochs: float
+    sources: int = 0  # how many of each stream's `sources` are its own; they follow those of the shares before
+    available: int = 0
+    asked: int = 0
+    got: int = 0
+    share: float = 0.0  # of all that was got
+    epochs: float = 0.0
+
+
+@dataclass
+class Upstream:
+    """An earlier job whose tokens went into this one, as its manifest described it then."""
+
+    manifest: str  # where that was
+    input_root: str  # the folder that held all its inputs
+    lmprep_version: str
+    command: str
+    settings: dict[str, Any]
+    script: ScriptText
+    tracked: dict[str, str]
+    counts: dict[str, Counts]  # by stream
+    decontaminated: Decontamination | None = None  # by this job itself
+    mix: list[Share] = field(default_factory=list)
+
+
 @dataclass(kw_only=True)
 class Manifest:
     lmprep_format: int = 1
@@ -172,7 +212,9 @@ class Manifest:
     script: ScriptText
     input_root: str
     inputs: list[Input]
+    lineage: list[Upstream] = field(default_factory=list)  # every earlier job once, after those that it read
     # The rest is known only when the work is done.
+    mix: list[Share] = field(default_factory=list)
     recipes: list[Recipe] = field(default_factory=list)
     streams: list[StreamEntry] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
