@@ -17,6 +17,7 @@ from lmprep_common.outputs import inspecting, report
 from lmprep_common.outputs.choosing import Rows, budget, dedup, hold_out, shuffle
 from lmprep_common.outputs.documents import Documents
 from lmprep_common.outputs.exporting import ExportJob, finished, format_named
+from lmprep_common.outputs.mix_job import Mix, MixSource
 from lmprep_common.outputs.opened import Tokens, open
 from lmprep_common.reading.records import Fields
 from lmprep_common.running.job_base import Job
@@ -35,6 +36,7 @@ from lmprep_common.settings import (
     tracked_file,
 )
 from lmprep_common.steps.builtin import Step, clean, each, encode, encode_with
+from lmprep_common.steps.decontaminating import decontaminate
 from lmprep_common.steps.docs import Docs, Drop
 from lmprep_common.steps.pipeline import Reading, is_one_file, read
 from lmprep_common.storage.disk_array import OutputFile

@@ -153,6 +153,9 @@ class JobSettings(OutputSettings):
     input: Any = sample("documents.jsonl")  # A file, folder, glob, URL or [list,of,them]; taken in sorted order.
     download_from: str | None = None  # Where to get a preset's corpus; shown when it is missing.
     extend: bool = False  # Accept new input files for a finished output, and tokenize only those.
+    decontaminate: Any = None  # Files of evaluation items, named as input is. Documents that hold one are dropped.
+    decontaminate_keys: list[str] | None = None  # The keys or dotted paths of an item's text; null for every string.
+    ngram: int = at_least(1, 13)  # A document that shares this many words in a row with an item is contaminated.
     on_bad_record: str = one_of("fail", "skip", default="fail")  # skip counts it and lists its file, line and reason.
     max_record_bytes: int = at_least(1, 256 << 20)  # A larger record is a bad record.
     # The unit of work and of resuming. Lower it for a slow filter, raise it past a few terabytes.

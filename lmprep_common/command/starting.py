@@ -14,7 +14,8 @@ from lmprep_common.running.identity import Script, released_name
 from lmprep_common.running.job_base import Job
 from lmprep_common.running.runner import output_of, run_job
 from lmprep_common.running.text_job import TextJob
-from lmprep_common.settings import RunSettings, TokenSettings, rule
+from lmprep_common.settings import JobSettings, RunSettings, TokenSettings, rule
+from lmprep_common.steps.decontaminating import decontaminate
 from lmprep_common.storage import manifest as manifests
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,11 @@ def prepare(build_job: Callable[[Any], Job], settings: RunSettings, script: Scri
         settings.tokenizer.revision = _revision_in_use(settings)
     if not isinstance(job := build_job(settings), Job):
         raise UserError(f"build_job returned {job!r:.40}. It must return what lm.job gives.")
+    if isinstance(job, TextJob) and isinstance(settings, JobSettings) and settings.shared("decontaminate"):
+        steps = job.pipeline.steps
+        if not any("decontaminated" in step.recipe for step in steps):
+            step = decontaminate(settings, texts_are_json=bool(job.pipeline.options.record_keys))
+            steps.insert(steps.index(job.pipeline.encoder), step)
     output = output_of(job, settings, script)
     if isinstance(job, TextJob) and settings.shared("extend"):
         from lmprep_common.outputs.extending import extending

@@ -42,7 +42,7 @@ def _warn_of_unequal_checks(outputs: list[Documents]) -> None:
         for source in each.origins:
             check = None if source.recipe is None else each.recipes[source.recipe].decontaminated
             if source.documents or source.recipe is None:
-                paths.setdefault(check and (check.digest, check.ngram), {})[str(each.stream.path)] = None
+                paths.setdefault((check.digest, check.ngram) if check else None, {})[str(each.stream.path)] = None
     names = {check: some_of(list(found), 3) for check, found in paths.items()}
     if (unchecked := names.pop(None, None)) and names:
         log.warning(

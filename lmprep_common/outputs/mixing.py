@@ -6,13 +6,13 @@ is never built: the rows are counted into buckets of it, and only those near the
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.reordering import scramble
+from lmprep_common.storage.manifest import Share
+from lmprep_common.storage.reordering import scramble
 
 TOLERANCE = 0.001
 _BUCKET_BITS = 12
@@ -21,20 +21,8 @@ _EXCHANGES = 512  # the documents nearest to a cut, which may change sides
 _BLOCK_ROWS = 1 << 17
 
 
-@dataclass
-class Share:
-    """One source of a mix. All but the first three are found by `Draw`, and count the training split."""
-
-    name: str
-    weight: float
-    max_epochs: float
-    available: int = 0
-    asked: int = 0
-    got: int = 0
-
-
 class Draw:
-    """`rows()` gives the same blocks each time. `share_of[row["source"]]` is a row's place in `shares`."""
+    """`rows()` gives the same blocks each time. `share_of[row["source"]]` is a row's place in `shares`, which it fills in."""
 
     def __init__(
         self,
@@ -65,7 +53,11 @@ class Draw:
             self.documents += passes * int(counts[-1]) + int(documents[number, :low].sum())
         self._taken = self._settle(shares)  # for each row near a cut, in the order of `rows`
         self.documents += int(self._taken.sum())
-        self.most_copies = int(self._passes.max()) + 1
+        self.candidates, self.most_copies = int(documents.sum()), int(self._passes.max()) + 1
+        if not (got := sum(share.got for share in shares)):
+            raise UserError(f"No document fits the quotas of {sum(s.asked for s in shares):,} tokens in all.")
+        for share in shares:
+            share.share, share.epochs = share.got / got, share.got / (share.available or 1)
 
     def copies(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each block of rows, with how often each is in the mix."""
@@ -157,13 +149,13 @@ def _subset_near(values: np.ndarray, target: int, slack: int, bound: int) -> lis
     return subset
 
 
-def repeated(counted: Iterable[tuple[np.ndarray, np.ndarray]], lap: int) -> Iterator[np.ndarray]:
-    """Each row so many times. Each further copy starts a `lap` later, so that an order by `start` sets them apart."""
-    for block, copies in counted:
-        ends = copies.cumsum()
-        for first in range(0, int(copies.sum()), _BLOCK_ROWS):
+def repeated(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Each row as often as its `copy` says, which then numbers the copies from 0."""
+    for block in blocks:
+        ends = block["copy"].cumsum(dtype=np.int64)
+        for first in range(0, int(ends[-1]) if len(block) else 0, _BLOCK_ROWS):
             places = np.arange(first, min(first + _BLOCK_ROWS, ends[-1]))
             originals = ends.searchsorted(places, "right")
             rows = block.take(originals)
-            rows["start"] += (places - (ends - copies)[originals]) * lap
+            rows["copy"] = ends[originals] - 1 - places
             yield rows

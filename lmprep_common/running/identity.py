@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -138,6 +139,7 @@ def _tracked_files(settings: RunSettings) -> dict[str, str]:
 
 def _settings(job: Manifest) -> dict[str, Any]:
     settings = {key: value for key, value in flatten(job.settings).items() if key not in _LOCATION_KEYS}
+    settings = {key: value for key, value in settings.items() if not re.fullmatch(r"sources[.][^.]+[.]input", key)}
     return settings | {"markers": job.markers and vars(job.markers)}
 
 

@@ -1,9 +1,10 @@
 """What a job prints of its finished output."""
 
+from collections import Counter
 from pathlib import Path
 
 from lmprep_common.formats.format import Format
-from lmprep_common.storage.manifest import Manifest
+from lmprep_common.storage.manifest import Decontamination, Manifest, Share, Upstream
 from lmprep_common.words import counted, megabytes, some_of
 
 
@@ -21,6 +22,8 @@ def summary(manifest: Manifest, folder: Path, format: Format) -> str:
             was_counted = manifest.inputs[0].format is not None  # not by release 0.1
             changed = f", which changed {counted(counts.cleaned, 'document')}" * was_counted
             lines.append(f"cleaning   {means}{changed}")
+        if counts.text_bytes and (check := manifest.recipes[number].decontaminated):
+            lines.append(f"checked    {_checked(check)}")
         if counts.noted:
             lines.append(f"counted    {some_of([f'{count:,} {name}' for name, count in counts.noted.items()], 20)}")
         if manifest.tokenizer or format.holds_tokens:
@@ -32,4 +35,29 @@ def summary(manifest: Manifest, folder: Path, format: Format) -> str:
         if stream.format == format.name and files:
             paths = [folder.absolute() / name for name in files]
             lines.append(f"trainer    {format.trainer_line(paths, format.path_of(paths))}")
-    return "\n".join(f"  {line}" for line in lines)
+    return "\n".join(f"  {line}" for line in [*lines, *mix_lines(manifest.mix), *lineage_lines(manifest.lineage, 5)])
+
+
+def mix_lines(shares: list[Share]) -> list[str]:
+    table, whole = [("source", "available", "asked", "got", "weight", "share", "epochs")], sum(s.weight for s in shares)
+    for each in shares:
+        tokens = f"{each.available:,}", f"{each.asked:,}", f"{each.got:,}"
+        table.append((each.name, *tokens, f"{each.weight / whole:.2%}", f"{each.share:.2%}", f"{each.epochs:.3f}"))
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]
+    return [f"{'mix' * (not number):<11}{line}" for number, line in enumerate(lines) if shares]
+
+
+def lineage_lines(lineage: list[Upstream], most: int | None = None) -> list[str]:
+    lines = []
+    for job in lineage[:most]:
+        dropped = sum((Counter(counts.dropped) for counts in job.counts.values()), Counter[str]())
+        facts = [f"{count:,} dropped: {reason}" for reason, count in dropped.items()]
+        facts += [f"checked {_checked(job.decontaminated)}"] if job.decontaminated else []
+        lines.append("; ".join([f"from       {Path(job.manifest).parent}, by {job.script.name}", *facts]))
+    return lines + [f"from       {counted(len(lineage) - len(lines), 'more job')}"] * (len(lineage) > len(lines))
+
+
+def _checked(check: Decontamination) -> str:
+    too_short = f", {check.too_short:,} of them too short to match" * bool(check.too_short)
+    return f"for {check.ngram} words in a row of {counted(check.items, 'evaluation item')}{too_short}"

@@ -71,6 +71,31 @@ def datatrove(folder, tokenizer_file, output):
     LocalPipelineExecutor([JsonlReader(folder), writer], tasks=CORES, logging_dir=f"{output}/logs").run()
 
 
+def datatrove_index(items, folder):
+    """The hashes that its indexer would save. That step itself needs lighteval."""
+    import json
+
+    import numpy as np
+    from datatrove.utils.hashing import HashConfig, create_hash_func
+    from datatrove.utils.text import ngrams, simplify_text
+    from datatrove.utils.word_tokenizers import load_word_tokenizer
+
+    split, hashed = load_word_tokenizer("en").word_tokenize, create_hash_func(HashConfig())
+    texts = (json.loads(line)["text"] for line in Path(items).read_bytes().splitlines())
+    hashes = {hashed(" ".join(run)) for text in texts for run in ngrams(split(simplify_text(text)), 13)}
+    os.mkdir(folder)
+    np.array(list(hashes), "<u8").tofile(f"{folder}/items.index.hashes")
+
+
+def datatrove_filter(folder, index, output):
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.decont import NGramsDecontConfig, NGramsDecontFilter
+    from datatrove.pipeline.readers import JsonlReader
+
+    steps = [JsonlReader(folder), NGramsDecontFilter(index, NGramsDecontConfig(n_grams=13))]
+    LocalPipelineExecutor(steps, tasks=CORES, logging_dir=f"{output}/logs").run()
+
+
 def _load_pieces(model_file):
     import sentencepiece
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from lmprep_common import UserError
-from lmprep_common.formats.corpus import ROW, placed
+from lmprep_common.storage.corpus import ROW, placed
 from lmprep_common.outputs import mixing
-from lmprep_common.outputs.mixing import Draw, Share
+from lmprep_common.outputs.mixing import Draw
+from lmprep_common.storage.manifest import Share
 
 
 def rows_of(*sources):
@@ -23,8 +24,10 @@ def rows_of(*sources):
 def drawn(rows, weights, total, epochs=1, seed=1, blocks=3):
     shares = [Share(f"s{number}", weight, epochs) for number, weight in enumerate(weights)]
     draw = Draw(lambda: np.array_split(rows, blocks), np.arange(len(shares)), shares, total, seed)
-    mixed = np.concatenate([*mixing.repeated(draw.copies(), 10**12)])
-    assert len(mixed) == draw.documents == len(set(mixed["start"].tolist()))
+    counted = rows.copy()
+    counted["copy"] = np.concatenate([copies for _, copies in draw.copies()])
+    mixed = np.concatenate([*mixing.repeated(np.array_split(counted, blocks))])
+    assert len(mixed) == draw.documents == len(set(mixed[["hash", "copy"]].tolist()))
     assert [share.got for share in shares] == np.bincount(mixed["source"], mixed["length"], len(shares)).tolist()
     return mixed, shares
 
