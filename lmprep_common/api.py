@@ -16,12 +16,13 @@ from lmprep_common.formats.text import Text
 from lmprep_common.outputs import inspecting, report
 from lmprep_common.outputs.choosing import Rows, budget, dedup, hold_out, shuffle
 from lmprep_common.outputs.documents import Documents
-from lmprep_common.outputs.exporting import ExportJob, finished, format_named
+from lmprep_common.outputs.exporting import ExportJob, finished, format_of
 from lmprep_common.outputs.opened import Tokens, open
 from lmprep_common.reading.records import Fields
 from lmprep_common.running.job_base import Job
 from lmprep_common.running.text_job import TextJob
 from lmprep_common.settings import (
+    ExportSettings,
     JobSettings,
     OutputSettings,
     RunSettings,

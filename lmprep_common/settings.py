@@ -147,6 +147,20 @@ class OutputSettings(RunSettings):
 
 
 @dataclass(kw_only=True)
+class ExportSettings(RunSettings):
+    """Of the scripts that write finished tokens anew."""
+
+    format: str  # megatron, hdf5, npy, nanogpt, llmc, parquet or olmo.
+    prefix: str = "corpus"  # Starts the names of megatron, npy and llmc files.
+    val_fraction: float = at_least(0, 0.0)  # The share of documents to hold out, by the hash of their source text.
+    shuffle: bool = False  # Shuffle the documents across the whole corpus.
+    dedup: bool = False  # Keep only the first of the documents that have the same source text and tokens.
+    pack: int | None = at_least(2, None)  # For parquet and npy: shuffled rows of this many tokens, of whole documents.
+    random_seed: int = 1234  # Seeds every shuffle and draw, but never the choice of val.
+    token_per_file: int | None = at_least(1, None)  # null for 1e9, or 1e8 for llmc and parquet. Megatron has one file.
+
+
+@dataclass(kw_only=True)
 class JobSettings(OutputSettings):
     """Of every script that reads a corpus."""
 

@@ -25,7 +25,7 @@ from lmprep_common.reading.inputs import describe, patterns_of
 from lmprep_common.running.estimate import INDEX_BYTES, ORDERING_BYTES, disk_line
 from lmprep_common.running.job_base import Hopeless, Job, Run
 from lmprep_common.running.layout import Layout
-from lmprep_common.settings import RunSettings, TokenizerSettings
+from lmprep_common.settings import ExportSettings, RunSettings, TokenizerSettings
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.corpus import TABLE_ROW
 from lmprep_common.storage.disk_array import DiskArray, concatenate
@@ -50,8 +50,9 @@ def finished(given: Any, tokenizer: TokenizerSettings) -> list[Documents]:
     return [Documents(stream, tokenizer) for stream in streams.values()]
 
 
-def format_named(name: str, prefix: str, token_per_file: int | None) -> Format:
-    """The `format` key of an export."""
+def format_of(settings: ExportSettings) -> Format:
+    """With its packing, which an `ExportJob` applies to each side after the last step."""
+    name, prefix, token_per_file = settings.format, settings.prefix, settings.token_per_file
     formats = [
         Megatron(prefix, level=None),
         Hdf5(token_per_file or 10**9),
