@@ -133,7 +133,9 @@ class MixJob(ExportJob):
         """The quotas if no document were held out or a duplicate, and each gained an EOS."""
         shares = [dataclasses.replace(share) for share in self.mix.shares]
         for share, outputs in zip(shares, self.mix.parts.values(), strict=True):
-            share.available = sum(len(o.stream.tokens) + (o.count if o.stream.entry else len(o.stream.tokens)) for o in outputs)
+            share.available = sum(
+                len(o.stream.tokens) + (o.count if o.stream.entry else len(o.stream.tokens)) for o in outputs
+            )
         set_quotas(shares, self.mix.total)
         return shares
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from lmprep_common import UserError
-from lmprep_common.storage.corpus import ROW, placed
 from lmprep_common.outputs import mixing
 from lmprep_common.outputs.mixing import Draw
+from lmprep_common.storage.corpus import ROW, placed
 from lmprep_common.storage.manifest import Share
 
 
