@@ -31,7 +31,7 @@ from lmprep_common.storage.reordering import sorted_rows
 @dataclass(kw_only=True)
 class MixSource:
     input: Any  # A finished output's folder, a token file or prefix, a glob, or [a,list,of,them].
-    weight: float  # Its share of the tokens, as a part of the sum of all weights.
+    weight: int | float  # Its share of the tokens, as a part of the sum of all weights.
     max_epochs: float = 1.0  # How often it may be used.
 
 
@@ -133,9 +133,8 @@ class MixJob(ExportJob):
         """The quotas if no document were held out or a duplicate, and each gained an EOS."""
         shares = [dataclasses.replace(share) for share in self.mix.shares]
         for share, outputs in zip(shares, self.mix.parts.values(), strict=True):
-            share.available = sum(
-                len(o.stream.tokens) + (o.count if o.stream.entry else len(o.stream.tokens)) for o in outputs
-            )
+            sizes = [(len(each.stream.tokens), each.stream.entry) for each in outputs]
+            share.available = sum(tokens + (entry.counts.written if entry else tokens) for tokens, entry in sizes)
         set_quotas(shares, self.mix.total)
         return shares
 

@@ -22,7 +22,7 @@ _BLOCK_ROWS = 1 << 17
 
 
 class Draw:
-    """`rows()` gives the same blocks each time. `share_of[row["source"]]` is a row's place in `shares`, which it fills in."""
+    """Fills in `shares`. `rows()` gives the same blocks each time; `share_of` has the share of each `source`."""
 
     def __init__(
         self,

@@ -1,0 +1,264 @@
+"""Mixes and decontamination, end to end. Shares are counted from the token files."""
+
+import csv
+import json
+import logging
+import re
+import shlex
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+
+import lmprep_common.api as lm
+from lmprep_common.scripts import export_tokens, mix_tokens, prepare_megatron
+from support import EOS, ROOT, data_of, documents_in, ids_of, made_up_texts, manifest_of, run, write_jsonl
+
+ITEM = 'Natalia didn\'t sell "clips" to 48 of her friends in April, and then she sold half as many in May.'
+CHINESE = "下列哪一项是中华人民共和国的首都，请选择正确答案。"
+TEXTS = {"books": made_up_texts(60, 1, 400), "code": made_up_texts(200, 2), "web": made_up_texts(1500, 3)}
+TEXTS["web"] += TEXTS["code"][:20]
+
+
+def job(script, **keys):
+    return lm.run(script.Settings, script.build_job, workers=0, **keys)
+
+
+def encoded(texts):
+    return [(*ids_of(text), EOS) for text in texts]
+
+
+def read(folder, format="megatron", side="train"):
+    return list(map(tuple, documents_in(folder, format, side)))
+
+
+@pytest.fixture(scope="module")
+def tokens(tmp_path_factory):
+    """An output for each of TEXTS. Only web is decontaminated, and loses one document."""
+    folder = tmp_path_factory.mktemp("sources")
+    items = write_jsonl(folder / "items.jsonl", [ITEM])
+    for name, texts in TEXTS.items():
+        source = write_jsonl(folder / f"{name}.jsonl", texts + [ITEM] * (name == "web"))
+        job(
+            prepare_megatron,
+            input=source,
+            output_dir=folder / "tokens" / name,
+            decontaminate=items if name == "web" else None,
+        )
+    return folder / "tokens"
+
+
+def sources(tokens, epochs=9, **weights):
+    return {name: {"input": tokens / name, "weight": weight, "max_epochs": epochs} for name, weight in weights.items()}
+
+
+def test_the_study_in_the_docs(real_data):
+    page = (ROOT / "docs" / "mixing.md").read_text()
+    Path("by_source.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    Path("mixed.jsonl.zst").symlink_to(real_data / "mixed.jsonl.zst")
+    with zstandard.open("mixed.jsonl.zst") as file:
+        records = list(map(json.loads, file.read().splitlines()))
+    line, web = next((n, r["text"]) for n, r in enumerate(records, 1) if r["meta"]["source"] == "openwebtext")
+    write_jsonl("evals/test.jsonl", [{"question": web[100:400].upper()}])
+    for command in re.search(r"```sh\n(.*?)```", page, re.S)[1].replace("\\\n", "").splitlines():
+        _, script, *arguments = shlex.split(command)
+        run(ROOT / script if script.startswith("scripts") else Path(script), *arguments)
+
+    kinds = {ids: kind for kind in ("openwebtext", "python-code", "gutenberg") for ids in read(f"tokens/{kind}")}
+    assert Counter(kinds.values()) == {"openwebtext": 999, "python-code": 864, "gutenberg": 18}
+    for code in (30, 10):
+        mixed, got = read(f"mixes/code-{code}"), Counter()
+        for ids in mixed:
+            got[kinds[ids]] += len(ids)
+        for kind, weight in {"openwebtext": 60, "python-code": code, "gutenberg": 10}.items():
+            assert got[kind] == pytest.approx(4e6 * weight / (70 + code), rel=0.001)
+    run("inspect_tokens", "input=mixes/code-10", "action=verify")
+    second = encoded([records[line]["text"]])[0]  # the one after the contaminated document
+    places = [number for number, ids in enumerate(mixed) if ids == second]
+    shown = run("inspect_tokens", "input=mixes/code-10", "action=show", f"document={places}".replace(" ", ""))
+    assert shown.count(f"mixed.jsonl.zst, line {line + 1}") == len(places) >= 2
+
+
+@pytest.mark.parametrize("format", ["megatron", "nanogpt"])
+def test_shares_repeats_validation_and_dedup(tokens, format, caplog):
+    keys = {"total_tokens": 100_000, "val_fraction": 0.1, "dedup": True, "format": format}
+    job(mix_tokens, sources=sources(tokens, web=50, code=40, books=10), output_dir="mix", **keys)
+    assert "mixed with unchecked" in caplog.text
+    job(export_tokens, input=tokens / "*", output_dir="plain", format="megatron", val_fraction=0.1, dedup=True)
+    train, val = read("mix", format), read("mix", format, "val")
+    assert sorted(val) == sorted(read("plain", side="val"))
+
+    times, manifest = Counter(train), manifest_of("mix")
+    own = {name: set(encoded(texts)) - set(val) for name, texts in TEXTS.items()}
+    own["web"] -= own["code"]
+    assert times.keys() <= set().union(*own.values())
+    for share, (name, asked) in zip(
+        manifest["mix"], {"books": 10_000, "code": 40_000, "web": 50_000}.items(), strict=True
+    ):
+        available, got = sum(map(len, own[name])), sum(len(ids) * times[ids] for ids in own[name])
+        assert got == pytest.approx(asked, rel=0.001)
+        assert {times[ids] for ids in own[name]} == {asked // available, asked // available + 1}
+        assert [share[key] for key in ("name", "available", "asked", "got")] == [name, available, asked, got]
+        assert (share["share"], share["epochs"]) == (got / sum(map(len, train)), got / available)
+    assert sum(a == b for a, b in zip(train, train[1:], strict=False)) < 20
+    assert (
+        0.4 < sum(ids in own["code"] for ids in train[::-1][: len(train) // 2]) / sum(map(times.get, own["code"])) < 0.6
+    )
+    counts = [stream["counts"] for stream in manifest["streams"]]
+    assert sum(each["read"] for each in counts) == sum(map(len, TEXTS.values()))
+    assert (counts[0]["written"], counts[0]["repeated"]) == (len(train), len(train) - len(times))
+    assert all(each["read"] + each["repeated"] == each["written"] + sum(each["dropped"].values()) for each in counts)
+
+
+def test_without_a_shuffle_the_passes_follow_each_other(tokens):
+    job(mix_tokens, sources=sources(tokens, 3, code=1), shuffle=False, output_dir="mix")
+    assert read("mix") == encoded(TEXTS["code"]) * 3
+
+
+def test_the_same_mix_from_ranks_from_a_file_and_from_moved_sources(tokens):
+    shutil.copytree(tokens, "data/tokens")
+    shutil.copytree(ROOT / "conf" / "experiment", "my/experiment")
+    Path("my/experiment/web_code_books.yaml").rename("my/experiment/mine.yaml")
+    keys = "experiment=mine", "total_tokens=5e4", "val_fraction=0.1", "--config-dir", "my"
+    for rank in (1, 0):
+        run("mix_tokens", "output_dir=ranks", "world_size=2", f"rank={rank}", *keys)
+    given = sources(tokens, 1, web=60) | sources(tokens, 2, books=10) | sources(tokens, 4, code=30)
+    same = {"total_tokens": 50_000, "val_fraction": 0.1, "dedup": True}
+    job(mix_tokens, sources=given, output_dir="one", **same)
+    assert data_of("one") == data_of("ranks")
+    job(mix_tokens, sources=given, output_dir="ranks", **same)
+    given["web"]["weight"] = 50
+    with pytest.raises(lm.UserError, match=r"sources\.web\.weight was 60"):
+        job(mix_tokens, sources=given, output_dir="ranks", **same)
+
+
+def test_a_file_that_changes_source_is_another_job(tokens):
+    def mix(first, second):
+        given = {"a": {"input": first, "weight": 1}, "b": {"input": second, "weight": 1}}
+        job(mix_tokens, sources=given, total_tokens=5000, output_dir="mix")
+
+    books, code, web = (tokens / name for name in TEXTS)
+    mix([books, code], web)
+    with pytest.raises(lm.UserError, match=r"sources\.a\.files was 4, is 2"):
+        mix(books, [code, web])
+    with pytest.raises(lm.UserError, match="is in 2 sources"):
+        mix(books, [books, web])
+
+
+def test_requests_that_cannot_be_met(tokens, caplog, capsys):
+    code = sum(map(len, encoded(TEXTS["code"])))
+    for total in (10**6, 4 * code + 8):  # far off, and just over
+        with pytest.raises(lm.UserError, match=rf"(?s)code has {code:,} tokens.* total_tokens={4 * code}\."):
+            job(mix_tokens, sources=sources(tokens, 1, web=3, code=1), total_tokens=total, output_dir="mix")
+        assert not any(Path().glob("mix/*"))
+    job(mix_tokens, sources=sources(tokens, 1, web=3, code=1, books=0), output_dir="mix", dry_run=True)
+    printed = capsys.readouterr().out
+    assert re.search(rf"code +{code:,} +{code:,} +{code:,} +25.00% +2[45].\d\d% +1.000", printed)
+    assert f"--data-path 0.25 {tokens}/code/corpus_text_document 0.75 {tokens}/web/corpus_text_document" in printed
+    assert not any(Path().glob("mix/*"))
+    job(mix_tokens, sources=sources(tokens, web=9999, books=1), total_tokens=50_000, output_dir="mix")
+    assert re.search(r"warning: books gives \d+ tokens, not 5:", caplog.text)
+    for given, message in [
+        ({}, "Name the sources"),
+        (sources(tokens, web=-1), "at least 0"),
+        (sources(tokens, web=0), "Every weight"),
+    ]:
+        with pytest.raises(lm.UserError, match=message):
+            job(mix_tokens, sources=given, output_dir="other")
+
+
+def test_lineage_survives_a_chain(tokens, caplog):
+    caplog.set_level(logging.INFO)
+    job(export_tokens, input=tokens / "web", output_dir="first", format="npy", max_tokens=20_000)
+    assert "warning" not in caplog.text
+    job(mix_tokens, sources={"web": {"input": "first", "weight": 1}} | sources(tokens, code=1), output_dir="second")
+    shutil.rmtree("first")
+    caplog.clear()
+    job(export_tokens, input="second", output_dir="third", format="hdf5")
+    assert "mixed with unchecked" in caplog.text and "1 dropped: contaminated" in caplog.text
+    code, web, first, second = manifest_of("third")["lineage"]
+    for recorded, original in [(code, manifest_of(tokens / "code")), (web, manifest_of(tokens / "web"))]:
+        assert all(recorded[key] == original[key] for key in ("settings", "script", "tracked"))
+    assert list(web["tracked"]) == ["decontaminate=items.jsonl"]
+    assert web["counts"]["text"]["dropped"] == {"contaminated": 1}
+    assert [bool(each["decontaminated"]) for each in (code, web, first, second)] == [False, True, False, False]
+    assert first["settings"]["max_tokens"] == 20_000 and [share["name"] for share in second["mix"]] == ["code", "web"]
+
+
+def test_items_in_any_format_are_found_and_named(caplog):
+    items = [" ".join(f"w{number}x{word}" for word in range(14)) for number in range(7)]
+    halves = [(item[: item.index(" ", 30)], item[item.index(" ", 30) :]) for item in items]
+    filler = [{"q": text} for text in made_up_texts(300, 9, 3)]  # all too short
+    write_jsonl("evals/a.jsonl", [*filler, {"n": 1, "q": halves[0][0], "more": {"choices": [halves[0][1]]}}, ITEM])
+    pq.write_table(pa.table({"q": ["no", halves[1][0]], "choices": [[], [halves[1][1]]]}), "evals/b.parquet")
+    with open("evals/c.csv", "w", newline="") as file:  # without a header
+        csv.writer(file).writerows(halves[2:4])
+    Path("evals/d.txt").write_text(f"{items[4]}\n\n{CHINESE}\n", "utf-8")
+    Path("evals/e.json").write_text(json.dumps([{"q": items[5].replace(" ", " &amp; ")}], indent=1))
+    planted = {
+        items[0]: "a.jsonl, line 301",
+        ITEM.upper().replace("'", "’").replace(" ", "\n"): "a.jsonl, line 302",
+        items[1]: "b.parquet, row 2",
+        items[2]: "c.csv, first row",
+        items[3]: "c.csv, row 2",
+        items[4]: "d.txt, line 1",
+        CHINESE.replace("，", "\n"): "d.txt, line 3",
+        items[5].replace(" ", " &amp; "): "e.json, element 1",
+    }
+    clean = [items[6], " ".join(items[0].split()[:12]), " ".join(items[0].split()[12:])]
+    write_jsonl("in.jsonl", [*(f"See: {text} (end)" for text in planted), *clean])
+    keys = {"input": "in.jsonl", "decontaminate": "evals", "output_dir": "out", "ftfy": True}
+    job(prepare_megatron, **keys)
+    assert read("out") == encoded(clean)
+    assert "301 of 309 evaluation items cannot match" in caplog.text
+    assert sorted(manifest_of("out")["streams"][0]["causes"]) == sorted(["contaminated", at] for at in planted.values())
+    Path("evals/d.txt").write_text(items[6])
+    with pytest.raises(lm.UserError, match=r"decontaminate=d\.txt changed"):
+        job(prepare_megatron, **keys)
+
+
+def test_keys_choose_the_items_text_and_mistakes_are_refused():
+    start, end = ITEM.split(" friends ")
+    start += " friends"
+    write_jsonl("items.jsonl", [{"a": {"text": end}, "id": "x-1", "q": start}])
+    write_jsonl("in.jsonl", [ITEM, "Clean."])
+    Path("broken.jsonl").write_text('{"q": "a"}\n{"q": \n')
+    keys = {"input": "in.jsonl", "decontaminate": "items.jsonl", "output_dir": "out", "overwrite": True}
+    assert len(job(prepare_megatron, **keys)) == 2
+    assert len(job(prepare_megatron, **keys, decontaminate_keys=["q", "a.text"])) == 1
+    for mistake, message in [
+        ({"decontaminate_keys": ["q", "answer"]}, "no item has the key 'answer'"),
+        ({"decontaminate_keys": ["question"]}, "Its keys are a, id, q"),
+        ({"decontaminate": "nowhere"}, "No input files at .*nowhere. decontaminate= takes"),
+        ({"decontaminate": "broken.jsonl", "on_bad_record": "skip"}, "broken.jsonl, line 2: broken JSON"),
+        ({"ngram": 50}, "Lower ngram"),
+    ]:
+        with pytest.raises(lm.UserError, match=message):
+            job(prepare_megatron, **keys | mistake)
+
+
+def test_every_kind_of_script_obeys_the_key():
+    write_jsonl("items.jsonl", [ITEM])
+    write_jsonl("in.jsonl", [f"{ITEM} Edited away.", "Clean."])
+
+    def build_job(settings):  # checks before its own edit
+        edit = lm.each(lambda text, fields: text[:6])
+        steps = [lm.decontaminate(settings), edit, lm.encode(lm.tokenizer(settings))]
+        return lm.job(lm.read(settings), steps, lm.Megatron("corpus"))
+
+    keys = {"input": "in.jsonl", "workers": 0}
+    assert len(lm.run(lm.TokenSettings, build_job, output_dir="a", decontaminate="items.jsonl", **keys)) == 1
+    assert len(lm.run(lm.TokenSettings, build_job, output_dir="b", **keys)) == 2
+    released = ROOT / "tests" / "released" / "0.1" / "scripts" / "preprocess_pile.py"
+    assert "1 dropped: contaminated" in run(released, "input=in.jsonl", "decontaminate=items.jsonl", "output_dir=c")
+
+    run("prepare_openwebtext", "output_dir=d")
+    first = sorted(Path("d").glob("*.txt"))[0].read_text().split("\n\n")[0]
+    write_jsonl("items.jsonl", [first])
+    assert "1 dropped: contaminated" in run(
+        "prepare_openwebtext", "decontaminate=items.jsonl", "ngram=6", "output_dir=e"
+    )
