@@ -8,9 +8,8 @@ import torch
 
 from lmprep_common import UserError
 from lmprep_common.loaders.ranks import rank_and_world_size
-from lmprep_common.storage.reordering import scramble
+from lmprep_common.storage.sampling import permuted
 
-_ROUNDS = 8
 _POSITIONS_AT_ONCE = 1 << 14
 
 
@@ -45,7 +44,7 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
         if not self._used:
             raise UserError(f"{self.samples} samples are too few for a global batch of {global_batch_size}.")
         self.epoch = self._position = 0  # the position counts the samples of all ranks
-        self._resumes = False
+        self._start = 0  # where this epoch's passes begin
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch. A last, short global batch may not reach every rank."""
@@ -55,11 +54,11 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         size = self.global_batch_size
         # A pass that was abandoned starts again, or the batches that workers had read ahead would be lost.
-        self._position, self._resumes = self._position if self._resumes else 0, False
+        self._position = self._start
         while self._position < self._used:
             stop = min(self._used, self._position + size * max(1, _POSITIONS_AT_ONCE // size))
             positions = np.arange(self._position, stop, dtype=np.uint64)
-            samples = self._permuted(positions) if self.shuffle else positions
+            samples = permuted(positions, self.samples, self.seed, self.epoch) if self.shuffle else positions
             for start in range(0, len(samples), size):
                 batch = samples[start : start + size]
                 self._position += len(batch)
@@ -70,12 +69,12 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         """Naming the current epoch keeps the place in it, so that a loop may call this after resuming."""
         if epoch != self.epoch:
-            self.epoch, self._position = epoch, 0
+            self.epoch, self._position, self._start = epoch, 0, 0
 
     def seek(self, step: int) -> None:
         """Goes to where a run would be after `step` global batches, over all epochs."""
         self.epoch, batches = divmod(step, -(-self._used // self.global_batch_size))
-        self._position, self._resumes = batches * self.global_batch_size, True
+        self._position = self._start = batches * self.global_batch_size
 
     def state_dict(self) -> dict[str, Any]:
         """A DataLoader's workers read ahead of training. With them, use StatefulDataLoader or `seek`."""
@@ -85,20 +84,7 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
         for name, value in self._order().items():
             if state[name] != value:
                 raise UserError(f"The saved sampler had {name}={state[name]}, but this one has {value}.")
-        self.epoch, self._position, self._resumes = state["epoch"], state["position"], True
+        self.epoch, self._position, self._start = state["epoch"], state["position"], state["position"]
 
     def _order(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("samples", "global_batch_size", "seed", "shuffle")}
-
-    def _permuted(self, positions: np.ndarray) -> np.ndarray:
-        """A Feistel network permutes a power of four. A value that lands past the samples goes through again."""
-        half = np.uint64(max(3, -(-self.samples.bit_length() // 2)))
-        mask = (np.uint64(1) << half) - np.uint64(1)
-        values, pending = positions.copy(), np.arange(len(positions))
-        while len(pending):
-            left, right = values[pending] >> half, values[pending] & mask
-            for number in range(_ROUNDS):
-                left, right = right, left ^ (scramble(right, self.seed, int(self.epoch), number) & mask)
-            values[pending] = left << half | right
-            pending = pending[values[pending] >= self.samples]
-        return values
