@@ -1,7 +1,6 @@
 """A mix as a job: an export of several named sources, with the step that draws their shares."""
 
 import dataclasses
-import functools
 import secrets
 import shlex
 from collections import Counter
@@ -23,7 +22,7 @@ from lmprep_common.running.layout import Layout
 from lmprep_common.running.summary import mix_lines
 from lmprep_common.settings import RunSettings, TokenizerSettings
 from lmprep_common.storage.corpus import ROW
-from lmprep_common.storage.disk_array import close_files, spill
+from lmprep_common.storage.disk_array import close_files, from_file
 from lmprep_common.storage.manifest import Manifest, Share
 from lmprep_common.storage.reordering import sorted_rows
 
@@ -31,7 +30,7 @@ from lmprep_common.storage.reordering import sorted_rows
 @dataclass(kw_only=True)
 class MixSource:
     input: Any  # A finished output's folder, a token file or prefix, a glob, or [a,list,of,them].
-    weight: int | float  # Its share of the tokens, as a part of the sum of all weights.
+    weight: float  # Its share of the tokens, as a part of the sum of all weights.
     max_epochs: float = 1.0  # How often it may be used.
 
 
@@ -58,29 +57,27 @@ class Mix:
 
     def draw(self, rows: Rows) -> Rows:
         """A step: each source's quota of the training side, and the validation side as it is."""
-        stored = spill(rows.blocks, ROW, path := rows.corpus.scratch / secrets.token_hex(8))
-
-        def side(is_val: bool) -> Iterator[np.ndarray]:
-            for block in stored.blocks():
-                if (wanted := rows.split.is_val(block) == is_val).any():
-                    yield block if wanted.all() else block.compress(wanted)
-
+        train_path, val_path = (rows.corpus.scratch / secrets.token_hex(8) for _ in range(2))
+        with train_path.open("wb") as train_file, val_path.open("wb") as val_file:
+            for block in rows.blocks:
+                block["copy"], is_val = 1, rows.split.is_val(block)  # how many copies, until they are made
+                train_file.write((block.compress(~is_val) if is_val.any() else block).data)
+                val_file.write(block.compress(is_val).data)
+        train, val = from_file(train_path, ROW), from_file(val_path, ROW)
         share_of = np.repeat(range(len(self.shares)), [share.sources for share in self.shares])
-        draw = Draw(functools.partial(side, False), share_of, self.shares, self.total, self._seed)
+        draw = Draw(train.blocks, share_of, self.shares, self.total, self._seed)
         self.repeats, self._most_copies = 0, draw.most_copies
 
         def drawn() -> Iterator[np.ndarray]:
             for block, copies in draw.copies():
-                block["copy"] = copies  # how many, until they are made
+                block["copy"] = copies
                 self.repeats += int(copies.sum()) - int(np.count_nonzero(copies))
                 yield block if copies.all() else block.compress(copies > 0)
-            for block in side(True) if draw.candidates < len(stored) else ():
-                block["copy"] = 1
-                yield block
+            yield from val.blocks()
             close_files()
-            path.unlink()
+            train_path.unlink()
 
-        chosen, count = rows.then("not drawn", drawn()), draw.documents + len(stored) - draw.candidates
+        chosen, count = rows.then("not drawn", drawn()), draw.documents + len(val)
         return dataclasses.replace(chosen, blocks=repeated(chosen.blocks), count=count)
 
     def pass_by_pass(self, rows: Rows) -> Rows:

@@ -53,7 +53,7 @@ class Draw:
             self.documents += passes * int(counts[-1]) + int(documents[number, :low].sum())
         self._taken = self._settle(shares)  # for each row near a cut, in the order of `rows`
         self.documents += int(self._taken.sum())
-        self.candidates, self.most_copies = int(documents.sum()), int(self._passes.max()) + 1
+        self.most_copies = int(self._passes.max()) + 1
         if not (got := sum(share.got for share in shares)):
             raise UserError(f"No document fits the quotas of {sum(s.asked for s in shares):,} tokens in all.")
         for share in shares:
@@ -155,7 +155,7 @@ def repeated(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         ends = block["copy"].cumsum(dtype=np.int64)
         for first in range(0, int(ends[-1]) if len(block) else 0, _BLOCK_ROWS):
             places = np.arange(first, min(first + _BLOCK_ROWS, ends[-1]))
-            originals = ends.searchsorted(places, "right")
+            originals = np.arange(len(block)).repeat(np.diff(ends.clip(first, places[-1] + 1), prepend=first))
             rows = block.take(originals)
             rows["copy"] = ends[originals] - 1 - places
             yield rows

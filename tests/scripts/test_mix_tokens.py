@@ -71,15 +71,15 @@ def test_the_study_in_the_docs(real_data):
     kinds = {ids: kind for kind in ("openwebtext", "python-code", "gutenberg") for ids in read(f"tokens/{kind}")}
     assert Counter(kinds.values()) == {"openwebtext": 999, "python-code": 864, "gutenberg": 18}
     for code in (30, 10):
-        mixed, got = read(f"mixes/code-{code}"), Counter()
+        mixed, got = read(f"mixes/code-{code}.0"), Counter()
         for ids in mixed:
             got[kinds[ids]] += len(ids)
         for kind, weight in {"openwebtext": 60, "python-code": code, "gutenberg": 10}.items():
             assert got[kind] == pytest.approx(4e6 * weight / (70 + code), rel=0.001)
-    run("inspect_tokens", "input=mixes/code-10", "action=verify")
+    run("inspect_tokens", "input=mixes/code-10.0", "action=verify")
     second = encoded([records[line]["text"]])[0]  # the one after the contaminated document
     places = [number for number, ids in enumerate(mixed) if ids == second]
-    shown = run("inspect_tokens", "input=mixes/code-10", "action=show", f"document={places}".replace(" ", ""))
+    shown = run("inspect_tokens", "input=mixes/code-10.0", "action=show", f"document={places}".replace(" ", ""))
     assert shown.count(f"mixed.jsonl.zst, line {line + 1}") == len(places) >= 2
 
 
