@@ -152,10 +152,8 @@ def _subset_near(values: np.ndarray, target: int, slack: int, bound: int) -> lis
 def repeated(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Each row as often as its `copy` says, which then numbers the copies from 0."""
     for block in blocks:
-        ends = block["copy"].cumsum(dtype=np.int64)
-        for first in range(0, int(ends[-1]) if len(block) else 0, _BLOCK_ROWS):
-            places = np.arange(first, min(first + _BLOCK_ROWS, ends[-1]))
-            originals = np.arange(len(block)).repeat(np.diff(ends.clip(first, places[-1] + 1), prepend=first))
-            rows = block.take(originals)
-            rows["copy"] = ends[originals] - 1 - places
+        for some in np.split(block, np.flatnonzero(np.diff(block["copy"].cumsum() // _BLOCK_ROWS)) + 1):
+            copies = some["copy"].astype(np.int64)
+            rows = some.repeat(copies) if (copies != 1).any() else some
+            rows["copy"] = np.arange(len(rows)) - (copies.cumsum() - copies).repeat(copies)
             yield rows

@@ -2,9 +2,10 @@
 
 import json
 import random
-import re
+import shutil
 
 from measure import measure
+from scale import one_liners
 from workspace import baseline, megabytes_of, require, script
 
 
@@ -49,10 +50,10 @@ def decontaminate(space):
 def mix(space):
     """Beside a shuffled export of the same documents, by release 0.1's script."""
     sources = range(100)
-    for source in sources:
-        lines = (b'{"text": "Line %d of source %d."}\n' % (number, source) for number in range(200_000))
-        space.write("in.jsonl", lines)
-        measure(script("prepare_megatron", "input=in.jsonl", f"output_dir=tokens/{source}"), folder=space.folder)
+    space.write("in.jsonl", one_liners(200_000))
+    measure(script("prepare_megatron", "input=in.jsonl", "output_dir=tokens/0"), folder=space.folder)
+    for source in sources[1:]:  # without dedup, equal sources are as much work as any
+        shutil.copytree(space.folder / "tokens/0", space.folder / f"tokens/{source}")
     keys = {"input": "tokens/{}".format, "weight": lambda source: 100 + source, "max_epochs": lambda _: 2}
     given = [f"sources.s{source}.{key}={value(source)}" for source in sources for key, value in keys.items()]
     python, path, *exporting = script("export_tokens", "input=tokens/*", "format=megatron", "shuffle=true")
@@ -64,7 +65,7 @@ def mix(space):
         export=(python, path, *exporting, "output_dir=export"),
         mixed=script("mix_tokens", *given, f"total_tokens={total}", "output_dir=mixed"),
     )
-    require(re.search(r"repeated", mixed.printed), "nothing was repeated")
+    require("repeated" in mixed.printed, "nothing was repeated")
     yield "20 million documents from 100 sources", "Seconds", "Ratio", "Largest process, MB"
     for name, taken in ((f"Shuffled export{' of release 0.1' * bool(released)}", export), ("Shuffled mix", mixed)):
         yield name, f"{taken.seconds:.1f}", f"{taken.seconds / export.seconds:.2f}", round(taken.process_mb)

@@ -15,7 +15,7 @@ import pytest
 import zstandard
 
 import lmprep_common.api as lm
-from lmprep_common.scripts import export_tokens, mix_tokens, prepare_megatron
+from lmprep_common.scripts import export_tokens, mix_tokens, prepare_chat, prepare_megatron
 from support import EOS, ROOT, data_of, documents_in, ids_of, made_up_texts, manifest_of, run, write_jsonl
 
 ITEM = 'Natalia didn\'t sell "clips" to 48 of her friends in April, and then she sold half as many in May.'
@@ -62,14 +62,15 @@ def test_the_study_in_the_docs(real_data):
     Path("mixed.jsonl.zst").symlink_to(real_data / "mixed.jsonl.zst")
     with zstandard.open("mixed.jsonl.zst") as file:
         records = list(map(json.loads, file.read().splitlines()))
-    line, web = next((n, r["text"]) for n, r in enumerate(records, 1) if r["meta"]["source"] == "openwebtext")
+    (_, web), (line, other), *_ = ((n, r["text"]) for n, r in enumerate(records, 1) if "web" in r["meta"]["source"])
     write_jsonl("evals/test.jsonl", [{"question": web[100:400].upper()}])
     for command in re.search(r"```sh\n(.*?)```", page, re.S)[1].replace("\\\n", "").splitlines():
         _, script, *arguments = shlex.split(command)
         run(ROOT / script if script.startswith("scripts") else Path(script), *arguments)
 
     kinds = {ids: kind for kind in ("openwebtext", "python-code", "gutenberg") for ids in read(f"tokens/{kind}")}
-    assert Counter(kinds.values()) == {"openwebtext": 999, "python-code": 864, "gutenberg": 18}
+    kept = Counter(kind for kind, _ in {(r["meta"]["source"], r["text"]) for r in records if r["text"] != web})
+    assert Counter(kinds.values()) == {kind: kept[kind] for kind in ("openwebtext", "python-code", "gutenberg")}
     for code in (30, 10):
         mixed, got = read(f"mixes/code-{code}.0"), Counter()
         for ids in mixed:
@@ -77,10 +78,10 @@ def test_the_study_in_the_docs(real_data):
         for kind, weight in {"openwebtext": 60, "python-code": code, "gutenberg": 10}.items():
             assert got[kind] == pytest.approx(4e6 * weight / (70 + code), rel=0.001)
     run("inspect_tokens", "input=mixes/code-10.0", "action=verify")
-    second = encoded([records[line]["text"]])[0]  # the one after the contaminated document
+    (second,) = encoded([other])
     places = [number for number, ids in enumerate(mixed) if ids == second]
     shown = run("inspect_tokens", "input=mixes/code-10.0", "action=show", f"document={places}".replace(" ", ""))
-    assert shown.count(f"mixed.jsonl.zst, line {line + 1}") == len(places) >= 2
+    assert shown.count(f"mixed.jsonl.zst, line {line}") == len(places) >= 2
 
 
 @pytest.mark.parametrize("format", ["megatron", "nanogpt"])
@@ -239,6 +240,15 @@ def test_keys_choose_the_items_text_and_mistakes_are_refused():
     ]:
         with pytest.raises(lm.UserError, match=message):
             job(prepare_megatron, **keys | mistake)
+
+
+def test_a_conversation_is_matched_by_its_words_not_its_json():
+    def chat(question):
+        return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": "Yes."}]}
+
+    write_jsonl("items.jsonl", [ITEM])
+    write_jsonl("in.jsonl", [chat(ITEM.replace(" ", "\n")), chat("Clean?")])
+    assert len(job(prepare_chat, input="in.jsonl", decontaminate="items.jsonl", output_dir="out")) == 1
 
 
 def test_every_kind_of_script_obeys_the_key():
