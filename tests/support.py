@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import struct
 import subprocess
@@ -97,6 +98,15 @@ def copy_of(script, folder, body=None, fields="", replace=None, name="mine.py"):
     return path
 
 
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def snippet(page, holding):
+    (found,) = (code for code in snippets(page, "python") if holding in code)
+    return found
+
+
 def needs(is_there, reason):
     """CI sets LMPREP_REQUIRE_ALL, so that nothing is skipped there unnoticed."""
     if not is_there:
@@ -160,11 +170,11 @@ def manifest_of(folder):
     return json.loads(path.read_bytes())
 
 
-def data_of(folder):
+def data_of(folder, may_be_empty=False):
     """Every file's bytes, but for those that record the command. A leftover work folder shows up here too."""
     records_command = ("manifest.json", "preprocessing_args.json")
     files = [path for path in Path(folder).rglob("*") if path.is_file() and not path.name.endswith(records_command)]
-    assert files
+    assert files or may_be_empty
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
