@@ -14,6 +14,8 @@ from lmprep_common.formats.format import Format
 from lmprep_common.formats.hdf5 import Hdf5
 from lmprep_common.formats.megatron import Chunking, Megatron
 from lmprep_common.formats.npy import Npy
+from lmprep_common.formats.olmo import Olmo
+from lmprep_common.formats.parquet import Parquet
 from lmprep_common.formats.text import Text
 from lmprep_common.outputs import inspecting, report
 from lmprep_common.outputs.choosing import Rows, budget, dedup, hold_out, shuffle

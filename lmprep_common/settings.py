@@ -106,6 +106,7 @@ class ToolSettings(Checked):
 
     input: Any  # An output's folder, a token file or prefix, a glob, or [a,list,of,them].
     tokenizer: TokenizerSettings = preset(None)
+    dtype: str | None = None  # Of another tool's files without a header or index: uint16, uint32 or the like.
 
 
 @dataclass(kw_only=True)
@@ -151,7 +152,7 @@ class ExportSettings(RunSettings):
     """Of the scripts that write finished tokens anew."""
 
     format: str  # megatron, hdf5, npy, nanogpt, llmc, parquet or olmo.
-    prefix: str = "corpus"  # Starts the names of megatron, npy and llmc files.
+    prefix: str = "corpus"  # Starts the names of megatron, npy, llmc and parquet files.
     val_fraction: float = at_least(0, 0.0)  # The share of documents to hold out, by the hash of their source text.
     shuffle: bool = False  # Shuffle the documents across the whole corpus.
     dedup: bool = False  # Keep only the first of the documents that have the same source text and tokens.

@@ -26,7 +26,7 @@ def build_job(settings: Settings) -> lm.Job:
         steps.append(lm.budget(settings.max_tokens, settings.random_seed))
     if settings.shuffle:
         steps.append(lm.shuffle(settings.random_seed))
-    return lm.job(lm.finished(settings.input, settings.tokenizer), steps, lm.format_of(settings))
+    return lm.job(lm.finished(settings.input, settings.tokenizer, settings.dtype), steps, lm.format_of(settings))
 
 
 def main() -> None:

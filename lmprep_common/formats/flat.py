@@ -16,6 +16,7 @@ NANOGPT_DTYPE = np.dtype("<u2")
 LLMC_MOST_TOKENS = 2**31 - 1
 _LLMC_HEADER_VALUES = 256
 _LLMC_SIGNATURES = {"uint16": [20240520, 1], "uint32": [20240801, 7]}  # magic and version
+_LLMC_USUAL_BATCH = 64 * 1024 * 8
 
 
 @dataclass
@@ -35,9 +36,8 @@ class NanoGpt(Format):
     def write(self, corpus: Corpus) -> Written:
         return Written(self.name, [write_nanogpt(f"{corpus.split or 'train'}.bin", corpus.tokens)], corpus.rows())
 
-    @staticmethod
-    def read(path: Path) -> DiskArray:
-        return from_file(path, NANOGPT_DTYPE)
+    def warnings(self, paths: list[Path]) -> list[str]:
+        return ["nanoGPT also reads a val.bin, which val_fraction=0.001 would write."] * (len(paths) < 2)
 
     @staticmethod
     def trainer_line(files: list[Path], path: str) -> str:
@@ -86,7 +86,24 @@ class LlmC(Format):
 
     @staticmethod
     def trainer_line(files: list[Path], path: str) -> str:
-        return shlex.join(["-j" if path.endswith("_val") else "-i", f"{path}_*.bin"])
+        is_wide = LlmC.read(files[0]).dtype.itemsize > 2  # which only the Llama 3 trainer reads
+        flags = (["train_llama3.py", "--input_bin"], ["--input_val_bin"]) if is_wide else (["-i"], ["-j"])
+        return shlex.join([*flags[path.endswith("_val")], f"{path}_*.bin"])
+
+    def warnings(self, paths: list[Path]) -> list[str]:
+        sizes = {path: len(self.read(path)) for path in paths}
+        found = ["llm.c also reads validation shards, which val_fraction=0.001 would write."]
+        found *= not any(self.path_of([path]).endswith("_val") for path in paths)
+        if sizes[least := min(paths, key=sizes.__getitem__)] <= _LLMC_USUAL_BATCH:
+            side = [size for path, size in sizes.items() if self.path_of([path]) == self.path_of([least])]
+            way = f" token_per_file={-(-sum(side) // (len(side) - 1))} evens them out." if len(side) > 1 else ""
+            need = "llm.c stops unless each shard has more than batch size x sequence length x GPUs"
+            found.append(f"{least.name} has {sizes[least]:,} tokens, and {need}.{way}")
+        return found
+
+
+def has_llmc_header(head: bytes) -> bool:
+    return any(head.startswith(np.array(signature, "<i4").tobytes()) for signature in _LLMC_SIGNATURES.values())
 
 
 def llmc_dtype_for(max_id: int) -> np.dtype:

@@ -1,6 +1,7 @@
 """What the runner and the tools need to know of a format."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar
@@ -8,14 +9,15 @@ from typing import ClassVar
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.storage.corpus import Corpus, Written, slice_bounds
-from lmprep_common.storage.disk_array import DiskArray
+from lmprep_common.storage.corpus import Corpus, Written, regrouped, slice_bounds
+from lmprep_common.storage.disk_array import DiskArray, from_file
 from lmprep_common.storage.manifest import MarkerIds
 
 
 class Format(ABC):
     name: str  # in manifests
     prefix = ""  # starts the names of the bookkeeping files too
+    pack: tuple[int, int] | None = None  # the length of its rows, which are then its writer's documents, and their seed
     holds_tokens: ClassVar[bool] = True  # or text
     holds_mask: ClassVar[bool] = False
     # Without an index, only an EOS shows a trainer where documents end. It is "required", "wanted" or "optional".
@@ -67,6 +69,14 @@ class Format(ABC):
         raise NotImplementedError
 
     @staticmethod
+    def read_mask(path: Path) -> DiskArray:
+        return from_file(path, "u1")
+
+    def warnings(self, paths: list[Path]) -> list[str]:
+        """What the trainer will miss in these finished token files."""
+        return []
+
+    @staticmethod
     def path_of(files: list[Path]) -> str:
         """What names these files and no others of their output, as far as a path can."""
         return str(files[0] if len(files) == 1 else files[0].parent)
@@ -80,6 +90,11 @@ def folder_of(corpus: Corpus) -> str:
     return f"{corpus.split}/" if corpus.split else ""
 
 
-def slices(corpus: Corpus, token_per_file: float) -> list[DiskArray]:
-    bounds = slice_bounds(corpus.rows(), token_per_file)
-    return [corpus.tokens.part(start, stop) for (_, start), (_, stop) in pairwise(bounds)]
+def slices(corpus: Corpus, token_per_file: float, array: DiskArray | None) -> list[DiskArray]:
+    """Of its tokens or of its mask."""
+    bounds = [] if array is None else slice_bounds(corpus.rows(), token_per_file)
+    return [array.part(start, stop) for (_, start), (_, stop) in pairwise(bounds) if array is not None]
+
+
+def rows_by_slice(corpus: Corpus, token_per_file: float) -> Iterator[Iterator[np.ndarray]]:
+    return regrouped(corpus.rows(), [documents for documents, _ in slice_bounds(corpus.rows(), token_per_file)])

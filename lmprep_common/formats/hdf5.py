@@ -14,7 +14,7 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.formats.format import Format, folder_of, slices
 from lmprep_common.storage.corpus import Corpus, JobCorpus, Written
-from lmprep_common.storage.disk_array import DiskArray, OutputFile, from_file
+from lmprep_common.storage.disk_array import DiskArray, OutputFile, from_file, require_unchanged, stamp_of
 
 NAMES = "[0-9]*-[0-9]*.h5"
 
@@ -45,7 +45,7 @@ class Hdf5(Format):
         if isinstance(corpus, JobCorpus) and not self.token_per_file:
             pieces = [piece.tokens for piece in corpus.by_input()]
         else:
-            pieces = slices(corpus, self.token_per_file or 1e9)
+            pieces = slices(corpus, self.token_per_file or 1e9, corpus.tokens)
         files = (write(folder_of(corpus) + file_name(n, len(pieces)), piece) for n, piece in enumerate(pieces))
         return Written(self.name, files, corpus.rows(), list(self.side_files))
 
@@ -105,13 +105,21 @@ def read(path: Path) -> DiskArray:
         raise UserError(f"{path} is not an HDF5 file with a dataset `data`: {error}") from None
     if offset is not None:
         return from_file(path, dtype, offset, count)
-    version = object()  # a file that is opened anew may have been replaced
-    return DiskArray(dtype, [count], lambda _, start, stop: _chunked(path, os.getpid(), version)[start:stop])
+    stamp = stamp_of(path)
+
+    def read_chunks(_: int, start: int, stop: int) -> np.ndarray:
+        try:
+            return _chunked(path, os.getpid(), stamp)[start:stop]
+        except OSError as error:
+            raise UserError(f"{path} is damaged: {error}") from None
+
+    return DiskArray(dtype, [count], read_chunks)
 
 
 @functools.lru_cache(maxsize=32)
-def _chunked(path: Path, pid: int, version: object) -> Any:
+def _chunked(path: Path, pid: int, stamp: tuple[int, ...]) -> Any:
     """Chunked or compressed data needs h5py, whose handles must not be used across a fork."""
     import h5py
 
+    require_unchanged(path, stamp)
     return h5py.File(path, locking=False)["data"]

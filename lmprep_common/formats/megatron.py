@@ -74,7 +74,7 @@ class Megatron(Format):
     """A pair named `{prefix}_{key}_{level}`; with `shards`, a pair `{prefix}_{n:05d}_{key}_{level}` for each input."""
 
     prefix: str = "corpus"
-    level: str | None = "document"  # or sentence; None for whichever the documents turn out to be made of
+    level: str | None = "document"  # or sentence; None lets an export choose
     layout: str = "mmap"
     chunking: Chunking | None = None
     shards: bool = False
@@ -95,8 +95,7 @@ class Megatron(Format):
         return [f"{stem}_{self.level or '*'}.{ending}" for ending in ("bin", "idx", "mask")]
 
     def write(self, corpus: Corpus) -> Written:
-        level = self.level or ("sentence" if len(corpus.sequence_lengths) > corpus.documents else "document")
-        pieces = {"": corpus}
+        level, pieces = self.level or "document", {"": corpus}
         if self.shards and isinstance(corpus, JobCorpus):  # Megatron cannot map an empty file
             pieces = {f"{number:05d}_": piece for number, piece in enumerate(corpus.by_input()) if piece.documents}
         named = {f"{folder_of(corpus)}{self.prefix}_{n}{corpus.key}_{level}": piece for n, piece in pieces.items()}
@@ -116,6 +115,8 @@ class Megatron(Format):
     @staticmethod
     def trainer_line(files: list[Path], path: str) -> str:
         prefixes = [str(path.with_suffix("")) for path in files if path.suffix == ".idx"]
+        if files[0].with_suffix(".mask").exists():
+            return f"TokenDataset({path!r}, sequence_length=2048)  # Megatron's GPTDataset would ignore the mask"
         if (layout := read(prefixes[0]).layout) == "mmap":
             return shlex.join(["--data-path", *prefixes])
         return shlex.join([f"model.data.data_impl={layout}", f"model.data.data_prefix={json.dumps(prefixes)}"])

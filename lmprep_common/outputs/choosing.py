@@ -16,6 +16,7 @@ from lmprep_common.storage.disk_array import DiskArray, from_file
 from lmprep_common.storage.reordering import mix, scramble, selection, shuffled_rows, sorted_rows
 
 _DIGEST_TOKENS = 1 << 21
+Dropping = Callable[[np.ndarray], object]  # is told of the rows that a step drops
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Side:
     name: str  # train or val
     corpus: Corpus
     dropped: dict[str, int]
+    chosen: DiskArray | None = None  # its documents' rows in the corpus that they were chosen from
+    listed: dict[str, Iterator[np.ndarray]] = field(default_factory=dict)  # by reason, the rows of those dropped
 
 
 class Split:
@@ -32,27 +35,38 @@ class Split:
         self._limit = np.uint64(int(val_fraction * 2**64))
         self._names = ["train", "val"] if val_fraction else ["train"]
         self._left_after: dict[str, np.ndarray] = {}
+        self._lists: dict[tuple[int, str], Path] = {}  # by side and reason
 
     def counting(self, step: str, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """What is missing since the step before counts as dropped, with `step` as the reason."""
         left = self._left_after[step] = np.zeros(2, np.int64)
 
         def count(rows: np.ndarray) -> np.ndarray:
-            left[:] += np.bincount(self._side_of(rows), minlength=2)
+            left[:] += np.bincount(self.is_val(rows), minlength=2)
             return rows
 
         return map(count, blocks)
+
+    def listing(self, reason: str, scratch: Path) -> Dropping:
+        """For a step that can name the rows that it drops."""
+
+        def note(rows: np.ndarray) -> None:
+            for side in np.unique(is_val := self.is_val(rows)).tolist():
+                with self._lists.setdefault((side, reason), scratch / secrets.token_hex(8)).open("ab") as file:
+                    file.write(rows[is_val == side].data)
+
+        return note
 
     def sides(self, corpus: Corpus, blocks: Iterable[np.ndarray]) -> list[Side]:
         paths, sides, total = [corpus.scratch / f"{secrets.token_hex(8)}.rows" for _ in self._names], [], 0
         with ExitStack() as stack:
             files = [stack.enter_context(path.open("wb")) for path in paths]
             for rows in blocks:
-                total, is_val = total + len(rows), self._side_of(rows)
+                total, is_val = total + len(rows), self.is_val(rows)
                 for number, file in enumerate(files):
                     file.write((rows if len(files) == 1 else rows[is_val == number]).tobytes())
         for number, name in enumerate(self._names):
-            part = selection(corpus, from_file(paths[number], ROW))
+            part = selection(corpus, chosen := from_file(paths[number], ROW))
             part.split = name if len(self._names) > 1 else ""
             if not len(part.tokens):
                 raise UserError(
@@ -61,10 +75,16 @@ class Split:
                 )
             steps = pairwise(self._left_after.items())
             dropped = {step: int(before[number] - after[number]) for (_, before), (step, after) in steps}
-            sides.append(Side(name, part, {reason: count for reason, count in dropped.items() if count}))
+            dropped, listed = {reason: count for reason, count in dropped.items() if count}, {}
+            for reason, count in dropped.items():
+                if path := self._lists.get((number, reason)):
+                    listed[reason] = in_input_order(
+                        from_file(path, ROW).blocks(), count, corpus.scratch, len(corpus.tokens)
+                    )
+            sides.append(Side(name, part, dropped, chosen, listed))
         return sides
 
-    def _side_of(self, rows: np.ndarray) -> np.ndarray:
+    def is_val(self, rows: np.ndarray) -> np.ndarray:
         return mix(rows["hash"]) < self._limit
 
 
@@ -109,14 +129,14 @@ def hold_out(val_fraction: float) -> RowStep:
 def dedup(rows: Rows) -> Rows:
     """Keeps the first of the documents that have the same source text and the same tokens."""
     tokens = None if rows.hash_decides_tokens else rows.corpus.tokens
-    return rows.then("duplicate", without_repeats(rows.blocks, rows.count, rows.corpus.scratch, tokens))
+    dropping = rows.split.listing("duplicate", scratch := rows.corpus.scratch)
+    return rows.then("duplicate", without_repeats(rows.blocks, rows.count, scratch, tokens, dropping))
 
 
 def budget(max_tokens: int, seed: int) -> RowStep:
     def step(rows: Rows) -> Rows:
-        return rows.then(
-            "over max_tokens", within_budget(rows.blocks, rows.count, rows.corpus.scratch, max_tokens, seed)
-        )
+        dropping = rows.split.listing("over max_tokens", scratch := rows.corpus.scratch)
+        return rows.then("over max_tokens", within_budget(rows.blocks, rows.count, scratch, max_tokens, seed, dropping))
 
     return step
 
@@ -130,7 +150,7 @@ def shuffle(seed: int) -> RowStep:
 
 
 def without_repeats(
-    blocks: Iterable[np.ndarray], count: int, scratch: Path, tokens: DiskArray | None = None
+    blocks: Iterable[np.ndarray], count: int, scratch: Path, tokens: DiskArray | None = None, dropping: Dropping = len
 ) -> Iterator[np.ndarray]:
     """The sort is stable, so the first of each text is kept. With `tokens`, those are compared too."""
     held = np.empty(0, ROW)  # the kept rows of the last hash, whose run may go on in the next block
@@ -141,6 +161,7 @@ def without_repeats(
             if tokens is not None and len(repeated := np.flatnonzero(~(is_kept & np.append(is_kept[1:], True)))):
                 keys = rows["hash"][repeated] ^ _digests(rows[repeated], tokens)
                 is_kept[repeated[np.unique(keys, return_index=True)[1]]] = True
+            dropping(block[~is_kept[len(held) :]])
             yield block[is_kept[len(held) :]]
             held = rows[is_kept & (rows["hash"] == rows["hash"][-1])]
 
@@ -157,14 +178,14 @@ def _digests(rows: np.ndarray, tokens: DiskArray) -> np.ndarray:
 
 
 def within_budget(
-    blocks: Iterable[np.ndarray], count: int, scratch: Path, budget: float, seed: int
+    blocks: Iterable[np.ndarray], count: int, scratch: Path, budget: float, seed: int, dropping: Dropping = len
 ) -> Iterator[np.ndarray]:
     """Draws documents until one does not fit. Filling up with others would favour short ones."""
     for rows in sorted_rows(blocks, count, lambda rows: scramble(rows["start"], "budget", seed), scratch):
         totals = np.cumsum(rows["length"], dtype=np.int64)
         yield rows[totals <= budget]
-        if len(rows) and (budget := budget - int(totals[-1])) < 0:
-            return
+        dropping(rows[totals > budget])
+        budget -= int(rows["length"].sum(dtype=np.int64))
 
 
 def in_input_order(blocks: Iterable[np.ndarray], count: int, scratch: Path, tokens: int) -> Iterator[np.ndarray]:

@@ -3,7 +3,7 @@
 import functools
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from lmprep_common.settings import TokenizerSettings
 from lmprep_common.storage.corpus import ROW, placed, with_columns
 from lmprep_common.storage.disk_array import DiskArray, concatenate, running_totals
 from lmprep_common.storage.manifest import MarkerIds, Recipe, Source, TokenizerFacts
-from lmprep_common.text.tokenizer import Tokenizer, load_tokenizer, open_tokenizer
+from lmprep_common.text.tokenizer import Tokenizer, load_tokenizer, open_tokenizer, require_one_tokenizer
 from lmprep_common.text.tokenizer_files import TokenizerFile
 
 _ROWS_AT_ONCE = 1 << 16
@@ -37,13 +37,21 @@ class Documents:
         self.stream, self._given = stream, given
         self._saved = stream.manifest.tokenizer if stream.manifest else None
         self.markers = stream.entry.markers if stream.entry else None
+        if self._saved and (given.path or given.vocab_file):
+            other = _given_tokenizer(astuple(given), id(given))[0]
+            try:
+                require_one_tokenizer([(stream.path, self.saved_tokenizer), (other.name, other.saved)])
+            except UserError:
+                raise UserError(f"{stream.path} carries its own tokenizer. Leave out tokenizer={other.name}.") from None
+        if self.markers and given.eos_id not in (None, self.eos_id):
+            raise UserError(f"{stream.path} ends its documents with {self.eos_id}. Leave out tokenizer.eos_id.")
 
     def open_tokenizer(self, special_tokens: str = "match") -> Tokenizer | None:
         if self._saved:
             file = TokenizerFile(self._saved.name, self.saved_tokenizer)
             return open_tokenizer(file, TokenizerSettings(), special_tokens, "reference")
         is_given = self.stream.kind.holds_tokens and (self._given.path or self._given.vocab_file)
-        return load_tokenizer(self._given, special_tokens, "reference") if is_given else None
+        return _given_tokenizer(astuple(self._given), id(self._given))[0] if is_given else None
 
     @property
     def saved_tokenizer(self) -> bytes:
@@ -57,13 +65,13 @@ class Documents:
 
     @functools.cached_property
     def facts(self) -> TokenizerFacts | None:
-        return self._saved or (TokenizerFacts(**self.tokenizer.describe()) if self.tokenizer else None)
+        return self._saved or (_given_tokenizer(astuple(self._given), id(self._given))[1] if self.tokenizer else None)
 
     @property
     def eos_id(self) -> int | None:
         markers = self.markers or MarkerIds([], [])
         separator = markers.before[:1] if self.stream.kind.starts_with_separator else markers.after[-1:]
-        candidates = [*separator, self.facts.eos_id if self.facts else None, self._given.eos_id]
+        candidates = [*separator, self._given.eos_id, self.facts.eos_id if self.facts else None]
         return next((token for token in candidates if token is not None), None)
 
     @property
@@ -89,6 +97,11 @@ class Documents:
         return [
             replace(r, own_encoding=False) if is_shipped and r.own_encoding is None else r for r in manifest.recipes
         ]
+
+    @functools.cached_property
+    def is_chat(self) -> np.ndarray:
+        """For each source. A conversation has no markers, whatever the plain text beside it has."""
+        return np.array([s.recipe is not None and bool(self.recipes[s.recipe].chat) for s in self.origins])
 
     @functools.cached_property
     def indexed_sequences(self) -> DiskArray | None:
@@ -172,6 +185,13 @@ class Documents:
                     some = ends[at : at + _ROWS_AT_ONCE]
                     yield _new_rows(np.diff(some, prepend=last_end), 1, source, line)
                     line, last_end = line + len(some), int(some[-1])
+
+
+@functools.lru_cache(maxsize=1)
+def _given_tokenizer(keys: tuple[Any, ...], command: int) -> tuple[Tokenizer, TokenizerFacts]:
+    """Once for all the files that a command names."""
+    tokenizer = load_tokenizer(TokenizerSettings(*keys), "match", "reference")
+    return tokenizer, TokenizerFacts(**tokenizer.describe())
 
 
 def windows(blocks: Iterable[np.ndarray], tokens: DiskArray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

@@ -12,35 +12,43 @@ from typing import Any
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.formats import npy
 from lmprep_common.formats.flat import LlmC, NanoGpt
 from lmprep_common.formats.format import Format
 from lmprep_common.formats.hdf5 import Hdf5
 from lmprep_common.formats.megatron import Megatron
 from lmprep_common.formats.npy import Npy
+from lmprep_common.formats.olmo import Olmo
+from lmprep_common.formats.parquet import Parquet
 from lmprep_common.outputs.choosing import Rows, RowStep, Side
 from lmprep_common.outputs.documents import Documents, index_problem, paths_of
 from lmprep_common.outputs.finished import Stream, find_stream, find_streams
+from lmprep_common.outputs.lineage import upstream_of
 from lmprep_common.outputs.merging import Merged, merge, require_compatible, roots_of
+from lmprep_common.outputs.packing import Fit, pack, packing_lines
 from lmprep_common.reading.inputs import describe, patterns_of
 from lmprep_common.running.estimate import INDEX_BYTES, ORDERING_BYTES, disk_line
 from lmprep_common.running.job_base import Hopeless, Job, Run
 from lmprep_common.running.layout import Layout
 from lmprep_common.settings import ExportSettings, RunSettings, TokenizerSettings
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.corpus import TABLE_ROW
+from lmprep_common.storage.corpus import DROPPED_ROW, PIECE_ROW, PLACE_ROW, TABLE_ROW, constant
 from lmprep_common.storage.disk_array import DiskArray, concatenate
-from lmprep_common.storage.manifest import Counts, Manifest, Source
+from lmprep_common.storage.manifest import Counts, Manifest, Packing, Source, StreamEntry
 
 log = logging.getLogger(__name__)
+_LONGEST_ROW = 1 << 24
+_PACKING_BYTES = 2 * PIECE_ROW.itemsize  # of a piece in the tables, and as much again while they are sorted
 
 
-def finished(given: Any, tokenizer: TokenizerSettings) -> list[Documents]:
+def finished(given: Any, tokenizer: TokenizerSettings, dtype: str | None = None) -> list[Documents]:
     """All the outputs in a folder are merged, but never the splits or keys of one output, unless named."""
     if twice := [path for path, times in Counter(map(Path, patterns_of(given))).items() if times > 1]:
         log.warning("warning: %s is named more than once, but is taken once. mix_tokens.py can repeat it.", twice[0])
     streams: dict[tuple[Path, ...], Stream] = {}
+    seen: dict[Path, list[Stream]] = {}
     for path in paths_of(given):
-        found = find_streams(path)
+        found = find_streams(path, dtype, seen)
         if len({stream.manifest_path for stream in found}) < len(found):
             find_stream(path)  # which refuses, and lists them
         streams |= {tuple(file.resolve() for file in stream.files): stream for stream in found}
@@ -59,9 +67,15 @@ def format_of(settings: ExportSettings) -> Format:
         Npy(prefix, token_per_file or 10**9),
         NanoGpt(),
         LlmC(prefix, token_per_file or 10**8),
+        Parquet(prefix, token_per_file or 10**8),
+        Olmo(token_per_file or 10**9),
     ]
     if not (chosen := next((format for format in formats if format.name == name), None)):
         raise UserError(f"format={name} is not one of: {', '.join(format.name for format in formats)}.")
+    if settings.pack:
+        if name not in ("parquet", "npy") or settings.pack > _LONGEST_ROW:
+            raise UserError(f"pack={settings.pack} needs format=parquet or format=npy, and at most {_LONGEST_ROW:,}.")
+        chosen.pack = settings.pack, settings.random_seed
     return chosen
 
 
@@ -70,13 +84,19 @@ class ExportJob(Job):
         self.outputs, self.steps, self.format = outputs, steps, format
         self.inputs = [describe(str(path), "tokens") for each in outputs for path in each.stream.files]
         self._speaker = require_compatible(outputs)
-        self._facts, self._eos = (self._speaker or outputs[0]).facts, (self._speaker or outputs[0]).eos_id
+        self._facts, plain = (
+            (self._speaker or outputs[0]).facts,
+            (o for o in outputs if o.facts and not o.is_chat.all()),
+        )
+        self._eos = next(plain, self._speaker or outputs[0]).eos_id
+        self._padding = constant(self._eos or 0, format.pack[0]) if format.pack and format.name == "npy" else None
         if self._eos is None and format.separator == "required":
             raise UserError(f"format={format.name} needs an EOS between documents. Give tokenizer.eos_id.")
         if self._eos is None and format.separator == "wanted":
             log.warning("warning: documents that do not end in an EOS will run together. tokenizer.eos_id adds one.")
         if not format.holds_mask and (masked := [each for each in outputs if each.stream.mask is not None]):
-            raise UserError(f"{masked[0].stream.path} has a loss mask, which format={format.name} cannot hold.")
+            way = "Give format=parquet, olmo, npy or megatron"
+            raise UserError(f"{masked[0].stream.path} has a loss mask, which format={format.name} cannot hold. {way}.")
         self._dtype(0)
 
     def patterns(self) -> list[str]:
@@ -84,6 +104,7 @@ class ExportJob(Job):
 
     def describe(self, manifest: Manifest, folder: Path) -> None:
         manifest.tokenizer = self._facts and dataclasses.replace(self._facts, file="")
+        manifest.lineage = upstream_of(self.outputs)
         taken = {place for each in self.outputs for place in _places(each.stream.folder, bool(each.stream.manifest))}
         if taken & _places(folder, True):
             raise UserError(f"output_dir={folder} holds an input, or is part of one. Export to a folder of its own.")
@@ -92,36 +113,71 @@ class ExportJob(Job):
         if is_rough:
             sizes = [(each.count if each.stream.entry else 0, len(each.stream.tokens)) for each in self.outputs]
             return self._disk_bytes(sizes)
-        return self._disk_bytes([(counts.written, counts.tokens) for _, counts in self._rehearse()])
+        return self._disk_bytes(_sizes(self._rehearse()))
 
     def dry_run(self, settings: RunSettings) -> str:
         lines = [f"Dry run, from the rows of all documents. Nothing was written to {settings.output_dir}."]
-        for name, counts in (sides := self._rehearse()):
+        for name, counts, packing in (sides := self._rehearse()):
             dropped = "".join(f"; {count:,} dropped: {reason}" for reason, count in counts.dropped.items())
             lines.append(f"  {name:<11}{counts.tokens:,} tokens in {counts.written:,} documents{dropped}")
-        sizes = self._disk_bytes([(counts.written, counts.tokens) for _, counts in sides])
+            lines += [f"  {line}" for line in packing_lines(packing)]
+        sizes = self._disk_bytes(_sizes(sides))
         return "\n".join([*lines, disk_line(*sizes, settings)])
 
     def lay_out(self, run: Run, layout: Layout) -> None:
         try:
-            layout.roots = roots_of(self.outputs)
+            layout.roots = roots_of(self.outputs, self._padding)
             add_inputs(self.outputs, layout)
             merged = self._merge(layout.roots, layout.scratch)
             if self._facts and merged.largest_id > self._facts.max_id:
                 raise UserError(f"An input holds the id {merged.largest_id}, which {self._facts.name} does not have.")
             dtype, sides = self._dtype(merged.largest_id), self.sides(merged)
+            fits = [self._fit(side) for side in sides]
         except UserError as error:
             raise Hopeless(str(error)) from None
         markers, layout.manifest.recipes = merged.markers and self.format.stored_markers(merged.markers), merged.recipes
-        for side in sides:
-            corpus = dataclasses.replace(side.corpus, tokens=concatenate([side.corpus.tokens], dtype))
-            stem, sources = manifests.prefixed(self.format.prefix, corpus.split), _shares(side, merged.sources)
-            layout.add_stream(side.name, stem, self.format.write(corpus), corpus, markers, _counts(side), sources)
+        format = self.format
+        if isinstance(format, Megatron) and not format.level:  # so that both sides have the same name
+            is_split = any(len(side.corpus.sequence_lengths) > side.corpus.documents for side in sides)
+            format = dataclasses.replace(format, level="sentence" if is_split else "document")
+        for side, fit in zip(sides, fits, strict=True):
+            corpus = stored = dataclasses.replace(side.corpus, tokens=concatenate([side.corpus.tokens], dtype))
+            stem, sources = manifests.prefixed(format.prefix, corpus.split), _shares(side, merged.sources)
+            if fit and format.pack:
+                padding = [root.part(len(root) - format.pack[0], len(root)) for root in layout.roots if self._padding]
+                packed = pack(fit, merged.corpus, format.pack[1], padding)
+                tokens = concatenate([packed.corpus.tokens], dtype)
+                stored = dataclasses.replace(packed.corpus, tokens=tokens, split=corpus.split)
+                tables = ("rows.table", PIECE_ROW, packed.by_row), ("places.table", PLACE_ROW, packed.by_start)
+                fit.facts.table, fit.facts.places = (
+                    layout.add(npy.write_chunks(manifests.prefixed(stem, name), row, fit.count, blocks))
+                    for name, row, blocks in tables
+                )
+            written = dataclasses.replace(format.write(stored), rows=corpus.rows()) if fit else format.write(corpus)
+            entry = layout.add_stream(side.name, stem, written, corpus, markers, _counts(side), sources)
+            entry.packing = fit.facts if fit else None
+            _list_dropped(side, entry, stem, layout)
+            if isinstance(format, Parquet) and corpus.mask is not None:
+                entry.masks = entry.files
         if self._speaker:
             layout.add_tokenizer(self.format.prefix, self._speaker.saved_tokenizer)
 
     def roots(self, run: Run, state: np.ndarray) -> list[DiskArray]:
-        return roots_of(self.outputs)
+        return roots_of(self.outputs, self._padding)
+
+    def remarks(self, manifest: Manifest, folder: Path, settings: RunSettings) -> list[str]:
+        warnings = self.format.warnings([folder / name for stream in manifest.streams for name in stream.files])
+        got, asked = sum(stream.counts.tokens for stream in manifest.streams), settings.shared("max_tokens")
+        if isinstance(asked, int) and got < 0.99 * asked:
+            is_cut = any("over max_tokens" in stream.counts.dropped for stream in manifest.streams)
+            cause = "the next document drawn did not fit" if is_cut else "the inputs have no more"
+            warnings.append(f"max_tokens asks for {asked:,} tokens, but {got:,} were written: {cause}.")
+        if self.format.name == "olmo" and any(recipe.chat for recipe in manifest.recipes):
+            warnings.append(
+                f"OLMo-core's packing ends a document at every id {self._eos}. If the template has it after each turn, "
+                "export with tokenizer.eos_id set to another token, and give OLMo-core the same."
+            )
+        return [f"warning: {warning}" for warning in warnings]
 
     def sides(self, merged: Merged) -> list[Side]:
         ways = {repr(dataclasses.replace(recipe, key="", reading={})) for recipe in merged.recipes}
@@ -134,21 +190,33 @@ class ExportJob(Job):
         return rows.sides()
 
     def _merge(self, roots: list[DiskArray], scratch: Path) -> Merged:
-        return merge(self.outputs, roots, self._eos, self.format.separator != "optional", scratch)
+        return merge(self.outputs, roots, self._eos, self.format.separator, scratch)
 
-    def _rehearse(self) -> list[tuple[str, Counts]]:
+    def _fit(self, side: Side) -> Fit | None:
+        if not self.format.pack or side.chosen is None:
+            return None
+        length, is_chat = self.format.pack[0], np.concatenate([each.is_chat for each in self.outputs])
+        chats = (rows["length"][is_chat[rows["source"]]] for rows in side.chosen.blocks()) if is_chat.any() else ()
+        if (longest := max((int(lengths.max(initial=0)) for lengths in chats), default=0)) > length:
+            raise UserError(
+                f"A conversation has {longest:,} tokens, and none is split between rows. "
+                f"Give pack={longest}, or run prepare_chat.py with max_length={length}."
+            )
+        return Fit(side.chosen, length, self._eos or 0)
+
+    def _rehearse(self) -> list[tuple[str, Counts, Packing | None]]:
         with tempfile.TemporaryDirectory(prefix="lmprep-") as scratch:
-            return [
-                (side.name, _counts(side)) for side in self.sides(self._merge(roots_of(self.outputs), Path(scratch)))
-            ]
+            sides = self.sides(self._merge(roots_of(self.outputs), Path(scratch)))
+            return [(side.name, _counts(side), fit.facts if (fit := self._fit(side)) else None) for side in sides]
 
     def _disk_bytes(self, sizes: list[tuple[int, int]]) -> tuple[int, int]:
         documents, tokens = map(sum, zip(*sizes, strict=True))
-        width = self._dtype(2**15).itemsize + any(each.stream.mask is not None for each in self.outputs)
-        output = tokens * width + documents * (TABLE_ROW.itemsize + INDEX_BYTES * (self.format.separator == "optional"))
-        return output, output + ORDERING_BYTES * max(
-            documents, sum(each.count for each in self.outputs if each.stream.entry)
-        )
+        mask_bytes = (4 if self.format.name == "parquet" else 1) * any(o.stream.mask is not None for o in self.outputs)
+        tables = _PACKING_BYTES * (documents + tokens // self.format.pack[0]) if self.format.pack else 0
+        output = tokens * (self._dtype(2**15).itemsize + mask_bytes) + tables
+        output += documents * (TABLE_ROW.itemsize + INDEX_BYTES * (self.format.name == "megatron"))
+        rows = max(documents, sum(each.count for each in self.outputs if each.stream.entry))
+        return output, output + tables + ORDERING_BYTES * rows
 
     def _dtype(self, largest_id: int) -> np.dtype:
         if facts := self._facts:
@@ -183,6 +251,22 @@ def add_inputs(outputs: list[Documents], layout: Layout, spans: dict[Path, Any] 
 
 def _places(folder: Path, may_have_splits: bool) -> set[Path]:
     return {(folder / name).resolve() for name in ["", *["train", "val"] * may_have_splits]}
+
+
+def _list_dropped(side: Side, entry: StreamEntry, stem: str, layout: Layout) -> None:
+    """Unless a step dropped documents without naming them: half a list would mislead."""
+    if (count := sum(side.dropped.values())) and side.dropped.keys() == side.listed.keys():
+        entry.causes, name = [(reason, "") for reason in side.listed], manifests.prefixed(stem, manifests.DROPPED)
+        rows = (
+            np.rec.fromarrays([block["source"], block["line"], np.full(len(block), cause)], DROPPED_ROW)
+            for cause, blocks in enumerate(side.listed.values())
+            for block in blocks
+        )
+        entry.dropped_table = layout.add(npy.write_chunks(name, DROPPED_ROW, count, rows))
+
+
+def _sizes(sides: list[tuple[str, Counts, Packing | None]]) -> list[tuple[int, int]]:
+    return [(counts.written, counts.tokens + (packing.padding if packing else 0)) for _, counts, packing in sides]
 
 
 def _counts(side: Side) -> Counts:

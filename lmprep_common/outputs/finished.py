@@ -3,21 +3,27 @@
 import functools
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from lmprep_common import UserError
-from lmprep_common.formats import flat, hdf5, megatron, npy, text
+from lmprep_common.formats import flat, hdf5, megatron, npy, olmo, parquet, text
 from lmprep_common.formats.format import Format
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.disk_array import DiskArray, concatenate, from_file
-from lmprep_common.storage.manifest import Manifest, StreamEntry
+from lmprep_common.storage.disk_array import DiskArray, Spans, concatenate, from_file, through
+from lmprep_common.storage.manifest import Manifest, Packing, StreamEntry
 
 FORMATS: dict[str, type[Format]] = {
-    kind.name: kind for kind in (megatron.Megatron, hdf5.Hdf5, npy.Npy, flat.NanoGpt, flat.LlmC, text.Text)
+    kind.name: kind
+    for kind in (megatron.Megatron, hdf5.Hdf5, npy.Npy, flat.NanoGpt, flat.LlmC, parquet.Parquet, olmo.Olmo, text.Text)
 }
 _FORMATS_BY_SUFFIX = {".h5": "hdf5", ".hdf5": "hdf5", ".idx": "megatron", ".bin": "megatron", ".npy": "npy"}
+_BARE_DTYPES = "uint8", "uint16", "uint32", "int32", "int64"
+_SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:id|idation)?(?![a-z])")
 
 
 class Unfinished(UserError):
@@ -38,12 +44,13 @@ class Stream:
     manifest: Manifest | None = None
     entry: StreamEntry | None = None  # its part of the manifest
     part_of: "Stream | None" = None  # for one of our files, taken without the others
+    dtype: str | None = None  # of files that do not state theirs
 
     @property
     def folder(self) -> Path:
         return (self.manifest_path or self.files[0]).parent
 
-    @property
+    @functools.cached_property
     def path(self) -> str:
         """What names this stream alone, as far as a path can."""
         is_named = self.entry or len(self.token_files) == 1 < len(self.files)  # by us, or as one pair
@@ -55,7 +62,7 @@ class Stream:
             raise UserError(f"{self.manifest_path} has the format {self.format}, which only its own script can read.")
         return FORMATS[self.format]
 
-    @property
+    @functools.cached_property
     def token_files(self) -> list[Path]:
         return [path for path in self.files if path.suffix != ".idx"]
 
@@ -63,55 +70,120 @@ class Stream:
     def pairs(self) -> list[megatron.Pair]:
         return [megatron.read(str(path.with_suffix(""))) for path in self.files if path.suffix == ".idx"]
 
+    @property
+    def packing(self) -> Packing | None:
+        return self.entry.packing if self.entry else None
+
     @functools.cached_property
     def pieces(self) -> list[DiskArray]:
-        """The tokens of each file or pair."""
-        whole = self.part_of or self
-        if whole.manifest and (problems := manifests.missing_or_resized(whole.manifest, whole.folder, self.files)):
-            raise UserError(f"The output is damaged: {problems[0]}.")
+        """The tokens of each file or pair, as they are stored."""
+        if manifest := (whole := self.part_of or self).manifest:
+            names = {path.name for path in self.files}
+            manifest = replace(manifest, outputs=[o for o in manifest.outputs if o.name.rpartition("/")[2] in names])
+            if problems := manifests.missing_or_resized(manifest, whole.folder, self.files):
+                raise UserError(f"The output is damaged: {problems[0]}.")
+        if self.dtype and self.format in ("olmo", "nanogpt"):
+            return [from_file(path, self.dtype) for path in self.files]
+        if self.packing and self.format == "npy":
+            return [npy.read(path, 2) for path in self.files]
         return [pair.tokens for pair in self.pairs] or list(map(self.kind.read, self.files))
 
     @functools.cached_property
-    def mask(self) -> DiskArray | None:
-        """A byte for each token: 1 where the loss falls."""
-        if not self.entry or not self.entry.masks:
-            return None
-        mask = concatenate([from_file(self.folder / name, "u1") for name in self.entry.masks])
-        if len(mask) != len(self.tokens):
-            raise UserError(f"The output is damaged: {self.folder / self.entry.masks[0]} does not match its tokens.")
-        return mask
+    def stored(self) -> list[DiskArray]:
+        """The tokens as they lie in the files; and then any mask, a byte for each: 1 where the loss falls."""
+        tokens = self.pieces[0] if len(self.pieces) == 1 else concatenate(self.pieces)
+        if entry := (whole := self.part_of or self).entry:
+            pairs = zip(whole.token_files, entry.masks, strict=False)
+            paths = [whole.folder / name for file, name in pairs if whole is self or file in self.files]
+        else:
+            paths = [path for path in map(olmo.mask_of, self.files) if self.format == "olmo" and path.exists()]
+        if missing := [path for path in paths if not path.exists()]:
+            raise UserError(f"The output is damaged: {missing[0]} is missing.")
+        if paths and len(mask := concatenate(list(map(self.kind.read_mask, paths)))) != len(tokens):
+            raise UserError(f"The output is damaged: {paths[0]} does not match its tokens.")
+        return [tokens, mask] if paths else [tokens]
 
     @functools.cached_property
     def tokens(self) -> DiskArray:
-        return self.pieces[0] if len(self.pieces) == 1 else concatenate(self.pieces)
+        """Whole documents end to end, also where they are stored in packed rows."""
+        return self._unpacked(self.stored[0])
+
+    @functools.cached_property
+    def mask(self) -> DiskArray | None:
+        return self._unpacked(self.stored[1]) if self.stored[1:] else None
+
+    @functools.cached_property
+    def pieces_by_row(self) -> "SortedTable":
+        assert self.packing
+        return SortedTable(self.folder / self.packing.table, "row")
+
+    def row_spans(self, number: int) -> Spans:
+        """Where in `tokens` the pieces of a packed row lie."""
+        pieces = self.pieces_by_row.between(number, number + 1)
+        return pieces["start"], pieces["length"].astype(np.int64)
+
+    def _unpacked(self, stored: DiskArray) -> DiskArray:
+        if not (self.entry and self.packing):
+            return stored
+        places = SortedTable(self.folder / self.packing.places, "start")
+
+        def read(_: int, start: int, stop: int) -> np.ndarray:
+            pieces = places.between(start + 1, stop, before=1)
+            wanted = np.array([start - pieces["start"][0]]), np.array([stop - start])
+            return stored.gather(*through((pieces["place"], pieces["length"].astype(np.int64)), wanted))
+
+        return DiskArray(stored.dtype, [self.entry.counts.tokens], read)
 
 
-def find_streams(given: str | os.PathLike[str]) -> list[Stream]:
-    """`given` is a folder, a manifest, a token file, or the prefix that some files share."""
+class SortedTable:
+    """Searched on disk, by the column in whose order it is."""
+
+    def __init__(self, path: Path, column: str) -> None:
+        self.rows = rows = npy.read(path)
+        self._value = functools.lru_cache(maxsize=1 << 16)(lambda at: int(rows.read(at, at + 1)[column][0]))
+
+    def between(self, low: int, high: int, before: int = 0) -> np.ndarray:
+        first, stop = (bisect_left(range(len(self.rows)), value, key=self._value) for value in (low, high))
+        return self.rows.read(first - before, stop)
+
+
+def find_streams(
+    given: str | os.PathLike[str], dtype: str | None = None, seen: dict[Path, list[Stream]] | None = None
+) -> list[Stream]:
+    """`given` is a folder, a manifest, a token file, or the prefix that some files share.
+
+    `dtype` is for another tool's bare ids. Calls that share `seen` read each folder's manifests once.
+    """
     path = Path(os.path.abspath(os.path.expanduser(given)))
     if path.is_file() and path.name.endswith(manifests.MANIFEST):
         return _streams_of(path)
     folder = path if path.is_dir() else path.parent
     if not folder.is_dir():
         raise UserError(f"There is nothing at {path}.")
-    ours = _streams_in(folder)
+    seen = {} if seen is None else seen
+    ours = seen[folder] = seen[folder] if folder in seen else _streams_in(folder)
     if path == folder:
         _require_finished(folder, ours)
-        return ours or [_foreign(list(folder.iterdir()), path)]
+        return ours or [_foreign(list(folder.iterdir()), path, dtype)]
     if named := [stream for stream in ours if _is_named(stream, path)]:
         return named
     if whole := next((stream for stream in ours if path in stream.files), None):
-        return [Stream(whole.format, [file for file in whole.files if file.stem == path.stem], part_of=whole)]
+        if whole.packing:
+            raise UserError(f"{path} is only a part of a packed output. Name all of it: {whole.path}.")
+        files = [file for file in whole.files if file.stem == path.stem]
+        return [Stream(whole.format, files, part_of=whole, dtype=whole.dtype)]
     _require_finished(folder, ours)
     is_pair = _FORMATS_BY_SUFFIX.get(path.suffix) == "megatron" or not path.exists()
     prefix = path.with_suffix("") if path.exists() else path
     candidates = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")] if is_pair else [path]
-    return [_foreign([file for file in candidates if file.exists()], path)]
+    return [_foreign([file for file in candidates if file.exists()], path, dtype)]
 
 
-def find_stream(given: str | os.PathLike[str]) -> Stream:
+def find_stream(
+    given: str | os.PathLike[str], dtype: str | None = None, seen: dict[Path, list[Stream]] | None = None
+) -> Stream:
     """For callers that must not mix, say, training and validation data."""
-    streams = find_streams(given)
+    streams = find_streams(given, dtype, seen)
     if len(streams) > 1:
         raise UserError(f"{given} holds several sets of tokens. Name one: {', '.join(s.path for s in streams)}.")
     return streams[0]
@@ -134,15 +206,17 @@ def _streams_of(path: Path) -> list[Stream]:
     if not manifest.streams:
         raise UserError(f"{path} is damaged.")
     return [
-        Stream(each.format, [path.parent / n for n in each.files], path, manifest, each) for each in manifest.streams
+        Stream(each.format, [path.parent / n for n in each.files], path, manifest, each, dtype=each.dtype)
+        for each in manifest.streams
     ]
 
 
 def _streams_in(folder: Path) -> list[Stream]:
-    """Another tool may have a manifest.json too. Ours has a document table beside it."""
-    has_table = any(folder.glob(f"*{manifests.TABLE}"))
+    """Another tool may have a manifest.json too."""
     found = sorted(folder.glob(f"*{manifests.MANIFEST}"))
-    ours = [s for path in found if has_table or b'"lmprep_format"' in path.read_bytes() for s in _streams_of(path)]
+    marked = [path for path in found if b'"lmprep_format"' in path.read_bytes()]
+    is_damaged = not marked and any(folder.glob(f"*{manifests.TABLE}"))
+    ours = [stream for path in (found if is_damaged else marked) for stream in _streams_of(path)]
     if not ours and folder.name in ("train", "val"):  # a split of an export
         return [stream for stream in _streams_in(folder.parent) if stream.files[0].parent == folder]
     return ours
@@ -164,7 +238,7 @@ def _require_finished(folder: Path, ours: list[Stream]) -> None:
         raise UserError(f"{folder} has {orphans[0]} but not its {manifests.MANIFEST}, so it may be a partial copy.")
 
 
-def _foreign(candidates: list[Path], named: Path) -> Stream:
+def _foreign(candidates: list[Path], named: Path, dtype: str | None) -> Stream:
     files = [path for path in candidates if path.suffix in _FORMATS_BY_SUFFIX and not path.name.startswith(".")]
     formats = {_FORMATS_BY_SUFFIX[path.suffix] for path in files}
     if not formats:
@@ -172,10 +246,28 @@ def _foreign(candidates: list[Path], named: Path) -> Stream:
     if len(formats) > 1:
         raise UserError(f"{named} holds both {' and '.join(sorted(formats))} files. Name the ones to read.")
     (format,) = formats
-    if format == "megatron":
+    splits = {found[1]: path.name for path in files if (found := _SPLIT.search(path.stem))}
+    if len(splits) > 1:
+        raise UserError(f"{named} holds several splits, as in {' and '.join(sorted(splits.values()))}. Name one.")
+    if format == "npy":
+        files = [path for path in files if not path.name.startswith(olmo.MASK)] or files
+    with min(files).open("rb") as file:
+        head = file.read(8)
+    is_bare = not head.startswith(b"\x93NUMPY") if format == "npy" else {path.suffix for path in files} == {".bin"}
+    if is_bare:
+        format, like = ("olmo", "OLMo") if format == "npy" else ("nanogpt", "nanoGPT, or Megatron without its .idx")
+        if flat.has_llmc_header(head):
+            raise UserError(f"{min(files)} is an llm.c shard. Those are read only with their lmprep manifest.")
+        if dtype not in _BARE_DTYPES:
+            raise UserError(
+                f"{min(files)} has no header, and its index is missing. If it holds bare ids, as for {like}, "
+                f"give their dtype: one of {', '.join(f'dtype={name}' for name in _BARE_DTYPES)}."
+            )
+    elif format == "megatron":
         partners = {path.with_suffix(".idx" if path.suffix == ".bin" else ".bin") for path in files}
         if missing := sorted(partners.difference(files)):
             raise UserError(f"{missing[0]} is missing.")
     # HDF5 files and Megatron prefixes sort as text, as in their trainers. Slices are numbered without padding.
-    width = 20 if format == "npy" else 0
-    return Stream(format, sorted(files, key=lambda p: (re.sub(r"\d+", lambda n: n[0].zfill(width), p.stem), p.suffix)))
+    width = 20 if format in ("npy", "olmo") else 0
+    files.sort(key=lambda path: (re.sub(r"\d+", lambda number: number[0].zfill(width), path.stem), path.suffix))
+    return Stream(format, files, dtype=dtype)

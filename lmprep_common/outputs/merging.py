@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from lmprep_common import UserError
 from lmprep_common.outputs.documents import Documents, windows
-from lmprep_common.storage.corpus import Corpus, joined_corpora, ones, placed
+from lmprep_common.storage.corpus import Corpus, constant, joined_corpora, placed
 from lmprep_common.storage.disk_array import DiskArray, concatenate, spill
 from lmprep_common.storage.manifest import MarkerIds, Recipe, Source
 from lmprep_common.storage.reordering import spilled_rows
@@ -48,12 +48,17 @@ def require_compatible(inputs: list[Documents]) -> Documents | None:
     return known[0] if known else None
 
 
-def roots_of(inputs: list[Documents]) -> list[DiskArray]:
-    """All their tokens end to end; and their masks, if any has one. Plain text is trained on throughout."""
+def roots_of(inputs: list[Documents], padding: DiskArray | None = None) -> list[DiskArray]:
+    """All their tokens end to end; and their masks, if any has one. Plain text is trained on throughout.
+
+    `padding` comes last, so that any rank can copy it like a document.
+    """
     streams = [each.stream for each in inputs]
     arrays = [[stream.tokens for stream in streams]]
     if any(stream.mask is not None for stream in streams):
-        arrays.append([ones(len(stream.tokens)) if stream.mask is None else stream.mask for stream in streams])
+        arrays.append([constant(1, len(stream.tokens)) if stream.mask is None else stream.mask for stream in streams])
+    for some, more in zip(arrays, [padding, constant(0, len(padding))] if padding else [], strict=False):
+        some.append(more)
     return [as_root(concatenate(some)) for some in arrays]
 
 
@@ -61,16 +66,18 @@ def as_root(array: DiskArray) -> DiskArray:
     return DiskArray(array.dtype, [len(array)], lambda _, start, stop: array.read(start, stop))
 
 
-def merge(inputs: list[Documents], roots: list[DiskArray], eos: int | None, needs_eos: bool, scratch: Path) -> Merged:
-    """With `needs_eos`, every document ends in `eos`."""
+def merge(inputs: list[Documents], roots: list[DiskArray], eos: int | None, separator: str, scratch: Path) -> Merged:
+    """`separator` is the format's. If it is only "wanted", conversations get none: their templates end them."""
     parts: list[Merged] = []
+    plain: list[Merged] = []
     sources: list[Source] = []
     recipes: list[Recipe] = []
     start = 0
     for each in inputs:
         arrays = [root.part(start, start + len(each.stream.tokens)) for root in roots]
-        parts.append(part := _standardized(each, arrays, eos, needs_eos, scratch))
-        if part.markers and part.markers != (first := next(p.markers for p in parts if p.markers)):
+        parts.append(part := _standardized(each, arrays, eos, separator, scratch))
+        plain += [] if each.is_chat.all() else [part]
+        if plain and plain[-1].markers not in (None, first := next((p.markers for p in plain if p.markers), None)):
             raise UserError(f"{each.stream.path} has the markers {part.markers}, but an earlier input has {first}.")
         part.corpus.rows = _with_sources_from(len(sources), part.corpus.rows)
         sources += [
@@ -78,7 +85,7 @@ def merge(inputs: list[Documents], roots: list[DiskArray], eos: int | None, need
         ]
         recipes += part.recipes
         start += len(each.stream.tokens)
-    markers = parts[0].markers if all(part.markers for part in parts) else None
+    markers = (plain or parts)[0].markers if all(part.markers for part in parts) else None
     corpus = joined_corpora([part.corpus for part in parts])
     return Merged(corpus, markers, max(part.largest_id for part in parts), sources, recipes)
 
@@ -98,7 +105,7 @@ def _with_sources_from(first: int, rows: Callable[[], Iterator[np.ndarray]]) -> 
 
 
 def _standardized(
-    documents: Documents, arrays: list[DiskArray], eos: int | None, needs_eos: bool, scratch: Path
+    documents: Documents, arrays: list[DiskArray], eos: int | None, separator: str, scratch: Path
 ) -> Merged:
     stream, rows, markers = documents.stream, documents.rows, documents.markers
     largest = documents.facts.max_id if documents.facts else 0
@@ -109,10 +116,14 @@ def _standardized(
         arrays = list(map(with_eos_last, arrays))
         markers = markers and MarkerIds(markers.before[1:], markers.after + markers.before[:1])
     lengths = documents.indexed_sequences
-    if needs_eos and eos is not None and not (markers and markers.after[-1:] == [eos]):
-        arrays, longer = _with_eos(arrays, rows, eos, bool(markers), scratch)
+    is_chat, is_marked = documents.is_chat, bool(markers and markers.after[-1:] == [eos])
+    needs_eos = np.where(is_chat, separator == "required", separator != "optional" and not is_marked)  # by source
+    if eos is not None and needs_eos.any():
+        arrays, longer = _with_eos(arrays, rows, eos, needs_eos, is_chat, bool(markers), scratch)
         rows, lengths, largest = lambda: placed(longer.blocks()), None, max(largest, eos)
-        markers = MarkerIds(markers.before, [*markers.after, eos]) if markers else MarkerIds([], [eos])
+        markers = (
+            MarkerIds(markers.before, markers.after + [eos] * (not is_marked)) if markers else MarkerIds([], [eos])
+        )
     if lengths is None:
         lengths = spill((block["length"] for block in rows()), "<i4", scratch / secrets.token_hex(8))
     corpus = Corpus(arrays[0], lengths, documents.count, rows, scratch, mask=next(iter(arrays[1:]), None))
@@ -141,13 +152,23 @@ def _survey(documents: Documents, eos: int | None, scratch: Path) -> tuple[DiskA
 
 
 def _with_eos(
-    arrays: list[DiskArray], rows: Callable[[], Iterator[np.ndarray]], eos: int, always: bool, scratch: Path
+    arrays: list[DiskArray],
+    rows: Callable[[], Iterator[np.ndarray]],
+    eos: int,
+    needs_eos: np.ndarray,
+    is_chat: np.ndarray,
+    always: bool,
+    scratch: Path,
 ) -> tuple[list[DiskArray], DiskArray]:
-    """A copy of the tokens, and of the mask, in which each document ends in `eos`; and its rows."""
+    """A copy of the tokens, and of the mask, in which each document ends in `eos`; and its rows.
+
+    After a conversation it is not trained on, since the template did not put it there.
+    """
 
     def lacking() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
         for some, ids, ends in windows(rows(), arrays[0]):
-            yield some, ids, ends, always | (some["length"] == 0) | (np.append(0, ids)[ends] != eos)
+            lacks = (some["length"] == 0) | (np.append(0, ids)[ends] != eos) | (always & ~is_chat[some["source"]])
+            yield some, ids, ends, lacks & needs_eos[some["source"]]
 
     def longer_rows() -> Iterator[np.ndarray]:
         for some, _, _, lacks in lacking():
@@ -155,13 +176,13 @@ def _with_eos(
             some["sequences"] = 1
             yield some
 
-    def longer(array: DiskArray, added: int) -> DiskArray:
-        dtype = np.result_type(array.dtype, np.min_scalar_type(added))
-        places = ((int(some["start"][0]), ends, lacks) for some, _, ends, lacks in lacking())
+    def longer(array: DiskArray, added: np.ndarray) -> DiskArray:
+        dtype = np.result_type(array.dtype, np.min_scalar_type(added.max()))
+        places = ((int(some["start"][0]), ends, lacks, some["source"]) for some, _, ends, lacks in lacking())
         blocks = (
-            np.insert(array.read(at, at + int(ends[-1])).astype(dtype), ends[lacks], added)
-            for at, ends, lacks in places
+            np.insert(array.read(at, at + int(ends[-1])).astype(dtype), ends[lacks], added[sources[lacks]])
+            for at, ends, lacks, sources in places
         )
         return spill(blocks, dtype, scratch / secrets.token_hex(8))
 
-    return list(map(longer, arrays, [eos, 1])), spilled_rows(longer_rows(), scratch)
+    return list(map(longer, arrays, [np.full(len(is_chat), eos), 1 - is_chat])), spilled_rows(longer_rows(), scratch)

@@ -30,12 +30,24 @@ class Tokens:
     def text(self, number: int) -> str:
         """Decoded, without its markers."""
         ids, markers = self[number].tolist(), self._documents.markers or MarkerIds([], [])
+        if (table := self._documents.table) is not None:
+            row = table.read(at := number % len(self), at + 1)[0]
+            markers = MarkerIds([], []) if self._documents.is_chat[row["source"]] else markers
         return self._documents.decode(ids[len(markers.before) : len(ids) - len(markers.after)])
 
     def mask(self, number: int) -> np.ndarray | None:
         """For each of its ids, whether the loss falls on it. None if the output has no mask."""
         mask = self._documents.stream.mask
         return None if mask is None else mask.read(*self._span(number)).astype(bool)
+
+    def starts_between(self, low: int, high: int) -> np.ndarray:
+        """The offsets in this range of the tokens at which documents start."""
+        table, (first, stop) = self._documents.table, np.searchsorted(self._starts, [low + 1, high]).tolist()
+        starts = self._starts[first - 1 : stop]
+        if table is not None:
+            lengths = table.read((first - 1) * _STRIDE, min(stop * _STRIDE, len(table)))["length"]
+            starts = starts[0] + np.cumsum(lengths, dtype=np.int64) - lengths
+        return starts[(low <= starts) & (starts < high)]
 
     def _span(self, number: int) -> tuple[int, int]:
         if not -len(self) <= (number := operator.index(number)) < len(self):
@@ -57,6 +69,6 @@ class Tokens:
         return np.concatenate([*kept, [len(self._documents.stream.tokens)]])
 
 
-def open(path: str | os.PathLike[str], tokenizer: TokenizerSettings | None = None) -> Tokens:
-    """`path` is an output's folder, a token file or a prefix. `tokenizer` is only for other tools' files."""
-    return Tokens(find_stream(path), tokenizer)
+def open(path: str | os.PathLike[str], tokenizer: TokenizerSettings | None = None, dtype: str | None = None) -> Tokens:
+    """`path` is an output's folder, a token file or a prefix. The rest is only for other tools' files."""
+    return Tokens(find_stream(path, dtype), tokenizer)

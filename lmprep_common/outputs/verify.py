@@ -10,12 +10,16 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.outputs.documents import Documents, index_problem, windows
+from lmprep_common.outputs.finished import Stream
 from lmprep_common.outputs.summary import command_of
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.manifest import MarkerIds
 
-# Of a file in a series: HDF5's, a slice's, an llm.c shard's, a Megatron shard's.
-_NUMBER = re.compile(r"\d+-00(?=\.h5$)|(?<=_slice_)\d+(?=\.npy$)|\d{6}(?=\.bin$)|(?<=_)\d{5}(?=_.+\.(bin|idx)$)")
+# Of a file in a series: HDF5's, a slice's or OLMo part's, an llm.c shard's or Parquet file's, a Megatron shard's.
+_NUMBER = re.compile(
+    r"\d+-00(?=\.h5$)|(?:(?<=_slice_)|(?<=_part_))\d+(?=\.npy$)|\d{6}(?=\.bin$)|\d{5}(?=\.parquet$)"
+    r"|(?<=_)\d{5}(?=_.+\.(bin|idx)$)"
+)
 
 
 @dataclass
@@ -61,12 +65,26 @@ def check_contents(documents: Documents, findings: Findings) -> None:
         findings.problems.append(f"{stream.path} mixes {' and '.join(sorted(dtypes))}")
     if stream.kind.holds_tokens:
         _check_ids(documents, findings)
+    if stream.packing:
+        _check_rows(stream, findings)
+    if stream.mask is not None:
+        is_binary = all(block.max() <= 1 for block in stream.stored[1].blocks())
+        findings.add("mask", [] if is_binary else [f"the mask of {stream.path} holds more than 0 and 1"])
     if stream.entry:
         _check_counts(documents, findings)
     else:
         findings.unchecked.append(f"checksums, counts and sources: {stream.path} has no manifest")
     if stream.kind.holds_tokens:
         _check_separators(documents, findings)
+
+
+def _check_rows(stream: Stream, findings: Findings) -> None:
+    assert stream.packing
+    sizes = np.zeros(stream.packing.rows, np.uint32)
+    for pieces in stream.pieces_by_row.rows.blocks():
+        np.add.at(sizes, pieces["row"], pieces["length"])
+    is_right = 0 < sizes.min() <= sizes.max() <= stream.packing.length and sizes.sum() == len(stream.tokens)
+    findings.add("packed rows", [] if is_right else [f"the rows of {stream.path} do not hold its documents"])
 
 
 def _check_ids(documents: Documents, findings: Findings) -> None:
@@ -115,7 +133,8 @@ def _check_separators(documents: Documents, findings: Findings) -> None:
         return
     before, after = markers.before, markers.after
     for rows, ids, ends in windows(documents.rows(), stream.tokens):
-        rows, ends = rows[rows["length"] > 0], ends[rows["length"] > 0]
+        is_plain = (rows["length"] > 0) & ~documents.is_chat[rows["source"]]
+        rows, ends = rows[is_plain], ends[is_plain]
         is_marked = rows["length"] >= len(before) + len(after)
         for places, marker in [(ends - rows["length"], before), (ends - len(after), after)]:
             for step, token in enumerate(marker):

@@ -97,7 +97,10 @@ class SourceCheck:
             assert recipe is not None
             masks, start = documents.stream.mask, int(row["start"])
             mask = [1] * len(ids) if masks is None else masks.read(start, start + len(ids)).tolist()
-            if not any(encoder(recipe)(text) == (ids, mask) for text in self._texts[int(row["hash"])]):
+            stored = [(ids, mask)]
+            if recipes[recipe].chat and (ids[-1:], mask[-1:]) == (documents.markers.after, [0]):  # added by an export
+                stored.append((ids[:-1], mask[:-1]))
+            if not any(encoder(recipe)(text) in stored for text in self._texts[int(row["hash"])]):
                 if recipes[recipe].edited_by_script or recipes[recipe].own_encoding is not False:
                     edited += 1
                 else:

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from lmprep_common.formats.format import Format
+from lmprep_common.outputs.packing import packing_lines
 from lmprep_common.storage.manifest import Decontamination, Manifest, Share, Upstream
 from lmprep_common.words import counted, megabytes, some_of
 
@@ -30,6 +31,7 @@ def summary(manifest: Manifest, folder: Path, format: Format) -> str:
             tokenizer = manifest.tokenizer.name if manifest.tokenizer else "an unknown tokenizer"
             lines.append(f"tokens     {counts.tokens:,} as {stream.dtype}, by {tokenizer}")
             lines += [f"markers    {stream.markers}"] if stream.markers else []
+        lines += packing_lines(stream.packing)
         if counts.unknown_tokens:
             lines.append(f"unknown    {counts.unknown_tokens / counts.tokens:.2%} of the tokens")
         if stream.format == format.name and files:

@@ -15,6 +15,9 @@ TABLE_ROW = np.dtype([("length", "<u4"), ("source", "<u4"), ("line", "<u8"), ("h
 ROW = np.dtype([*TABLE_ROW.descr, ("start", "<i8"), ("first_sequence", "<i8"), ("sequences", "<u4"), ("copy", "<u4")])
 # The table of dropped documents. `cause` counts in the manifest's list of causes.
 DROPPED_ROW = np.dtype([("source", "<u4"), ("line", "<u8"), ("cause", "<u4")])
+# The tables of a packed output. A piece has a `start` among the documents laid end to end, and a `place` in the files.
+PLACE_ROW = np.dtype([("start", "<i8"), ("place", "<i8"), ("length", "<u4")])
+PIECE_ROW = np.dtype([("row", "<u8"), *PLACE_ROW.descr])
 
 
 @dataclass
@@ -57,7 +60,7 @@ def joined_corpora(parts: Sequence[Corpus]) -> Corpus:
     """If any has a mask, the others are trained on throughout."""
     if len(parts) == 1:
         return parts[0]
-    masks = [ones(len(part.tokens)) if part.mask is None else part.mask for part in parts]
+    masks = [constant(1, len(part.tokens)) if part.mask is None else part.mask for part in parts]
     return Corpus(
         concatenate([part.tokens for part in parts]),
         concatenate([part.sequence_lengths for part in parts]),
@@ -68,8 +71,9 @@ def joined_corpora(parts: Sequence[Corpus]) -> Corpus:
     )
 
 
-def ones(count: int) -> DiskArray:
-    return DiskArray(np.uint8, [count], lambda _, start, stop: np.ones(stop - start, np.uint8))
+def constant(value: int, count: int) -> DiskArray:
+    dtype = np.min_scalar_type(value)
+    return DiskArray(dtype, [count], lambda _, start, stop: np.full(stop - start, value, dtype))
 
 
 def placed(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

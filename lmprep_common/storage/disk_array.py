@@ -165,8 +165,8 @@ def _spans(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndar
 class RawFile:
     """Reads by position, so that forked processes can share it. Thousands may exist; few are kept open."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, stamp: tuple[int, ...] | None = None) -> None:
+        self.path, self.stamp = path, stamp
 
     def read(self, dtype: np.dtype, offset: int, count: int) -> np.ndarray:
         values = np.empty(count, dtype)
@@ -184,6 +184,7 @@ class _Descriptor:
 
     def __init__(self, file: RawFile) -> None:
         self.number = os.open(file.path, os.O_RDONLY)
+        require_unchanged(file.path, file.stamp, self.number)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.number >= 0:
@@ -194,9 +195,20 @@ _descriptor = functools.lru_cache(maxsize=128)(_Descriptor)
 close_files = _descriptor.cache_clear  # NFS cannot remove a file that is open
 
 
+def stamp_of(file: Path | int) -> tuple[int, ...]:
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns
+
+
+def require_unchanged(path: Path, stamp: tuple[int, ...] | None, descriptor: int | None = None) -> None:
+    """Files are opened on demand, and another file under the same name would give wrong tokens."""
+    if stamp and stamp != stamp_of(path if descriptor is None else descriptor):
+        raise Damaged(f"{path} was replaced or changed while it was in use. Open it again.")
+
+
 def from_file(path: Path, dtype: DTypeLike, offset: int = 0, count: int | None = None) -> DiskArray:
     """`count` values at byte `offset`; by default, all up to the end."""
-    file, dtype = RawFile(path), np.dtype(dtype)
+    file, dtype = RawFile(path, stamp_of(path)), np.dtype(dtype)
     size = path.stat().st_size - offset
     count = -(-size // dtype.itemsize) if count is None else count
     if not 0 <= count * dtype.itemsize <= size:
@@ -208,6 +220,13 @@ def from_file(path: Path, dtype: DTypeLike, offset: int = 0, count: int | None =
 
 def from_memory(values: np.ndarray) -> DiskArray:
     return DiskArray(values.dtype, [len(values)], lambda _, start, stop: values[start:stop])
+
+
+def read_ahead(array: DiskArray) -> DiskArray:
+    """For small reads in order. Scattered documents are gathered much faster many at a time."""
+    bounds = [*range(0, len(array), 1 << 24), len(array)]
+    window = functools.lru_cache(maxsize=1)(lambda number: array.read(*bounds[number : number + 2]))
+    return DiskArray(array.dtype, np.diff(bounds), lambda number, start, stop: window(number)[start:stop])
 
 
 def concatenate(arrays: Sequence[DiskArray], dtype: DTypeLike | None = None) -> DiskArray:

@@ -132,7 +132,10 @@ class Packing:
     rows: int
     padding: int  # tokens that the rows lack
     cuts: int  # of documents longer than a row
-    table: str  # the file that says which documents and pieces make up each row
+    pad_id: int = 0
+    concatenation_cuts: int = 0  # if the documents were only joined, and cut into such rows
+    table: str = ""  # the file that says which pieces of documents make up each row
+    places: str = ""  # the same pieces in the order of their documents
 
 
 @dataclass

@@ -42,13 +42,14 @@ def sorted_rows(
     key: Callable[[np.ndarray], np.ndarray],
     scratch: Path,
     bounds: tuple[int, int] = (0, 2**64),
+    dtype: np.dtype = ROW,
 ) -> Iterator[np.ndarray]:
     """About `count` rows, stably sorted by an unsigned `key` within `bounds`. Even keys take one pass."""
     low, high = bounds
     if high - low == 1:  # any number of equal keys
         yield from blocks
     elif count <= ROWS_IN_MEMORY:
-        rows = np.concatenate([np.empty(0, ROW), *blocks])
+        rows = np.concatenate([np.empty(0, dtype), *blocks])
         yield rows.take(np.argsort(key(rows), kind="stable"))
     else:
         parts = min(_FAN_OUT, -(-4 * count // ROWS_IN_MEMORY))
@@ -66,16 +67,16 @@ def sorted_rows(
             for file in files:
                 file.close()
         for number, path in enumerate(paths):
-            if size := path.stat().st_size // ROW.itemsize:
+            if size := path.stat().st_size // dtype.itemsize:
                 within = (low + number * width, min(high, low + (number + 1) * width))
-                yield from sorted_rows(_blocks_of(path), size, key, scratch, within)
+                yield from sorted_rows(_blocks_of(path, dtype), size, key, scratch, within, dtype)
             path.unlink()
 
 
-def _blocks_of(path: Path) -> Iterator[np.ndarray]:
+def _blocks_of(path: Path, dtype: np.dtype) -> Iterator[np.ndarray]:
     with path.open("rb") as file:
-        while data := file.read(ROW.itemsize << 17):
-            yield np.frombuffer(data, ROW)
+        while data := file.read(dtype.itemsize << 17):
+            yield np.frombuffer(data, dtype)
 
 
 def shuffled_rows(blocks: Iterable[np.ndarray], count: int, scratch: Path, *seed: object) -> Iterator[np.ndarray]:
@@ -92,13 +93,29 @@ def spilled_rows(blocks: Iterable[np.ndarray], scratch: Path) -> DiskArray:
 def selection(corpus: Corpus, blocks: Iterable[np.ndarray] | DiskArray) -> Corpus:
     """The documents that `blocks` lists, by their rows in `corpus`, in that order. No token is read."""
     rows = blocks if isinstance(blocks, DiskArray) else spilled_rows(blocks, corpus.scratch)
+    tokens, *mask = spanned([array for array in (corpus.tokens, corpus.mask) if array is not None], rows)
 
-    def window(number: int) -> np.ndarray:
-        return rows.read(number * _WINDOW_ROWS, min((number + 1) * _WINDOW_ROWS, len(rows)))
+    def lengths(number: int, start: int, stop: int) -> np.ndarray:
+        here = _window(rows, number)
+        if (here["sequences"] == 1).all():
+            return here["length"][start:stop]
+        return corpus.sequence_lengths.gather(here["first_sequence"], here["sequences"])[start:stop]
 
-    windows = map(window, range(-(-len(rows) // _WINDOW_ROWS)))
-    sizes = [[int(here[column].sum(dtype=np.int64)) for column in ("length", "sequences")] for here in windows]
-    firsts = [0, *accumulate(tokens for tokens, _ in sizes)]
+    return Corpus(
+        tokens,
+        DiskArray(corpus.sequence_lengths.dtype, _window_sums(rows, "sequences"), lengths),
+        len(rows),
+        lambda: placed(rows.blocks()),
+        corpus.scratch,
+        mask=next(iter(mask), None),
+        key=corpus.key,
+        split=corpus.split,
+    )
+
+
+def spanned(arrays: list[DiskArray], rows: DiskArray) -> list[DiskArray]:
+    """Of each array, the spans that the `start` and `length` of `rows` name, end to end."""
+    firsts = [0, *accumulate(_window_sums(rows, "length"))]
 
     def chosen(array: DiskArray) -> DiskArray:
         root, in_root = located(array)
@@ -107,7 +124,7 @@ def selection(corpus: Corpus, blocks: Iterable[np.ndarray] | DiskArray) -> Corpu
             found = [(np.empty(0, np.int64),) * 2]
             while start < stop:
                 number = bisect_right(firsts, start) - 1
-                end, here = min(stop, firsts[number + 1]), window(number)
+                end, here = min(stop, firsts[number + 1]), _window(rows, number)
                 wanted = np.array([start - firsts[number]]), np.array([end - start])
                 found.append(in_root(through((here["start"], here["length"].astype(np.int64)), wanted)))
                 start = end
@@ -115,19 +132,12 @@ def selection(corpus: Corpus, blocks: Iterable[np.ndarray] | DiskArray) -> Corpu
 
         return View(root, array.dtype, firsts[-1], locate, is_plain=False)
 
-    def lengths(number: int, start: int, stop: int) -> np.ndarray:
-        here = window(number)
-        if (here["sequences"] == 1).all():
-            return here["length"][start:stop]
-        return corpus.sequence_lengths.gather(here["first_sequence"], here["sequences"])[start:stop]
+    return list(map(chosen, arrays))
 
-    return Corpus(
-        chosen(corpus.tokens),
-        DiskArray(corpus.sequence_lengths.dtype, [sequences for _, sequences in sizes], lengths),
-        len(rows),
-        lambda: placed(rows.blocks()),
-        corpus.scratch,
-        mask=None if corpus.mask is None else chosen(corpus.mask),
-        key=corpus.key,
-        split=corpus.split,
-    )
+
+def _window(rows: DiskArray, number: int) -> np.ndarray:
+    return rows.read(number * _WINDOW_ROWS, min((number + 1) * _WINDOW_ROWS, len(rows)))
+
+
+def _window_sums(rows: DiskArray, column: str) -> list[int]:
+    return [int(_window(rows, n)[column].sum(dtype=np.int64)) for n in range(-(-len(rows) // _WINDOW_ROWS))]

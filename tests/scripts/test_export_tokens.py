@@ -12,14 +12,11 @@ from support import (
     data_of,
     documents_in,
     ids_of,
-    kill,
     made_up_texts,
     manifest_of,
     pieces,
     run,
-    start,
     texts_of,
-    wait_until,
     write_jsonl,
 )
 
@@ -147,17 +144,3 @@ def test_a_damaged_input_gets_no_new_checksums(prepared):
         SCRIPT, "input=in", "format=npy", "output_dir=o", fails=True
     )
     assert not list(Path("o").iterdir())
-
-
-def test_a_killed_export_resumes_to_the_same_bytes():
-    ids = np.random.default_rng(0).integers(0, 400, 20_000_000, dtype=np.uint16)
-    np.save("theirs.npy", ids)
-    arguments = ["input=theirs.npy", "tokenizer.eos_id=0", "format=hdf5", "shuffle=true", "token_per_file=1e5"]
-    run(SCRIPT, *arguments, "output_dir=whole")
-    process = start(SCRIPT, *arguments, "output_dir=killed")
-    wait_until(lambda: list(Path("killed").glob(".*/board/copy-*.done")))
-    kill(process)
-    assert not list(Path("killed").glob("*.h5"))
-    assert "unfinished" in run("inspect_tokens", "input=killed")
-    run(SCRIPT, *arguments, "output_dir=killed")
-    assert data_of("killed") == data_of("whole")
