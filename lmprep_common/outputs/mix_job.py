@@ -69,7 +69,9 @@ class Mix:
         self.repeats, self._most_copies = 0, draw.most_copies
 
         def drawn() -> Iterator[np.ndarray]:
+            dropping = rows.split.listing("not drawn", rows.corpus.scratch)
             for block, copies in draw.copies():
+                dropping(block.compress(copies == 0))
                 block["copy"] = copies
                 self.repeats += int(copies.sum()) - int(np.count_nonzero(copies))
                 yield block if copies.all() else block.compress(copies > 0)

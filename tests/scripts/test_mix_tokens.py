@@ -7,8 +7,10 @@ import re
 import shlex
 import shutil
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,7 +18,7 @@ import zstandard
 
 import lmprep_common.api as lm
 from lmprep_common.scripts import export_tokens, mix_tokens, prepare_chat, prepare_megatron
-from support import EOS, ROOT, data_of, documents_in, ids_of, made_up_texts, manifest_of, run, write_jsonl
+from support import EOS, ROOT, data_of, documents_in, ids_of, made_up_texts, manifest_of, run, split_after, write_jsonl
 
 ITEM = 'Natalia didn\'t sell "clips" to 48 of her friends in April, and then she sold half as many in May.'
 CHINESE = "下列哪一项是中华人民共和国的首都，请选择正确答案。"
@@ -105,7 +107,7 @@ def test_shares_repeats_validation_and_dedup(tokens, format, caplog):
         assert {times[ids] for ids in own[name]} == {asked // available, asked // available + 1}
         assert [share[key] for key in ("name", "available", "asked", "got")] == [name, available, asked, got]
         assert (share["share"], share["epochs"]) == (got / sum(map(len, train)), got / available)
-    assert sum(a == b for a, b in zip(train, train[1:], strict=False)) < 20
+    assert sum(a == b for a, b in pairwise(train)) < 20
     assert (
         0.4 < sum(ids in own["code"] for ids in train[::-1][: len(train) // 2]) / sum(map(times.get, own["code"])) < 0.6
     )
@@ -113,6 +115,18 @@ def test_shares_repeats_validation_and_dedup(tokens, format, caplog):
     assert sum(each["read"] for each in counts) == sum(map(len, TEXTS.values()))
     assert (counts[0]["written"], counts[0]["repeated"]) == (len(train), len(train) - len(times))
     assert all(each["read"] + each["repeated"] == each["written"] + sum(each["dropped"].values()) for each in counts)
+
+
+def test_a_packed_mix_has_the_same_documents_and_lists_the_rest(tokens):
+    keys = {"sources": sources(tokens, code=1, web=1), "total_tokens": 60_000}
+    job(mix_tokens, output_dir="plain", **keys)
+    job(mix_tokens, output_dir="packed", format="parquet", pack=512, **keys)
+    rows = [ids for file in Path("packed").rglob("*.parquet") for ids in pq.read_table(file)["input_ids"].to_pylist()]
+    assert sorted(tuple(ids) for row in rows for ids in split_after(row)) == sorted(read("plain"))
+    run("inspect_tokens", "input=packed", "action=verify")
+    times, left_out = Counter(read("plain")), np.load("plain/corpus.dropped.table")["line"].tolist()
+    unused = {line for line, ids in enumerate(encoded(TEXTS["web"][:1500]), 1) if not times[ids]}
+    assert {line for line in left_out if line <= 1500} == unused != set()
 
 
 def test_without_a_shuffle_the_passes_follow_each_other(tokens):
