@@ -17,15 +17,14 @@ import lmprep_common.api as lm
 class Settings(lm.ToolSettings):
     output_file: str = "report.html"  # The page to write.
     samples: int = lm.at_least(1, 300)  # How many documents of each output are decoded, to measure bytes a token.
-    count: int = lm.at_least(0, 3)  # How many of those are shown.
+    count: int = lm.at_least(0, 3)  # How many of those are shown, and how many that a job dropped for each reason.
     random_seed: int = 0  # Seeds the choice of documents.
 
 
 def report(settings: Settings) -> None:
     outputs = lm.report.outputs_of(settings)
-    page = lm.report.page(
-        [lm.report.measure(o, settings.samples, settings.count, settings.random_seed) for o in outputs]
-    )
+    measured = [lm.report.measure(each, settings.samples, settings.count, settings.random_seed) for each in outputs]
+    page = lm.report.page(measured, lm.report.drops_of(outputs, settings.count))
     path = Path(settings.output_file).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, "utf-8", "backslashreplace")

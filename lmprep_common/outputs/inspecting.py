@@ -1,13 +1,13 @@
 """The actions of inspect_tokens.py. Each gives data; the script prints it."""
 
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
 from lmprep_common import UserError
-from lmprep_common.outputs import summary
+from lmprep_common.outputs import dropped, show, summary
 from lmprep_common.outputs.documents import Documents, paths_of
 from lmprep_common.outputs.finished import Unfinished, find_stream, find_streams
-from lmprep_common.outputs.show import show_documents, show_token
 from lmprep_common.outputs.summary import as_text
 from lmprep_common.outputs.verify import Findings, check_contents, check_files, repair_of
 from lmprep_common.outputs.verify_sources import SourceCheck
@@ -15,7 +15,7 @@ from lmprep_common.running.pool import usable_cpus
 from lmprep_common.settings import ToolSettings
 from lmprep_common.words import printable
 
-__all__ = ["as_text", "one_output", "printable", "show_documents", "show_token", "summaries", "verify"]
+__all__ = ["as_text", "dropped", "drops", "numbers_in", "one_output", "printable", "show", "summaries", "verify"]
 
 
 def summaries(settings: ToolSettings) -> list[dict[str, Any]]:
@@ -51,6 +51,18 @@ def verify(settings: ToolSettings, check_sources: bool, samples: int, seed: int,
         if manifest_path and len(findings.problems) > earlier_problems:
             findings.repairs.append(repair_of(manifest_path))
     return findings
+
+
+def drops(settings: ToolSettings) -> Iterator[dropped.Record]:
+    streams = [stream for path in paths_of(settings.input) for stream in find_streams(path)]
+    return (record for job in dropped.with_upstream(streams) for record in dropped.records_of(job))
+
+
+def numbers_in(key: str, given: Any) -> list[int]:
+    numbers = given if isinstance(given, list) else [given]
+    if not numbers or not all(str(n).isdecimal() or (isinstance(n, float) and n.is_integer()) for n in numbers):
+        raise UserError(f"{key}={given} must be a number from 0, or a [list,of,them].")
+    return list(map(int, numbers))
 
 
 def one_output(settings: ToolSettings) -> Documents:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from importlib.resources import files
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.outputs import summary
+from lmprep_common.outputs import dropped, show, summary
 from lmprep_common.outputs.documents import Documents, paths_of
 from lmprep_common.outputs.finished import find_streams
 from lmprep_common.settings import ToolSettings, flatten
@@ -19,6 +20,9 @@ from lmprep_common.words import printable
 
 LENGTH_EDGES = np.unique(np.ceil(2 ** np.arange(0, 32.5, 0.5)))
 MOST_DECODED, MOST_SHOWN = 20_000, 150  # tokens of one document
+MOST_CHARACTERS = 600  # of a dropped one
+
+Drops = dict[str, dict[str, str | None]]  # by reason and origin, the text if it could be read back
 
 
 def outputs_of(settings: ToolSettings) -> list[Documents]:
@@ -39,6 +43,7 @@ def measure(documents: Documents, samples: int, shown: int, seed: int) -> dict[s
     sizes = [size for row in sample if documents.tokenizer and (size := _bytes_and_tokens(documents, row))[1]]
     return summary.of_finished(documents) | {
         "folder": str(documents.stream.folder),
+        "split": documents.stream.entry and documents.stream.entry.name,
         "lengths": lengths,
         "inputs": inputs,
         "ratios": [size / tokens for size, tokens in sizes],
@@ -48,20 +53,34 @@ def measure(documents: Documents, samples: int, shown: int, seed: int) -> dict[s
             {
                 "origin": printable(documents.origin(row)),
                 "length": int(row["length"]),
-                "text": printable(documents.decode(documents.ids(row, MOST_SHOWN)))
-                + " […]" * int(row["length"] > MOST_SHOWN),
+                "text": printable(
+                    show.excerpt(documents, show.passage_of(documents, None, row, [_head(row, MOST_SHOWN)]))
+                ),
             }
             for row in sample[:shown]
         ],
     }
 
 
+def _head(row: Any, most: int) -> tuple[int, int]:
+    return int(row["start"]), int(row["start"]) + min(int(row["length"]), most)
+
+
+def drops_of(outputs: list[Documents], count: int) -> Drops:
+    drops: Drops = {}
+    for record in dropped.samples_of([documents.stream for documents in outputs], count):
+        text = record["text"]
+        text = text and printable(text[:MOST_CHARACTERS]) + " [...]" * (len(text) > MOST_CHARACTERS)
+        drops.setdefault(printable(record["reason"]), {})[dropped.as_text(record)] = text
+    return drops
+
+
 def _bytes_and_tokens(documents: Documents, row: Any) -> tuple[int, int]:
     """Of a document's text, without markers and padding."""
     markers, facts = documents.markers or MarkerIds([], []), documents.facts
     not_text = {*markers.before, *markers.after, *([facts.eos_id, facts.pad_id] if facts else [])}
-    ids = [token for token in documents.ids(row, MOST_DECODED) if token not in not_text]
-    return len(documents.decode(ids).encode()), len(ids)
+    ids = [token for token in show.ids_at(documents, *_head(row, MOST_DECODED)) if token not in not_text]
+    return len(show.decoded(documents, ids).encode()), len(ids)
 
 
 def _outputs_at(path: str) -> list[str]:
@@ -69,7 +88,13 @@ def _outputs_at(path: str) -> list[str]:
     return inner if inner and not any(Path(path).glob(f"*{MANIFEST}")) else [path]
 
 
-def page(outputs: list[dict[str, Any]]) -> str:
+def _by_numbers(name: str) -> list[Any]:
+    """So that a sweep's weight=5 comes before its weight=10."""
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)", name)
+    return [float(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
+def page(outputs: list[dict[str, Any]], drops: Drops) -> str:
     """Of what `measure` gave, side by side."""
     try:
         import jinja2
@@ -81,11 +106,18 @@ def page(outputs: list[dict[str, Any]]) -> str:
     root = os.path.dirname(folders[0]) if len(set(folders)) == 1 else os.path.commonpath(folders)
     for output, folder in zip(outputs, folders, strict=True):
         output["name"] = printable(os.path.relpath(folder if folders.count(folder) == 1 else output["path"], root))
+    outputs = sorted(outputs, key=lambda output: _by_numbers(output["name"]))
     keys = sorted({key for output in outputs for key in output["settings"]})
     values = {key: [json.dumps(o["settings"].get(key), ensure_ascii=False) for o in outputs] for key in keys}
+    lineage: dict[str, tuple[Any, list[str]]] = {}  # a sweep's outputs share their earlier jobs
+    for output in outputs:
+        for job in output["lineage"] or []:
+            lineage.setdefault(repr(job), (job, []))[1].append(output["name"])
     template = files("lmprep_common.outputs").joinpath("report.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True).render(
         outputs=outputs,
+        lineage=lineage.values(),
+        drops=drops,
         plots=plots_of(outputs, LENGTH_EDGES),
         settings={key: row for key, row in values.items() if len(outputs) == 1 or len(set(row)) > 1},
     )

@@ -2,23 +2,33 @@
 
 import os
 import shlex
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lmprep_common import UserError
 from lmprep_common.outputs.documents import Documents
 from lmprep_common.reading.batches import ReadOptions
 from lmprep_common.reading.inputs import InputFile
 from lmprep_common.running.folder import read_start
 from lmprep_common.running.parts import Parts, complete_segments
 from lmprep_common.running.planning import Plan
-from lmprep_common.storage.manifest import Manifest, MarkerIds
+from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Upstream, missing_or_resized
 from lmprep_common.words import some_of
+
+_SHARE = "{name}: {share:.2%} of the tokens, for {asked_share:.2%} asked; {epochs:.2f} epochs"
+_JOB = "{manifest}: {script[name]}, {tokens:,} tokens; dropped: {}"
 
 
 def of_finished(documents: Documents) -> dict[str, Any]:
     stream, entry = documents.stream, documents.stream.entry
+    mix, lineage = (stream.manifest.mix, stream.manifest.lineage) if stream.manifest else ([], [])
+    if stream.manifest and entry:
+        tables = filter(None, [entry.table, entry.dropped_table, entry.packing.table if entry.packing else None])
+        if problems := missing_or_resized(stream.manifest, stream.folder, [stream.folder / name for name in tables]):
+            raise UserError(f"The output is damaged: {problems[0]}. action=verify names the command that repairs it.")
     return {
         "path": stream.path,
         "state": "finished" if stream.manifest else "unknown: it has no manifest",
@@ -31,8 +41,17 @@ def of_finished(documents: Documents) -> dict[str, Any]:
         "markers": documents.markers and vars(documents.markers),
         "read": entry and entry.counts.read,
         "dropped": entry and entry.counts.dropped,
+        "mix": [vars(share) | {"asked_share": share.weight / sum(s.weight for s in mix)} for share in mix] or None,
+        "lineage": list(map(_of_upstream, lineage)) or None,
         "trainer": stream.kind.trainer_line(stream.files, stream.path),
     }
+
+
+def _of_upstream(job: Upstream) -> dict[str, Any]:
+    total = Counts()
+    for counts in job.counts.values():
+        total.add(counts)
+    return asdict(job) | {"documents": total.written, "tokens": total.tokens, "dropped": total.dropped}
 
 
 def of_unfinished(work: Path) -> dict[str, Any]:
@@ -70,6 +89,11 @@ def as_text(facts: dict[str, Any]) -> str:
             return str(MarkerIds(**value))
         if name == "dropped":
             return "; ".join(f"{count:,} {reason}" for reason, count in value.items()) or "none"
+        if name in ("mix", "lineage"):
+            line = (
+                _SHARE.format_map if name == "mix" else lambda job: _JOB.format(shown("dropped", job["dropped"]), **job)
+            )
+            return f"\n{'':<11}".join(map(line, value))
         return some_of(value) if isinstance(value, list) else f"{value:,}" if isinstance(value, int) else value
 
     return "\n".join(f"{name:<11}{shown(name, value)}" for name, value in facts.items() if value is not None)
