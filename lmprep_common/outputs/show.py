@@ -48,7 +48,7 @@ def at_step(documents: Documents, step: int, length: int, batch: int, seed: int,
 def as_text(documents: Documents, passages: Iterable[Passage]) -> Iterator[str]:
     """Each line of text has a bar before it, so that no text can pass for a boundary."""
     for (token, sample), group in groupby(passages, lambda passage: (passage.get("token"), passage.get("sample"))):
-        together: Any = group if token is None and sample is None else list(group)
+        together = list(group)
         if token is not None:
             holder = next(each for each in together if token < each["start"] + each["tokens"])
             yield f"Token {token:,} has id {holder['id']}. It is in {_heading(documents, holder)}"

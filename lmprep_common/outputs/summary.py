@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from lmprep_common import UserError
@@ -15,11 +16,9 @@ from lmprep_common.reading.inputs import InputFile
 from lmprep_common.running.folder import read_start
 from lmprep_common.running.parts import Parts, complete_segments
 from lmprep_common.running.planning import Plan
-from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Upstream, missing_or_resized
+from lmprep_common.running.summary import lineage_lines, mix_lines
+from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Share, Upstream, missing_or_resized
 from lmprep_common.words import some_of
-
-_SHARE = "{name}: {share:.2%} of the tokens, for {asked_share:.2%} asked; {epochs:.2f} epochs"
-_JOB = "{manifest}: {script[name]}, {tokens:,} tokens; dropped: {}"
 
 
 def of_finished(documents: Documents) -> dict[str, Any]:
@@ -89,11 +88,9 @@ def as_text(facts: dict[str, Any]) -> str:
             return str(MarkerIds(**value))
         if name == "dropped":
             return "; ".join(f"{count:,} {reason}" for reason, count in value.items()) or "none"
-        if name in ("mix", "lineage"):
-            line = (
-                _SHARE.format_map if name == "mix" else lambda job: _JOB.format(shown("dropped", job["dropped"]), **job)
-            )
-            return f"\n{'':<11}".join(map(line, value))
         return some_of(value) if isinstance(value, list) else f"{value:,}" if isinstance(value, int) else value
 
-    return "\n".join(f"{name:<11}{shown(name, value)}" for name, value in facts.items() if value is not None)
+    plain = {name: value for name, value in facts.items() if value is not None and name not in ("mix", "lineage")}
+    lines = [f"{name:<11}{shown(name, value)}" for name, value in plain.items()]
+    lines += mix_lines(msgspec.convert(facts.get("mix") or [], list[Share]))
+    return "\n".join(lines + lineage_lines(msgspec.convert(facts.get("lineage") or [], list[Upstream]), 20))

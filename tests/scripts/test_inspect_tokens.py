@@ -1,23 +1,56 @@
+import gzip
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
 import sys
+import zlib
+from collections import Counter
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
-from support import DOCS, GOLDEN, copy_of, documents_in, ids_of, made_up_texts, manifest_of, run, write_jsonl
+from support import (
+    DOCS,
+    EOS,
+    GOLDEN,
+    ROOT,
+    copy_of,
+    data_of,
+    documents_in,
+    ids_of,
+    made_up_texts,
+    manifest_of,
+    reference,
+    run,
+    write_jsonl,
+)
 
 SCRIPT = "inspect_tokens"
+RELEASE = ROOT / "tests" / "released" / "0.1"
 pytestmark = pytest.mark.xdist_group("inspect")
 
 
-def problems_in(*arguments):
+def findings_in(*arguments):
     printed = run(SCRIPT, *arguments, "action=verify", "json=true", fails=True)
-    return json.JSONDecoder().raw_decode(printed)[0]["problems"]
+    return json.JSONDecoder().raw_decode(printed)[0]
+
+
+def problems_in(*arguments):
+    return findings_in(*arguments)["problems"]
+
+
+def json_lines(*arguments, **options):
+    return list(map(json.loads, run(SCRIPT, *arguments, "json=true", **options).splitlines()))
+
+
+def in_a_shell(command):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    subprocess.run(command, shell=True, check=True, cwd="/", env=os.environ | {"PATH": path})
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +78,7 @@ def test_summary_of_an_unfinished_job_gives_the_command_that_finishes_it():
     facts = json.loads(run(SCRIPT, "input=out", "json=true"))
     assert (facts["state"], facts["missing"], facts["done"][:5]) == ("unfinished", ["b.jsonl"], "50.0%")
     assert "not finished" in run(SCRIPT, "input=out", "action=verify", fails=True)
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    subprocess.run(facts["finish"], shell=True, check=True, cwd="/", env=os.environ | {"PATH": path})
+    in_a_shell(facts["finish"])
     assert manifest_of("out")["streams"][0]["counts"]["written"] == 2
 
 
@@ -101,23 +133,48 @@ def test_verify_catches_a_changed_source_of_the_same_size_and_time(outputs, prep
         os.utime(source, (0, 0))
 
 
-def test_verify_catches_wrong_tokens_under_right_checksums_and_runs_no_script():
-    faults = {
-        "ids": ("tokenizer.encode(text)", "tokenizer.encode(text)[::-1]", "document 0 is not"),
-        "markers": ("markers.around(tokenizer.encode(text))", "tokenizer.encode(text)", "lacks its markers"),
-        "range": ("tokenizer.encode(text)", "tokenizer.encode(text) + 10000", "outside the vocabulary"),
-    }
+def test_verify_catches_wrong_tokens_under_right_checksums_and_its_repair_works():
     write_jsonl("in.jsonl", ["Collider gazed informants", "second text"])
-    for name, (old, new, _) in faults.items():
-        run(copy_of("preprocess_pile", name, replace={old: new}), "input=in.jsonl", f"output_dir=out/{name}")
-    problems = problems_in("input=out/*")
+    run("prepare_megatron", "input=in.jsonl", "output_dir=right", "prefix=a b")
+    faults = {"ids": (0, 7, "document 0 is not"), "markers": (-1, 7, "lacks its"), "range": (0, 60000, "outside the")}
+    for name, (place, token, _) in faults.items():
+        folder = shutil.copytree("right", Path("my out", name))
+        (file,), (path,), manifest = folder.glob("*.bin"), folder.glob("*manifest.json"), manifest_of(folder)
+        ids = np.fromfile(file, "<u2")
+        ids[place] = token
+        ids.tofile(file)
+        next(each for each in manifest["outputs"] if each["name"] == file.name)["crc32"] = f"{zlib.crc32(ids):08x}"
+        path.write_text(json.dumps(manifest))
+    os.truncate(shutil.copytree("right", Path("my out", "cut")) / file.name, 4)
+    found = findings_in("input=my out/*")
     for name, (_, _, message) in faults.items():
-        assert any(f"out/{name}/" in problem and message in problem for problem in problems)
-    editor = copy_of("preprocess_pile", "editor", ["Path('ran').touch()", "text = text.upper()"])
-    run(editor, "input=in.jsonl", "output_dir=edited")
+        assert any(f"out/{name}/" in problem and message in problem for problem in found["problems"])
+    assert len(found["repairs"]) == 4
+    for name in ("cut", "ids"):
+        in_a_shell(next(command for command in found["repairs"] if f"out/{name}/" in command))
+        assert data_of(f"my out/{name}") == data_of("right")
+
+
+def test_verify_says_what_it_cannot_check_of_a_copy_and_runs_no_script():
+    write_jsonl("in.jsonl", ["Collider gazed informants", "second text"])
+    released = (RELEASE / "scripts" / "preprocess_pile.py").read_text()
+    Path("old.py").write_text(released.replace("markers.around(tokenizer.encode(text))", "tokenizer.encode(text)[1:]"))
+    own = "lm.encode_with(lambda text: [tokenizer.encode(text)[::-1] + 10000], tokenizer)"
+    copies = {
+        "old": Path("old.py"),
+        "new": copy_of(
+            "preprocess_pile", "new", replace={"lm.encode(tokenizer, own.before, after, keep_empty=True)": own}
+        ),
+        "editor": copy_of("preprocess_pile", "editor", ["Path('ran').touch()", "text = text.upper()"]),
+    }
+    for name, script in copies.items():
+        run(script, "input=in.jsonl", f"output_dir=out/{name}")
     Path("ran").unlink()
-    assert re.search("not checked .*edits texts", run(SCRIPT, "input=edited", "action=verify"))
-    assert not Path("ran").exists()
+    printed = run(SCRIPT, "input=out/*", "action=verify")
+    assert len(re.findall("not checked +2 sampled .*edits texts or has its own encoding", printed)) == 3
+    assert re.search("not checked .*out/old.* lacks its markers", printed)
+    assert re.search("not checked .*out/new.* outside the vocabulary", printed)
+    assert "tokenized again" not in printed and not Path("ran").exists()
 
 
 def test_verify_follows_sentences_padding_lines_and_text(punkt):
@@ -172,3 +229,129 @@ def test_show_decodes_and_disarms_control_characters():
     assert "no token 99999" in run(SCRIPT, "input=out", "action=show", "token=99999", fails=True)
     np.save("theirs.npy", ids_of("one two three"))
     assert "one⟦ two⟧ three" in run(SCRIPT, "input=theirs.npy", "tokenizer=gpt2", "action=show", "token=1")
+
+
+def test_show_as_json_gives_each_token_of_a_list_its_document(outputs, prepared):
+    owners = [number for number, ids in enumerate(prepared.documents) for _ in ids]
+    ids = [token for document in prepared.documents for token in document]
+    offsets = [len(ids) - 1, 0, *random.Random(0).sample(range(1, len(ids) - 1), 40)]
+    given = f"token=[{','.join(map(str, offsets))}]"
+    passages = json_lines(f"input={outputs['npy']}", given, "context=5")
+    for offset in offsets:
+        own, low = [passage for passage in passages if passage["token"] == offset], max(0, offset - 5)
+        assert [token for each in own for token in each["parts"][0]["ids"]] == ids[low : offset + 6]
+        assert [each["document"] for each in own] == sorted(set(owners[low : offset + 6]))
+        assert {each["id"] for each in own} == {ids[offset]}
+    for each in passages:
+        assert f"{each['file']}, line {each['line']}" == prepared.lines[tuple(prepared.documents[each["document"]])]
+        assert each["parts"][0]["text"] == reference().decode(each["parts"][0]["ids"], skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_show_retraces_the_step_of_the_real_sampler_without_torch(outputs, prepared, pack):
+    from lmprep_common.loaders import GlobalBatchSampler, TokenDataset
+
+    path = "packed" if pack else outputs["hdf5"]
+    if pack:
+        run("export_tokens", f"input={outputs['hdf5']}", "format=npy", "pack=65", "output_dir=packed")
+    dataset = TokenDataset(path, 64)
+    sampler = GlobalBatchSampler(dataset, 24, seed=7)
+    batches = [*sampler, *sampler]
+    Path("torch.py").write_text("raise RuntimeError")
+    for step in (2, len(batches) - 1):
+        keys = f"input={path}", f"step={step}", "sequence_length=64", "global_batch_size=24", "random_seed=7"
+        passages = json_lines(*keys, env={"PYTHONPATH": Path.cwd()})
+        assert list(dict.fromkeys(passage["sample"] for passage in passages)) == batches[step]
+        for index in batches[step]:
+            sample, own = dataset[index], [passage for passage in passages if passage["sample"] == index]
+            size = 1 + int(sample["loss_mask"].nonzero().max()) if pack else 64
+            expected = [sample["input_ids"][0].item(), *sample["labels"][:size].tolist()]
+            assert [token for each in own for token in each["parts"][0]["ids"]] == expected
+        by_origin = {origin: f" {' '.join(map(str, ids))} " for ids, origin in prepared.lines.items()}
+        assert all(f" {' '.join(map(str, p['parts'][0]['ids']))} " in by_origin[p["origin"]] for p in passages)
+    if pack:
+        assert "sequence_length=64" in run(SCRIPT, *keys[:2], "sequence_length=65", keys[3], fails=True)
+    else:
+        assert f"Step {step} (in epoch 1) has sample {batches[step][0]}:\n┌ document" in run(SCRIPT, *keys)
+        assert "global_batch_size" in run(SCRIPT, *keys[:3], fails=True)
+
+
+def test_show_marks_the_trained_spans():
+    turns = [("user", "Hi"), ("assistant", "Hello 中文"), ("user", "Bye"), ("assistant", "See you")]
+    write_jsonl("in.jsonl", [{"messages": [{"role": role, "content": text} for role, text in turns]}])
+    run("prepare_chat", "input=in.jsonl", "output_dir=out")
+    assert re.findall("«(.*?)»", run(SCRIPT, "input=out", "document=0")) == [
+        "Hello 中文<|im_end|>",
+        "See you<|im_end|>",
+    ]
+    (mask,) = (np.fromfile(path, "u1").tolist() for path in Path("out").glob("*.mask"))
+    assert json_lines("input=out", "document=0")[0]["parts"][0]["mask"] == mask
+    assert "«⟦Hello⟧ " in run(SCRIPT, "input=out", f"token={mask.index(1)}")
+
+
+def test_damage_is_named_by_file_and_cause(outputs):
+    Path("wrapped").mkdir()
+    np.save("wrapped/a.npy", np.array([6, 5], np.int16))
+    np.save("wrapped/b.npy", np.array([5, 40_000, 7]).astype(np.int16))
+    assert re.search("wrapped/b.npy .*wrapped", run(SCRIPT, "input=wrapped", "tokenizer=gpt2", "token=1", fails=True))
+    np.save("large.npy", [*ids_of("one"), 60_000, *ids_of(" two"), EOS])
+    assert "│ one<id 60000> two" in run(SCRIPT, "input=large.npy", "tokenizer=gpt2", "document=0")
+
+    with h5py.File("theirs.h5", "w") as file:
+        data = file.create_dataset("data", data=np.arange(9000, dtype="u2"), chunks=(3000,), compression="gzip")
+        offset = data.id.get_chunk_info(1).byte_offset
+    with open("theirs.h5", "r+b") as file:
+        file.seek(offset + 20)
+        file.write(bytes(100))
+    assert "theirs.h5 is damaged" in run(SCRIPT, "input=theirs.h5", "token=4000", fails=True)
+
+    cut(shutil.copytree(outputs["hdf5"], Path("cut")) / "documents.table", None)
+    assert re.search("cut/documents.table has .* bytes, not", run(SCRIPT, "input=cut", fails=True))
+
+
+def test_dropped_lists_every_document_also_of_earlier_jobs():
+    item = "which river runs through the old stone town by the lantern of the north gate"
+    write_jsonl("test.jsonl", ["an item that no document has, though it has its thirteen words and more", item])
+    generator, expected = random.Random(0), []
+    kinds = {
+        "too few words": '{"text": "short"}',
+        "broken JSON": '{"text": ',
+        "contaminated": json.dumps({"text": f"Quiz: {item.upper()}?"}),
+        None: '{"text": "one of those that are kept"}',
+    }
+    Path("in").mkdir()
+    for name, opened in [("a.jsonl", open), ("b\x1b.jsonl.gz", gzip.open)]:
+        reasons = generator.choices(list(kinds), k=200)
+        with opened(f"in/{name}", "wt") as file:
+            file.writelines(f"{kinds[reason]}\n" for reason in reasons)
+        expected += [(os.path.abspath(f"in/{name}"), n, reason) for n, reason in enumerate(reasons, 1) if reason]
+    keys = "input=in", "min_words=3", "on_bad_record=skip", "decontaminate=test.jsonl", "batch_bytes=1024"
+    run("filter_example", *keys, "output_dir=first")
+    run("export_tokens", "input=first", "dedup=true", "format=megatron", "output_dir=second")
+
+    records = json_lines("input=second", "action=dropped")
+    assert [(each["file"], each["line"], each["reason"]) for each in records if "line" in each] == expected
+    details = {each["detail"] for each in records if each.get("reason") == "contaminated"}
+    assert len(details) == 1 and details.pop().endswith("test.jsonl, line 2")
+    assert records[-1]["dropped"] == {"duplicate": 400 - len(expected) - 1}
+    printed = run(SCRIPT, "input=[first,second]", "action=dropped")
+    assert "b\\x1b.jsonl.gz, line {1}: {2}".format(*expected[-1]) in printed and "bad_records.log says" in printed
+    assert len(re.findall("^/", printed, re.M)) == len(expected)
+    counts = Counter(reason for _, _, reason in expected)
+    assert re.search(
+        f"from .*first, by filter_example.*{counts['contaminated']} dropped: cont", run(SCRIPT, "input=second")
+    )
+
+    flip(Path("first/dropped.table"), None)
+    assert "dropped.table does not match its checksum" in run(SCRIPT, "input=first", "action=dropped", fails=True)
+    run("filter_example", *keys, "min_words=4", "output_dir=first", "overwrite=true")
+    earlier, _ = json_lines("input=second", "action=dropped")
+    assert earlier["dropped"] == counts and "moved or replaced" in earlier["note"]
+
+
+def test_dropped_says_what_release_0_1_did_not_keep():
+    printed = run(SCRIPT, f"input=[{RELEASE}/outputs/skipped,{RELEASE}/outputs/filtered]", "action=dropped")
+    assert re.search("filtered dropped .* too few words: release 0.1 listed only bad records", printed)
+    assert "bad.jsonl, line 3: broken JSON: Unterminated string" in printed
+    printed = run(SCRIPT, f"input=[{RELEASE}/outputs/export-npy,{GOLDEN}/megatron/merged]", "action=dropped")
+    assert "no record of earlier jobs" in printed and "merged: it has no manifest" in printed
