@@ -236,7 +236,7 @@ def test_show_as_json_gives_each_token_of_a_list_its_document(outputs, prepared)
     ids = [token for document in prepared.documents for token in document]
     offsets = [len(ids) - 1, 0, *random.Random(0).sample(range(1, len(ids) - 1), 40)]
     given = f"token=[{','.join(map(str, offsets))}]"
-    passages = json_lines(f"input={outputs['npy']}", given, "context=5")
+    passages = json_lines(f"input={outputs['hdf5']}", given, "context=5")
     for offset in offsets:
         own, low = [passage for passage in passages if passage["token"] == offset], max(0, offset - 5)
         assert [token for each in own for token in each["parts"][0]["ids"]] == ids[low : offset + 6]

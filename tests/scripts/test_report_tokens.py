@@ -1,17 +1,24 @@
 import base64
+import hashlib
+import os
 import re
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
-from support import ids_of, manifest_of, run, write_jsonl
+from support import documents_in, ids_of, made_up_texts, manifest_of, reference, run, write_jsonl
 
 
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.images, self.texts = set(), [], []
-        self.feed(Path(path).read_text("utf-8"))
+        self.source = Path(path).read_text("utf-8")
+        self.feed(self.source)
+
+    def rows(self, table):
+        body = re.search(f'<table id="{table}">.*?</thead>(.*?)</table>', self.source, re.S)[1]
+        return [re.findall("<td.*?>(.*?)</td>", row, re.S) for row in body.split("<tr>")[1:]]
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
@@ -31,9 +38,42 @@ def test_a_sweep_of_the_filter_example_side_by_side():
 
     run("report_tokens", "input=outputs/filter_example")
     page = Page("report.html")
-    assert not {"script", "b", "link"} & page.tags and f"{hostile}<|endoftext|>" in page.texts
+    assert not {"b", "link"} & page.tags and f"{hostile}<|endoftext|>" in page.texts
+    (script,) = re.findall("<script>(.*?)</script>", page.source, re.S)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    assert (
+        f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'\"" in page.source
+    )
     assert page.texts[page.texts.index("min_words") :][:3] == ["min_words", "1", "3"] and "text_key" not in page.texts
     assert page.texts[page.texts.index("bytes a token, sampled") + 2] == f"{len(hostile) / len(ids_of(hostile)):.2f}"
     images = [re.fullmatch("data:image/svg\\+xml;base64,(.*)", source)[1] for source in page.images]
     labels = ["".join(ElementTree.fromstring(base64.b64decode(image)).itertext()) for image in images]
     assert len(labels) == 4 and "<b>$x_$中.jsonl" in labels[1] and "too few words" in labels[2]
+
+
+def test_a_sweep_of_mixes_shows_shares_lineage_and_dropped_texts():
+    hostile = "<b>short</b>"
+    web = write_jsonl("web.jsonl", [*made_up_texts(100, 1), hostile, {"title": "x"}, *made_up_texts(5, 3)])
+    code = write_jsonl("code.jsonl", [*made_up_texts(100, 2), "gone"])
+    for name in ("web", "code"):
+        run("filter_example", f"input={name}.jsonl", "min_words=2", "on_bad_record=skip", f"output_dir={name}")
+    code.write_text(code.read_text().replace("gone", "else"))
+    os.utime(code, (0, 0))
+    keys = ["sources.web.input=web", "sources.web.weight=15", "sources.code.input=code", "sources.code.weight=5,10"]
+    run("mix_tokens", *keys, "total_tokens=1500", "output_dir=mixes/${sources.code.weight}", "-m")
+
+    run("report_tokens", "input=mixes")
+    page, expected = Page("report.html"), []
+    for weight, asked in [("5", {"code": "25.00%", "web": "75.00%"}), ("10", {"code": "40.00%", "web": "60.00%"})]:
+        documents = documents_in(f"mixes/{weight}", "megatron")
+        of_code = sum(len(ids) for ids in documents if reference().decode(ids).startswith("Text 2-"))
+        share = of_code / sum(map(len, documents))
+        expected += [[weight, name, asked[name], f"{got:.2%}"] for name, got in [("code", share), ("web", 1 - share)]]
+    rows = [row[:4] for row in page.rows("shares")]
+    assert sorted(rows) == sorted(expected) and [row[0] for row in rows] == ["5", "5", "10", "10"]
+    assert len(page.rows("lineage")) == 2 and all("1 too few words" in row[2] for row in page.rows("lineage"))
+    assert any("input=web.jsonl min_words=2" in text for text in page.texts)
+    assert page.texts[page.texts.index(f"{web.absolute()}, line 101: too few words") + 1] == hostile
+    assert "changed" in page.texts[page.texts.index(f"{code.absolute()}, line 101: too few words") + 1]
+    assert any(text.startswith(f"{web.absolute()}, line 102: missing key: no 'text'") for text in page.texts)
+    assert "b" not in page.tags
