@@ -22,7 +22,7 @@ def summaries(settings: ToolSettings) -> list[dict[str, Any]]:
     facts = []
     for path in paths_of(settings.input):
         try:
-            facts += [summary.of_finished(Documents(stream, settings.tokenizer)) for stream in find_streams(path)]
+            facts += [summary.of_finished(Documents(stream, settings.tokenizer)) for stream in find_streams(path, settings.dtype)]
         except Unfinished as unfinished:
             facts.append(summary.of_unfinished(unfinished.work))
     return facts
@@ -30,7 +30,7 @@ def summaries(settings: ToolSettings) -> list[dict[str, Any]]:
 
 def verify(settings: ToolSettings, check_sources: bool, samples: int, seed: int, workers: int | None) -> Findings:
     findings = Findings()
-    streams = [stream for path in paths_of(settings.input) for stream in find_streams(path)]
+    streams = [stream for path in paths_of(settings.input) for stream in find_streams(path, settings.dtype)]
     for _, group in groupby(streams, lambda stream: stream.manifest_path or stream.path):
         outputs = [Documents(stream, settings.tokenizer) for stream in group]
         manifest_path, earlier_problems = outputs[0].stream.manifest_path, len(findings.problems)
@@ -54,7 +54,7 @@ def verify(settings: ToolSettings, check_sources: bool, samples: int, seed: int,
 
 
 def drops(settings: ToolSettings) -> Iterator[dropped.Record]:
-    streams = [stream for path in paths_of(settings.input) for stream in find_streams(path)]
+    streams = [stream for path in paths_of(settings.input) for stream in find_streams(path, settings.dtype)]
     return (record for job in dropped.with_upstream(streams) for record in dropped.records_of(job))
 
 
@@ -69,4 +69,4 @@ def one_output(settings: ToolSettings) -> Documents:
     path, *others = paths_of(settings.input)
     if others:
         raise UserError("This action takes one input.")
-    return Documents(find_stream(path), settings.tokenizer)
+    return Documents(find_stream(path, settings.dtype), settings.tokenizer)

@@ -28,7 +28,7 @@ Drops = dict[str, dict[str, str | None]]  # by reason and origin, the text if it
 def outputs_of(settings: ToolSettings) -> list[Documents]:
     """A folder of outputs, such as a sweep leaves, stands for all of them."""
     paths = [path for given in paths_of(settings.input) for path in _outputs_at(given)]
-    return [Documents(stream, settings.tokenizer) for path in paths for stream in find_streams(path)]
+    return [Documents(stream, settings.tokenizer) for path in paths for stream in find_streams(path, settings.dtype)]
 
 
 def measure(documents: Documents, samples: int, shown: int, seed: int) -> dict[str, Any]:

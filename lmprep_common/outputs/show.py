@@ -34,13 +34,20 @@ def at_tokens(documents: Documents, offsets: Sequence[int], context: int) -> Ite
 
 def at_step(documents: Documents, step: int, length: int, batch: int, seed: int, context: int) -> Iterator[Passage]:
     """What `GlobalBatchSampler(TokenDataset(path, length), batch, seed)` gives first after `seek(step)`."""
-    count = (len(documents.stream.tokens) - 1) // length
+    stream, packing = documents.stream, documents.stream.packing
+    if packing and length != packing.length - 1:
+        raise UserError(f"{stream.path} has rows of {packing.length}, so give sequence_length={packing.length - 1}.")
+    count = packing.rows if packing else (len(stream.tokens) - 1) // length
     if count < batch:
         raise UserError(f"{count:,} samples of {length} tokens are too few for a global batch of {batch}.")
     epoch, before = divmod(step, count // batch)
     samples = permuted(np.arange(before * batch, (before + 1) * batch), count, seed, epoch).tolist()
-    spans = [(sample * length, (sample + 1) * length + 1) for sample in samples]
-    for sample, found in zip(samples, _documents_in(documents, spans), strict=True):
+    owners, spans = [], []
+    for sample in samples:
+        starts, sizes = stream.row_spans(sample) if packing else ([sample * length], [length + 1])
+        spans += [(int(start), int(start + size)) for start, size in zip(starts, sizes, strict=True)]
+        owners += [sample] * len(starts)
+    for sample, found in zip(owners, _documents_in(documents, spans), strict=True):
         asked = {"step": step, "epoch": epoch, "sample": sample}
         yield from (asked | passage_of(documents, number, row, _ends(*span, context)) for number, row, span in found)
 
