@@ -14,16 +14,20 @@ from lmprep_common.formats.format import Format
 from lmprep_common.formats.hdf5 import Hdf5
 from lmprep_common.formats.megatron import Chunking, Megatron
 from lmprep_common.formats.npy import Npy
+from lmprep_common.formats.olmo import Olmo
+from lmprep_common.formats.parquet import Parquet
 from lmprep_common.formats.text import Text
 from lmprep_common.outputs import inspecting, report
 from lmprep_common.outputs.choosing import Rows, budget, dedup, hold_out, shuffle
 from lmprep_common.outputs.documents import Documents
-from lmprep_common.outputs.exporting import ExportJob, finished, format_named
+from lmprep_common.outputs.exporting import ExportJob, finished, format_of
+from lmprep_common.outputs.mix_job import Mix, MixSource
 from lmprep_common.outputs.opened import Tokens, open
 from lmprep_common.reading.records import Fields
 from lmprep_common.running.job_base import Job
 from lmprep_common.running.text_job import TextJob
 from lmprep_common.settings import (
+    ExportSettings,
     JobSettings,
     OutputSettings,
     RunSettings,
@@ -37,6 +41,7 @@ from lmprep_common.settings import (
     tracked_file,
 )
 from lmprep_common.steps.builtin import Step, clean, each, encode, encode_with
+from lmprep_common.steps.decontaminating import decontaminate
 from lmprep_common.steps.docs import Docs, Drop
 from lmprep_common.steps.pipeline import Reading, is_one_file, read
 from lmprep_common.storage.disk_array import OutputFile

@@ -106,6 +106,7 @@ class ToolSettings(Checked):
 
     input: Any  # An output's folder, a token file or prefix, a glob, or [a,list,of,them].
     tokenizer: TokenizerSettings = preset(None)
+    dtype: str | None = None  # Of another tool's files without a header or index: uint16, uint32 or the like.
 
 
 @dataclass(kw_only=True)
@@ -147,12 +148,29 @@ class OutputSettings(RunSettings):
 
 
 @dataclass(kw_only=True)
+class ExportSettings(RunSettings):
+    """Of the scripts that write finished tokens anew."""
+
+    format: str  # megatron, hdf5, npy, nanogpt, llmc, parquet or olmo.
+    prefix: str = "corpus"  # Starts the names of megatron, npy, llmc and parquet files.
+    val_fraction: float = at_least(0, 0.0)  # The share of documents to hold out, by the hash of their source text.
+    shuffle: bool = False  # Shuffle the documents across the whole corpus.
+    dedup: bool = False  # Keep only the first of the documents that have the same source text and tokens.
+    pack: int | None = at_least(2, None)  # For parquet and npy: shuffled rows of this many tokens, of whole documents.
+    random_seed: int = 1234  # Seeds every shuffle and draw, but never the choice of val.
+    token_per_file: int | None = at_least(1, None)  # null for 1e9, or 1e8 for llmc and parquet. Megatron has one file.
+
+
+@dataclass(kw_only=True)
 class JobSettings(OutputSettings):
     """Of every script that reads a corpus."""
 
     input: Any = sample("documents.jsonl")  # A file, folder, glob, URL or [list,of,them]; taken in sorted order.
     download_from: str | None = None  # Where to get a preset's corpus; shown when it is missing.
     extend: bool = False  # Accept new input files for a finished output, and tokenize only those.
+    decontaminate: Any = None  # Files of evaluation items, named as input is. Documents that hold one are dropped.
+    decontaminate_keys: list[str] | None = None  # The keys or dotted paths of an item's text; null for every string.
+    ngram: int = at_least(1, 13)  # A document that shares this many words in a row with an item is contaminated.
     on_bad_record: str = one_of("fail", "skip", default="fail")  # skip counts it and lists its file, line and reason.
     max_record_bytes: int = at_least(1, 256 << 20)  # A larger record is a bad record.
     # The unit of work and of resuming. Lower it for a slow filter, raise it past a few terabytes.
