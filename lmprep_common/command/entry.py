@@ -137,6 +137,11 @@ def _mode_of_a_single_run(hydra: Any, config_name: str, overrides: list[str], as
         composed = hydra.compose_config(config_name, overrides, RunMode.RUN, with_log_configuration=True)
     except Exception:  # Hydra will say why, unless it is a sweep after all
         return ask(hydra, config_name, overrides)
+
+    def compose_once(**_: Any) -> DictConfig:
+        del hydra.compose_config
+        return composed
+
     if composed.hydra.mode != RunMode.MULTIRUN:
-        hydra.compose_config = lambda **_: composed
+        hydra.compose_config = compose_once
     return composed.hydra.mode

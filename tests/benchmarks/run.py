@@ -8,7 +8,9 @@ import os
 import tempfile
 from pathlib import Path
 
+import chat
 import loading
+import mixing
 import preparing
 import reading
 import scale
@@ -27,6 +29,9 @@ SECTIONS = {
     "writing": writing.writing,
     "slurm": writing.slurm,
     "extending": writing.extending,
+    "decontaminate": mixing.decontaminate,
+    "mix": mixing.mix,
+    "chat": chat.chat,
     "memory": scale.memory,
     "planning": scale.planning,
     "export": scale.export,
