@@ -105,7 +105,7 @@ def test_a_full_disk(script, small_disk):
     job = job_of(script)
     run(*job, "output_dir=whole")
     size = sum(len(data) for name, data in data_of("whole").items() if "tokenizer" not in name)
-    for number, room in enumerate([size // 2, size * 3 // 2]):  # while tokenizing, and while copying
+    for number, room in enumerate([size // 2, size * 2]):  # while tokenizing, and while copying
         small_disk(room + 30_000)
         printed = run(*job, "output_dir=disk/out", f"workers={number + 1}", env={"TRACE": number}, fails=True)
         assert "No space left" in printed and not visible("disk/out")
