@@ -122,7 +122,7 @@ class _Windows(_Stored):
             if not (stream.entry or stream.pairs):
                 raise UserError(f"The documents of {stream.path} are not known. Name a whole output, or export it.")
             self._documents.append(Tokens(stream))
-            self._documents[-1].starts_between(0, 0)  # reads its table once, not in each forked worker
+            self._documents[-1].starts_between(0, 1)  # reads its table once, not in each forked worker
 
     def span(self, index: int) -> tuple[int, int, np.ndarray]:
         start, stop, offsets = index * self._length, (index + 1) * self._length + 1, self._offsets

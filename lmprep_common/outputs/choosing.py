@@ -85,7 +85,7 @@ class Split:
         return sides
 
     def is_val(self, rows: np.ndarray) -> np.ndarray:
-        return mix(rows["hash"]) < self._limit
+        return mix(rows["hash"]) < self._limit if self._limit else np.zeros(len(rows), bool)
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import functools
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from lmprep_common.text.tokenizer_files import TokenizerFile
 
 _ROWS_AT_ONCE = 1 << 16
 _WINDOW_TOKENS = 1 << 22
+_last_loaded: list[Any] = []
 
 
 def paths_of(given: Any) -> list[str]:
@@ -38,7 +39,7 @@ class Documents:
         self._saved = stream.manifest.tokenizer if stream.manifest else None
         self.markers = stream.entry.markers if stream.entry else None
         if self._saved and (given.path or given.vocab_file):
-            other = _given_tokenizer(astuple(given), id(given))[0]
+            other = _loaded(given)[0]
             try:
                 require_one_tokenizer([(stream.path, self.saved_tokenizer), (other.name, other.saved)])
             except UserError:
@@ -51,7 +52,7 @@ class Documents:
             file = TokenizerFile(self._saved.name, self.saved_tokenizer)
             return open_tokenizer(file, TokenizerSettings(), special_tokens, "reference")
         is_given = self.stream.kind.holds_tokens and (self._given.path or self._given.vocab_file)
-        return _given_tokenizer(astuple(self._given), id(self._given))[0] if is_given else None
+        return _loaded(self._given)[0] if is_given else None
 
     @property
     def saved_tokenizer(self) -> bytes:
@@ -65,7 +66,7 @@ class Documents:
 
     @functools.cached_property
     def facts(self) -> TokenizerFacts | None:
-        return self._saved or (_given_tokenizer(astuple(self._given), id(self._given))[1] if self.tokenizer else None)
+        return self._saved or (_loaded(self._given)[1] if self.tokenizer else None)
 
     @property
     def eos_id(self) -> int | None:
@@ -187,11 +188,12 @@ class Documents:
                     line, last_end = line + len(some), int(some[-1])
 
 
-@functools.lru_cache(maxsize=1)
-def _given_tokenizer(keys: tuple[Any, ...], command: int) -> tuple[Tokenizer, TokenizerFacts]:
+def _loaded(given: TokenizerSettings) -> tuple[Tokenizer, TokenizerFacts]:
     """Once for all the files that a command names."""
-    tokenizer = load_tokenizer(TokenizerSettings(*keys), "match", "reference")
-    return tokenizer, TokenizerFacts(**tokenizer.describe())
+    if not (_last_loaded and _last_loaded[0] is given):
+        tokenizer = load_tokenizer(given, "match", "reference")
+        _last_loaded[:] = given, tokenizer, TokenizerFacts(**tokenizer.describe())
+    return _last_loaded[1], _last_loaded[2]
 
 
 def windows(blocks: Iterable[np.ndarray], tokens: DiskArray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

@@ -25,11 +25,12 @@ from lmprep_common.outputs.documents import Documents, index_problem, paths_of
 from lmprep_common.outputs.finished import Stream, find_stream, find_streams
 from lmprep_common.outputs.lineage import upstream_of
 from lmprep_common.outputs.merging import Merged, merge, require_compatible, roots_of
-from lmprep_common.outputs.packing import Fit, pack, packing_lines
+from lmprep_common.outputs.packing import Fit, pack
 from lmprep_common.reading.inputs import describe, patterns_of
 from lmprep_common.running.estimate import INDEX_BYTES, ORDERING_BYTES, disk_line
 from lmprep_common.running.job_base import Hopeless, Job, Run
 from lmprep_common.running.layout import Layout
+from lmprep_common.running.summary import packing_lines
 from lmprep_common.settings import ExportSettings, RunSettings, TokenizerSettings
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.corpus import DROPPED_ROW, PIECE_ROW, PLACE_ROW, TABLE_ROW, constant

@@ -16,7 +16,6 @@ from lmprep_common.storage.corpus import PIECE_ROW, PLACE_ROW, ROW, Corpus, plac
 from lmprep_common.storage.disk_array import DiskArray, concatenate, from_file
 from lmprep_common.storage.manifest import Packing
 from lmprep_common.storage.reordering import scramble, sorted_rows, spanned
-from lmprep_common.words import counted
 
 # `origin` is where its tokens are taken from. `row` is a key to shuffle by, until the rows are numbered.
 _PIECE = np.dtype([("row", "<u8"), ("start", "<i8"), ("origin", "<i8"), ("length", "<u4")])
@@ -132,15 +131,3 @@ def pack(fit: Fit, source: Corpus, seed: int, padding: list[DiskArray]) -> Packe
         by_row.blocks(),
         sorted_rows(places, fit.count, lambda pieces: pieces["start"].astype(np.uint64), scratch, bounds, PLACE_ROW),
     )
-
-
-def packing_lines(packing: Packing | None) -> list[str]:
-    if not packing:
-        return []
-    size, left_over = packing.rows * packing.length, packing.padding % packing.length
-    return [
-        f"packed     {packing.rows:,} rows of {packing.length:,}: {packing.padding:,} tokens of padding "
-        f"({packing.padding / size:.3%}), {counted(packing.cuts, 'cut')} in documents longer than a row",
-        f"           concatenation would give {left_over:,} tokens of padding and "
-        f"{counted(packing.concatenation_cuts, 'cut')}",
-    ]

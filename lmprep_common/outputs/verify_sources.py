@@ -131,8 +131,7 @@ def _encoder(documents: Documents, recipe: Recipe) -> Callable[[str], tuple[list
     def encode(text: str) -> tuple[list[int], list[int]]:
         if chat:
             docs = chat(Docs([clean(text)], np.arange(1), [{}]))
-            ids, mask = np.asarray(docs.ids).tolist(), np.asarray(docs.mask).tolist()
-            return markers.before + ids + markers.after, [1] * len(markers.before) + mask + [1] * len(markers.after)
+            return np.asarray(docs.ids).tolist(), np.asarray(docs.mask).tolist()
         sequences = [ids.tolist() for ids in map(tokenizer.encode, split(clean(text))) if len(ids)] or [[]]
         sequences[0] = markers.before + sequences[0]
         sequences[-1] = sequences[-1] + markers.after

@@ -4,8 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from lmprep_common.formats.format import Format
-from lmprep_common.outputs.packing import packing_lines
-from lmprep_common.storage.manifest import Decontamination, Manifest, Share, Upstream
+from lmprep_common.storage.manifest import Decontamination, Manifest, Packing, Share, Upstream
 from lmprep_common.words import counted, megabytes, some_of
 
 
@@ -63,3 +62,15 @@ def lineage_lines(lineage: list[Upstream], most: int | None = None) -> list[str]
 def _checked(check: Decontamination) -> str:
     too_short = f", {check.too_short:,} of them too short to match" * bool(check.too_short)
     return f"for {check.ngram} words in a row of {counted(check.items, 'evaluation item')}{too_short}"
+
+
+def packing_lines(packing: Packing | None) -> list[str]:
+    if not packing:
+        return []
+    size, left_over = packing.rows * packing.length, packing.padding % packing.length
+    return [
+        f"packed     {packing.rows:,} rows of {packing.length:,}: {packing.padding:,} tokens of padding "
+        f"({packing.padding / size:.3%}), {counted(packing.cuts, 'cut')} in documents longer than a row",
+        f"           concatenation would give {left_over:,} tokens of padding and "
+        f"{counted(packing.concatenation_cuts, 'cut')}",
+    ]

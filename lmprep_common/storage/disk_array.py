@@ -18,6 +18,7 @@ from lmprep_common.storage.files import Damaged
 
 BLOCK_BYTES = 4 << 20
 _GAP_BYTES = 8 << 10  # reading across a gap this small is cheaper than another read
+_SPANS_IN_CACHE = 1 << 12
 
 Spans = tuple[np.ndarray, np.ndarray]  # starts and lengths, as int64
 
@@ -157,9 +158,12 @@ def _spans(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndar
         return data
     if ends[-1] > 32 * len(starts):  # long spans are quicker to slice than to index
         return np.concatenate([data[a:b] for a, b in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)])
-    index = np.repeat(starts - (ends - lengths), lengths)
-    index += np.arange(len(index))
-    return data.take(index)
+    values, shifts = np.empty(ends[-1], data.dtype), starts - (ends - lengths)
+    for first in range(0, len(starts), _SPANS_IN_CACHE):
+        some, at = slice(first, first + _SPANS_IN_CACHE), ends[first] - lengths[first]
+        index = np.repeat(shifts[some], lengths[some])
+        values[at : at + len(index)] = data.take(index + np.arange(at, at + len(index)))
+    return values
 
 
 class RawFile:
