@@ -13,16 +13,17 @@ from lmprep_common.formats import npy
 from lmprep_common.outputs.documents import Documents
 from lmprep_common.outputs.finished import Stream, find_streams
 from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.inputs import describe
+from lmprep_common.reading.inputs import InputFile, describe
 from lmprep_common.reading.records import Records
 from lmprep_common.reading.segments import read_segment, segment_count
 from lmprep_common.reading.urls import is_url
 from lmprep_common.settings import TokenizerSettings
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.manifest import Upstream
+from lmprep_common.storage.manifest import Manifest, Recipe, Upstream
 from lmprep_common.words import printable
 
 Record = dict[str, Any]  # docs/tools.md describes its keys
+Stamps = defaultdict[str, set[tuple[int, int]]]  # by path, the size and time that a source had when jobs read it
 
 _MOST_READ_BYTES = 1 << 30  # of all sources together, to find the texts of a few documents
 
@@ -43,7 +44,7 @@ def records_of(job: Stream | Upstream) -> Iterator[Record]:
         yield _note(job.path, "it has no manifest of its own, so nothing is known of its drops", {})
         return
     logs = [job.folder / file.name for file in job.manifest.outputs if file.name.endswith(manifests.BAD_RECORDS)]
-    is_export, counts = "val_fraction" in job.manifest.settings or job.manifest.lineage, job.entry.counts.dropped
+    is_export, counts = _is_export(job.manifest), job.entry.counts.dropped
     if is_export and not job.manifest.lineage:
         yield _note(job.path, f"it has no record of earlier jobs. Inspect its input, in {job.manifest.input_root}", {})
     if job.entry.dropped_table:
@@ -51,7 +52,11 @@ def records_of(job: Stream | Upstream) -> Iterator[Record]:
         yield from (output | _record(documents, row) for rows in _blocks(job) for row in _as_dicts(rows))
         yield from (_note(job.path, f"{log} says what is wrong with each bad record", {}) for log in logs)
     elif counts:
-        why = "an export or mix only counts its own drops" if is_export else "release 0.1 listed only bad records"
+        why = (
+            "a mix, or an export of release 0.1, only counts its drops"
+            if is_export
+            else "release 0.1 listed only bad records"
+        )
         yield _note(job.path, why, counts)
         for log in logs:
             with log.open("rb") as lines:
@@ -71,11 +76,16 @@ def as_text(record: Record) -> str:
 
 def samples_of(streams: list[Stream], count: int) -> list[Record]:
     """The first documents that each job dropped for each reason, with their `text` where it can be read back."""
-    jobs = [job for job in with_upstream(streams) if isinstance(job, Stream) and job.entry and job.entry.dropped_table]
-    return [record for job in jobs for record in _samples(job, count, _MOST_READ_BYTES // len(jobs))]
+    jobs, stamps = [job for job in with_upstream(streams) if isinstance(job, Stream)], Stamps(set)
+    for job in jobs:
+        if job.entry and job.manifest and not _is_export(job.manifest):
+            for source, file in zip(job.entry.sources, job.manifest.inputs, strict=True):
+                stamps[source.path].add((file.size, file.mtime_ns))
+    jobs = [job for job in jobs if job.entry and job.entry.dropped_table]
+    return [record for job in jobs for record in _samples(job, count, stamps, _MOST_READ_BYTES // len(jobs))]
 
 
-def _samples(stream: Stream, count: int, most_bytes: int) -> list[Record]:
+def _samples(stream: Stream, count: int, stamps: Stamps, most_bytes: int) -> list[Record]:
     assert stream.entry
     reasons, of_cause = np.unique([reason for reason, _ in stream.entry.causes], return_inverse=True)
     documents, samples = Documents(stream, TokenizerSettings()), [list[Record]() for _ in reasons]
@@ -85,10 +95,19 @@ def _samples(stream: Stream, count: int, most_bytes: int) -> list[Record]:
             for row in _as_dicts(rows[of_cause[rows["cause"]] == number][: count - len(found)]):
                 found.append(_record(documents, row) | {"text": None})
                 wanted[row["source"]][row["line"]] = found[-1]
-    for source, records in wanted.items():
+    for number, records in wanted.items():
         with suppress(OSError, UserError):
-            _read_back(documents, source, records, most_bytes // len(wanted))
+            source = documents.origins[number]
+            if source.recipe is not None and not is_url(source.path):
+                file = describe(source.path, source.format)
+                if stamps[source.path] == {(file.size, file.mtime_ns)}:
+                    _read_back(file, documents.recipes[source.recipe], records, most_bytes // len(wanted))
     return [record for found in samples for record in found]
+
+
+def _is_export(manifest: Manifest) -> bool:
+    """Or a mix. Those of release 0.1 have no lineage."""
+    return bool(manifest.lineage) or "val_fraction" in manifest.settings
 
 
 def _reopened(job: Upstream) -> list[Any]:
@@ -124,13 +143,7 @@ def _note(output: str, note: str, dropped: dict[str, int]) -> Record:
     return {"output": output, "note": note, "dropped": dropped}
 
 
-def _read_back(documents: Documents, number: int, records: dict[int, Record], most_bytes: int) -> None:
-    source, manifest = documents.origins[number], documents.stream.manifest
-    assert manifest and source.recipe is not None
-    then, recipe = manifest.inputs[number], manifest.recipes[source.recipe]
-    file = None if is_url(source.path) else describe(source.path, source.format)
-    if not file or (file.size, file.mtime_ns) != (then.size, then.mtime_ns):
-        return
+def _read_back(file: InputFile, recipe: Recipe, records: dict[int, Record], most_bytes: int) -> None:
     options, lines_before = ReadOptions(batch_bytes=2 << 20, skip_bad=True, **recipe.reading), 0
     for segment in range(segment_count(file, options.batch_bytes)):
         for batch in read_segment(file, segment, options):

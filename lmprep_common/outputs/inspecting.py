@@ -22,7 +22,10 @@ def summaries(settings: ToolSettings) -> list[dict[str, Any]]:
     facts = []
     for path in paths_of(settings.input):
         try:
-            facts += [summary.of_finished(Documents(stream, settings.tokenizer)) for stream in find_streams(path, settings.dtype)]
+            facts += [
+                summary.of_finished(Documents(stream, settings.tokenizer))
+                for stream in find_streams(path, settings.dtype)
+            ]
         except Unfinished as unfinished:
             facts.append(summary.of_unfinished(unfinished.work))
     return facts

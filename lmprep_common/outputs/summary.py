@@ -16,8 +16,8 @@ from lmprep_common.reading.inputs import InputFile
 from lmprep_common.running.folder import read_start
 from lmprep_common.running.parts import Parts, complete_segments
 from lmprep_common.running.planning import Plan
-from lmprep_common.running.summary import lineage_lines, mix_lines
-from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Share, Upstream, missing_or_resized
+from lmprep_common.running.summary import lineage_lines, mix_lines, packing_lines
+from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Packing, Share, Upstream, missing_or_resized
 from lmprep_common.words import some_of
 
 
@@ -25,7 +25,8 @@ def of_finished(documents: Documents) -> dict[str, Any]:
     stream, entry = documents.stream, documents.stream.entry
     mix, lineage = (stream.manifest.mix, stream.manifest.lineage) if stream.manifest else ([], [])
     if stream.manifest and entry:
-        tables = filter(None, [entry.table, entry.dropped_table, entry.packing.table if entry.packing else None])
+        of_rows = [entry.packing.table, entry.packing.places] if entry.packing else []
+        tables = filter(None, [entry.table, entry.dropped_table, *of_rows])
         if problems := missing_or_resized(stream.manifest, stream.folder, [stream.folder / name for name in tables]):
             raise UserError(f"The output is damaged: {problems[0]}. action=verify names the command that repairs it.")
     return {
@@ -40,6 +41,7 @@ def of_finished(documents: Documents) -> dict[str, Any]:
         "markers": documents.markers and vars(documents.markers),
         "read": entry and entry.counts.read,
         "dropped": entry and entry.counts.dropped,
+        "packing": stream.packing and vars(stream.packing),
         "mix": [vars(share) | {"asked_share": share.weight / sum(s.weight for s in mix)} for share in mix] or None,
         "lineage": list(map(_of_upstream, lineage)) or None,
         "trainer": stream.kind.trainer_line(stream.files, stream.path),
@@ -90,7 +92,10 @@ def as_text(facts: dict[str, Any]) -> str:
             return "; ".join(f"{count:,} {reason}" for reason, count in value.items()) or "none"
         return some_of(value) if isinstance(value, list) else f"{value:,}" if isinstance(value, int) else value
 
-    plain = {name: value for name, value in facts.items() if value is not None and name not in ("mix", "lineage")}
+    plain = {
+        name: value for name, value in facts.items() if value is not None and name not in ("packing", "mix", "lineage")
+    }
     lines = [f"{name:<11}{shown(name, value)}" for name, value in plain.items()]
+    lines += packing_lines(msgspec.convert(facts.get("packing"), Packing | None))
     lines += mix_lines(msgspec.convert(facts.get("mix") or [], list[Share]))
     return "\n".join(lines + lineage_lines(msgspec.convert(facts.get("lineage") or [], list[Upstream]), 20))

@@ -270,6 +270,7 @@ def test_show_retraces_the_step_of_the_real_sampler_without_torch(outputs, prepa
         by_origin = {origin: f" {' '.join(map(str, ids))} " for ids, origin in prepared.lines.items()}
         assert all(f" {' '.join(map(str, p['parts'][0]['ids']))} " in by_origin[p["origin"]] for p in passages)
     if pack:
+        assert f"packed     {len(dataset)} rows of 65" in run(SCRIPT, "input=packed")
         assert "sequence_length=64" in run(SCRIPT, *keys[:2], "sequence_length=65", keys[3], fails=True)
     else:
         assert f"Step {step} (in epoch 1) has sample {batches[step][0]}:\n┌ document" in run(SCRIPT, *keys)
@@ -312,7 +313,7 @@ def test_damage_is_named_by_file_and_cause(outputs):
 def test_dropped_lists_every_document_also_of_earlier_jobs():
     item = "which river runs through the old stone town by the lantern of the north gate"
     write_jsonl("test.jsonl", ["an item that no document has, though it has its thirteen words and more", item])
-    generator, expected = random.Random(0), []
+    generator, expected, duplicates = random.Random(0), [], []
     kinds = {
         "too few words": '{"text": "short"}',
         "broken JSON": '{"text": ',
@@ -325,18 +326,19 @@ def test_dropped_lists_every_document_also_of_earlier_jobs():
         with opened(f"in/{name}", "wt") as file:
             file.writelines(f"{kinds[reason]}\n" for reason in reasons)
         expected += [(os.path.abspath(f"in/{name}"), n, reason) for n, reason in enumerate(reasons, 1) if reason]
+        duplicates += [(os.path.abspath(f"in/{name}"), n, "duplicate") for n, why in enumerate(reasons, 1) if not why]
     keys = "input=in", "min_words=3", "on_bad_record=skip", "decontaminate=test.jsonl", "batch_bytes=1024"
     run("filter_example", *keys, "output_dir=first")
     run("export_tokens", "input=first", "dedup=true", "format=megatron", "output_dir=second")
 
     records = json_lines("input=second", "action=dropped")
-    assert [(each["file"], each["line"], each["reason"]) for each in records if "line" in each] == expected
+    listed = [(each["file"], each["line"], each["reason"]) for each in records if "line" in each]
+    assert listed[: len(expected)] == expected and sorted(listed[len(expected) :]) == duplicates[1:]
     details = {each["detail"] for each in records if each.get("reason") == "contaminated"}
     assert len(details) == 1 and details.pop().endswith("test.jsonl, line 2")
-    assert records[-1]["dropped"] == {"duplicate": 400 - len(expected) - 1}
     printed = run(SCRIPT, "input=[first,second]", "action=dropped")
     assert "b\\x1b.jsonl.gz, line {1}: {2}".format(*expected[-1]) in printed and "bad_records.log says" in printed
-    assert len(re.findall("^/", printed, re.M)) == len(expected)
+    assert len(re.findall("^/", printed, re.M)) == len(listed)
     counts = Counter(reason for _, _, reason in expected)
     assert re.search(
         f"from .*first, by filter_example.*{counts['contaminated']} dropped: cont", run(SCRIPT, "input=second")
@@ -345,7 +347,7 @@ def test_dropped_lists_every_document_also_of_earlier_jobs():
     flip(Path("first/dropped.table"), None)
     assert "dropped.table does not match its checksum" in run(SCRIPT, "input=first", "action=dropped", fails=True)
     run("filter_example", *keys, "min_words=4", "output_dir=first", "overwrite=true")
-    earlier, _ = json_lines("input=second", "action=dropped")
+    earlier, *_ = json_lines("input=second", "action=dropped")
     assert earlier["dropped"] == counts and "moved or replaced" in earlier["note"]
 
 

@@ -1,5 +1,6 @@
 import base64
 import hashlib
+import json
 import os
 import re
 from html.parser import HTMLParser
@@ -77,3 +78,9 @@ def test_a_sweep_of_mixes_shows_shares_lineage_and_dropped_texts():
     assert "changed" in page.texts[page.texts.index(f"{code.absolute()}, line 101: too few words") + 1]
     assert any(text.startswith(f"{web.absolute()}, line 102: missing key: no 'text'") for text in page.texts)
     assert "b" not in page.tags
+
+    run("export_tokens", "input=web", "format=npy", "max_tokens=300", "output_dir=some")
+    run("report_tokens", "input=some", "count=1")
+    texts = Page("report.html").texts
+    ((place, line),) = [(n, m[1]) for n, text in enumerate(texts) if (m := re.search(r"(\d+): over max_tokens", text))]
+    assert texts[place + 1] == json.loads(web.read_text().splitlines()[int(line) - 1])["text"]
