@@ -52,11 +52,7 @@ def records_of(job: Stream | Upstream) -> Iterator[Record]:
         yield from (output | _record(documents, row) for rows in _blocks(job) for row in _as_dicts(rows))
         yield from (_note(job.path, f"{log} says what is wrong with each bad record", {}) for log in logs)
     elif counts:
-        why = (
-            "a mix, or an export of release 0.1, only counts its drops"
-            if is_export
-            else "release 0.1 listed only bad records"
-        )
+        why = "this export only counted them" if is_export else "release 0.1 listed only bad records"
         yield _note(job.path, why, counts)
         for log in logs:
             with log.open("rb") as lines:

@@ -214,8 +214,8 @@ def test_show_names_the_source_line_of_a_token(outputs, prepared, format):
     documents = documents_in("moved", format)
     path = {"nanogpt": "moved/train.bin", "llmc": "moved/corpus_train"}.get(format, "moved")
     start = sum(map(len, documents[:170]))
-    for offset, number in [(start, 170), (start - 1, 169)]:
-        answer = run(SCRIPT, f"input={path}", "action=show", f"token={offset}").splitlines()[0]
+    printed = run(SCRIPT, f"input={path}", "action=show", f"token=[{start},{start - 1}]")
+    for answer, number in zip(re.findall("^Token .*", printed, re.M), [170, 169], strict=True):
         assert f"document {number} " in answer and answer.endswith(prepared.lines[tuple(documents[number])])
 
 

@@ -60,27 +60,25 @@ def test_a_sweep_of_mixes_shows_shares_lineage_and_dropped_texts():
         run("filter_example", f"input={name}.jsonl", "min_words=2", "on_bad_record=skip", f"output_dir={name}")
     code.write_text(code.read_text().replace("gone", "else"))
     os.utime(code, (0, 0))
-    keys = ["sources.web.input=web", "sources.web.weight=15", "sources.code.input=code", "sources.code.weight=5,10"]
-    run("mix_tokens", *keys, "total_tokens=1500", "output_dir=mixes/${sources.code.weight}", "-m")
+    keys = ["sources.web.input=web", "sources.web.weight=15", "sources.xml.input=code", "sources.xml.weight=5,10"]
+    run("mix_tokens", *keys, "total_tokens=333", "output_dir=mixes/${sources.xml.weight}", "-m")
 
     run("report_tokens", "input=mixes")
     page, expected = Page("report.html"), []
-    for weight, asked in [("5", {"code": "25.00%", "web": "75.00%"}), ("10", {"code": "40.00%", "web": "60.00%"})]:
+    for weight, asked in [("5.0", {"xml": "25.00%", "web": "75.00%"}), ("10.0", {"xml": "40.00%", "web": "60.00%"})]:
         documents = documents_in(f"mixes/{weight}", "megatron")
         of_code = sum(len(ids) for ids in documents if reference().decode(ids).startswith("Text 2-"))
         share = of_code / sum(map(len, documents))
-        expected += [[weight, name, asked[name], f"{got:.2%}"] for name, got in [("code", share), ("web", 1 - share)]]
+        expected += [[weight, name, asked[name], f"{got:.2%}"] for name, got in [("xml", share), ("web", 1 - share)]]
     rows = [row[:4] for row in page.rows("shares")]
-    assert sorted(rows) == sorted(expected) and [row[0] for row in rows] == ["5", "5", "10", "10"]
+    assert sorted(rows) == sorted(expected) and [row[0] for row in rows] == ["5.0", "5.0", "10.0", "10.0"]
     assert len(page.rows("lineage")) == 2 and all("1 too few words" in row[2] for row in page.rows("lineage"))
     assert any("input=web.jsonl min_words=2" in text for text in page.texts)
     assert page.texts[page.texts.index(f"{web.absolute()}, line 101: too few words") + 1] == hostile
     assert "changed" in page.texts[page.texts.index(f"{code.absolute()}, line 101: too few words") + 1]
     assert any(text.startswith(f"{web.absolute()}, line 102: missing key: no 'text'") for text in page.texts)
     assert "b" not in page.tags
-
-    run("export_tokens", "input=web", "format=npy", "max_tokens=300", "output_dir=some")
-    run("report_tokens", "input=some", "count=1")
-    texts = Page("report.html").texts
-    ((place, line),) = [(n, m[1]) for n, text in enumerate(texts) if (m := re.search(r"(\d+): over max_tokens", text))]
-    assert texts[place + 1] == json.loads(web.read_text().splitlines()[int(line) - 1])["text"]
+    pattern = r"web.jsonl, line (\d+): not drawn"
+    unused = [(n, int(match[1])) for n, text in enumerate(page.texts) if (match := re.search(pattern, text))]
+    lines = web.read_text("utf-8").splitlines()
+    assert unused and all(page.texts[n + 1] == json.loads(lines[line - 1])["text"] for n, line in unused)
