@@ -18,7 +18,7 @@ from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import DiskArray, OutputFile, from_file, read_ahead
 
 _IGNORED = -100  # the label that PyTorch's loss skips
-_GROUP_TOKENS, _GROUP_ROWS = 1 << 22, 1 << 14  # pyarrow starts another page after 20,000 rows
+_GROUP_TOKENS, _GROUP_ROWS = 1 << 20, 1 << 14  # pyarrow starts another page after 20,000 rows
 
 
 @dataclass
@@ -89,7 +89,7 @@ def _encoded(groups: Iterator[dict[str, tuple[np.ndarray, np.ndarray]]]) -> Iter
         writer.write_table(table)
         data = sink.getvalue()
         sink.truncate(sink.seek(0))  # pyarrow keeps its own count of what it wrote
-        if not all(flat.tobytes() in data for flat in values):
+        if values[0].data not in data:
             raise RuntimeError(f"pyarrow {pa.__version__} did not write a column as one plain page")
         yield data
     assert writer

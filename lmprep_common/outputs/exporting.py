@@ -33,13 +33,13 @@ from lmprep_common.running.layout import Layout
 from lmprep_common.running.summary import packing_lines
 from lmprep_common.settings import ExportSettings, RunSettings, TokenizerSettings
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.corpus import DROPPED_ROW, PIECE_ROW, PLACE_ROW, TABLE_ROW, constant
-from lmprep_common.storage.disk_array import DiskArray, concatenate
+from lmprep_common.storage.corpus import DROPPED_ROW, PIECE_ROW, TABLE_ROW, constant
+from lmprep_common.storage.disk_array import DiskArray, OutputFile, concatenate
 from lmprep_common.storage.manifest import Counts, Manifest, Packing, Source, StreamEntry
 
 log = logging.getLogger(__name__)
 _LONGEST_ROW = 1 << 24
-_PACKING_BYTES = 2 * PIECE_ROW.itemsize  # of a piece in the tables, and as much again while they are sorted
+_PACKING_BYTES = 2 * PIECE_ROW.itemsize  # of a piece in the tables, and about twice that again while they are sorted
 
 
 def finished(given: Any, tokenizer: TokenizerSettings, dtype: str | None = None) -> list[Documents]:
@@ -142,21 +142,18 @@ class ExportJob(Job):
             is_split = any(len(side.corpus.sequence_lengths) > side.corpus.documents for side in sides)
             format = dataclasses.replace(format, level="sentence" if is_split else "document")
         for side, fit in zip(sides, fits, strict=True):
-            corpus = stored = dataclasses.replace(side.corpus, tokens=concatenate([side.corpus.tokens], dtype))
-            stem, sources = manifests.prefixed(format.prefix, corpus.split), _shares(side, merged.sources)
+            corpus, stem = side.corpus, manifests.prefixed(format.prefix, side.corpus.split)
             if fit and format.pack:
                 padding = [root.part(len(root) - format.pack[0], len(root)) for root in layout.roots if self._padding]
-                packed = pack(fit, merged.corpus, format.pack[1], padding)
-                tokens = concatenate([packed.corpus.tokens], dtype)
-                stored = dataclasses.replace(packed.corpus, tokens=tokens, split=corpus.split)
-                tables = ("rows.table", PIECE_ROW, packed.by_row), ("places.table", PLACE_ROW, packed.by_start)
-                fit.facts.table, fit.facts.places = (
-                    layout.add(npy.write_chunks(manifests.prefixed(stem, name), row, fit.count, blocks))
-                    for name, row, blocks in tables
-                )
-            written = dataclasses.replace(format.write(stored), rows=corpus.rows()) if fit else format.write(corpus)
+                corpus, tables = pack(fit, merged.corpus, format.pack[1], padding)
+            corpus = dataclasses.replace(corpus, tokens=concatenate([corpus.tokens], dtype), split=side.corpus.split)
+            written, sources = format.write(corpus), _shares(side, merged.sources)
+            if fit:  # the document table lists documents, not rows
+                written.rows, corpus.documents = side.corpus.rows(), side.corpus.documents
             entry = layout.add_stream(side.name, stem, written, corpus, markers, _counts(side), sources)
-            entry.packing = fit.facts if fit else None
+            if fit:
+                names = (layout.add(OutputFile(manifests.prefixed(stem, table.name), table.chunks)) for table in tables)
+                entry.packing, (fit.facts.table, fit.facts.places) = fit.facts, names
             _list_dropped(side, entry, stem, layout)
             if isinstance(format, Parquet) and corpus.mask is not None:
                 entry.masks = entry.files
@@ -217,7 +214,7 @@ class ExportJob(Job):
         output = tokens * (self._dtype(2**15).itemsize + mask_bytes) + tables
         output += documents * (TABLE_ROW.itemsize + INDEX_BYTES * (self.format.name == "megatron"))
         rows = max(documents, sum(each.count for each in self.outputs if each.stream.entry))
-        return output, output + tables + ORDERING_BYTES * rows
+        return output, output + 2 * tables + ORDERING_BYTES * rows
 
     def _dtype(self, largest_id: int) -> np.dtype:
         if facts := self._facts:

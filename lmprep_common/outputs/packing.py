@@ -7,13 +7,14 @@ fit is made on their counts alone, and each piece then looks up its row. Nothing
 import secrets
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
 import numpy as np
 
+from lmprep_common.formats import npy
 from lmprep_common.storage.corpus import PIECE_ROW, PLACE_ROW, ROW, Corpus, placed, with_columns
-from lmprep_common.storage.disk_array import DiskArray, concatenate, from_file
+from lmprep_common.storage.disk_array import DiskArray, OutputFile, concatenate, from_file, spill
 from lmprep_common.storage.manifest import Packing
 from lmprep_common.storage.reordering import scramble, sorted_rows, spanned
 
@@ -83,15 +84,11 @@ def best_fit(counts: np.ndarray) -> tuple[np.ndarray, int]:
     return np.array(runs, np.int64), total
 
 
-@dataclass
-class Packed:
-    corpus: Corpus  # whose documents are the rows, and whose sequences are the pieces
-    by_row: Iterator[np.ndarray]  # blocks of PIECE_ROW
-    by_start: Iterator[np.ndarray]  # blocks of PLACE_ROW
+def pack(fit: Fit, source: Corpus, seed: int, padding: list[DiskArray]) -> tuple[Corpus, list[OutputFile]]:
+    """A corpus whose documents are the rows and whose sequences are the pieces; and the two tables of those pieces.
 
-
-def pack(fit: Fit, source: Corpus, seed: int, padding: list[DiskArray]) -> Packed:
-    """`source` is what the chosen rows point into. Any `padding` is a row of it for the tokens, and one for a mask."""
+    `source` is what the chosen rows point into. Any `padding` is a row of it for the tokens, and one for a mask.
+    """
     length, end, scratch = fit.facts.length, len(source.tokens), source.scratch
     paths = [scratch / secrets.token_hex(8) for _ in range(3)]
     shuffled = sorted_rows(fit.pieces(seed), fit.count, lambda pieces: pieces["row"], scratch, dtype=_PIECE)
@@ -126,8 +123,15 @@ def pack(fit: Fit, source: Corpus, seed: int, padding: list[DiskArray]) -> Packe
     lengths = DiskArray("<i4", [fit.count], lambda _, start, stop: by_row.read(start, stop)["length"])
     places = (with_columns(block, PLACE_ROW) for block in by_row.blocks())
     bounds = 0, fit.facts.rows * length + 1
-    return Packed(
-        Corpus(tokens, lengths, len(whole), lambda: placed(whole.blocks()), scratch, mask=next(iter(mask), None)),
-        by_row.blocks(),
-        sorted_rows(places, fit.count, lambda pieces: pieces["start"].astype(np.uint64), scratch, bounds, PLACE_ROW),
+    in_order = sorted_rows(
+        places, fit.count, lambda pieces: pieces["start"].astype(np.uint64), scratch, bounds, PLACE_ROW
     )
+    sorting = ThreadPoolExecutor(1).submit(spill, in_order, PLACE_ROW, scratch / secrets.token_hex(8))
+
+    def by_start() -> Iterator[np.ndarray]:  # sorted while the token files are laid out
+        yield from sorting.result().blocks()
+
+    return Corpus(tokens, lengths, len(whole), lambda: placed(whole.blocks()), scratch, mask=next(iter(mask), None)), [
+        npy.write_chunks("rows.table", PIECE_ROW, fit.count, by_row.blocks()),
+        npy.write_chunks("places.table", PLACE_ROW, fit.count, by_start()),
+    ]

@@ -5,6 +5,7 @@ import os
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -227,10 +228,15 @@ def from_memory(values: np.ndarray) -> DiskArray:
 
 
 def read_ahead(array: DiskArray) -> DiskArray:
-    """For small reads in order. Scattered documents are gathered much faster many at a time."""
-    bounds = [*range(0, len(array), 1 << 24), len(array)]
-    window = functools.lru_cache(maxsize=1)(lambda number: array.read(*bounds[number : number + 2]))
-    return DiskArray(array.dtype, np.diff(bounds), lambda number, start, stop: window(number)[start:stop])
+    """For small reads in order. Scattered documents are gathered much faster many at a time, and in a thread."""
+    bounds, thread = [*range(0, len(array), 1 << 24), len(array), len(array)], ThreadPoolExecutor(1)
+    window = functools.lru_cache(maxsize=2)(lambda number: thread.submit(array.read, *bounds[number : number + 2]))
+
+    def read(number: int, start: int, stop: int) -> np.ndarray:
+        current, _ = window(number), window(number + 1)
+        return current.result()[start:stop]
+
+    return DiskArray(array.dtype, np.diff(bounds[:-1]), read)
 
 
 def concatenate(arrays: Sequence[DiskArray], dtype: DTypeLike | None = None) -> DiskArray:

@@ -50,7 +50,7 @@ def sorted_rows(
         yield from blocks
     elif count <= ROWS_IN_MEMORY:
         rows = np.concatenate([np.empty(0, dtype), *blocks])
-        yield rows.take(np.argsort(key(rows), kind="stable"))
+        yield rows.take(_stable_order(key(rows)))
     else:
         parts = min(_FAN_OUT, -(-4 * count // ROWS_IN_MEMORY))
         width = -(-(high - low) // parts)
@@ -71,6 +71,14 @@ def sorted_rows(
                 within = (low + number * width, min(high, low + (number + 1) * width))
                 yield from sorted_rows(_blocks_of(path, dtype), size, key, scratch, within, dtype)
             path.unlink()
+
+
+def _stable_order(keys: np.ndarray) -> np.ndarray:
+    """Several times as fast as NumPy's stable sort: two unstable ones, the second only to put ties in order."""
+    order = np.argsort(keys)
+    if not (is_new := np.diff(keys[order]) != 0).all():
+        order = np.sort(np.append(0, np.cumsum(is_new)) << 32 | order) & 0xFFFFFFFF
+    return order
 
 
 def _blocks_of(path: Path, dtype: np.dtype) -> Iterator[np.ndarray]:
