@@ -147,7 +147,7 @@ def _settings(job: Manifest) -> dict[str, Any]:
 def _defaults(settings: type) -> dict[str, Any]:
     defaults = {}
     for key in dataclasses.fields(settings):
-        value = key.default if key.default_factory is dataclasses.MISSING else key.default_factory()
-        if value is not dataclasses.MISSING:
+        value = key.default_factory() if callable(key.default_factory) else key.default
+        if not isinstance(value, type(dataclasses.MISSING)):  # a class sent to a compute node has a copy of it
             defaults[key.name] = vars(value) if dataclasses.is_dataclass(value) else value
     return defaults

@@ -6,7 +6,7 @@ import shutil
 
 from measure import measure
 from scale import one_liners
-from workspace import baseline, megabytes_of, require, script
+from workspace import baseline, megabytes_of, released, require, script
 
 
 def evaluation_items(texts, count, planted):
@@ -56,16 +56,14 @@ def mix(space):
         shutil.copytree(space.folder / "tokens/0", space.folder / f"tokens/{source}")
     keys = {"input": "tokens/{}".format, "weight": lambda source: 100 + source, "max_epochs": lambda _: 2}
     given = [f"sources.s{source}.{key}={value(source)}" for source in sources for key, value in keys.items()]
-    python, path, *exporting = script("export_tokens", "input=tokens/*", "format=megatron", "shuffle=true")
-    if released := space.options.released:
-        python, path = f"{released}/.venv/bin/python", f"{released}/scripts/export_tokens.py"
+    exporting = released(space, "export_tokens", "input=tokens/*", "format=megatron", "shuffle=true")
     total = sum(file.stat().st_size // 2 for file in space.folder.glob("tokens/*/*.bin"))
     export, mixed = space.compare(
         1,
-        export=(python, path, *exporting, "output_dir=export"),
+        export=(*exporting, "output_dir=export"),
         mixed=script("mix_tokens", *given, f"total_tokens={total}", "output_dir=mixed"),
     )
     require("repeated" in mixed.printed, "nothing was repeated")
     yield "20 million documents from 100 sources", "Seconds", "Ratio", "Largest process, MB"
-    for name, taken in ((f"Shuffled export{' of release 0.1' * bool(released)}", export), ("Shuffled mix", mixed)):
+    for name, taken in (("Shuffled export of release 0.1", export), ("Shuffled mix", mixed)):
         yield name, f"{taken.seconds:.1f}", f"{taken.seconds / export.seconds:.2f}", round(taken.process_mb)

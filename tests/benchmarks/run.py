@@ -11,6 +11,7 @@ from pathlib import Path
 import chat
 import loading
 import mixing
+import packing
 import preparing
 import reading
 import scale
@@ -31,6 +32,7 @@ SECTIONS = {
     "extending": writing.extending,
     "decontaminate": mixing.decontaminate,
     "mix": mixing.mix,
+    "packing": packing.packing,
     "chat": chat.chat,
     "memory": scale.memory,
     "planning": scale.planning,
