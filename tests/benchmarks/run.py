@@ -32,7 +32,7 @@ SECTIONS = {
     "extending": writing.extending,
     "decontaminate": mixing.decontaminate,
     "mix": mixing.mix,
-    "packing": packing.packing,
+    "packing": packing.pack,
     "chat": chat.chat,
     "memory": scale.memory,
     "planning": scale.planning,
