@@ -4,7 +4,7 @@
     python scripts/export_tokens.py input=[A,B] format=megatron dedup=true max_tokens=1e10 output_dir=OUT
     python scripts/export_tokens.py input=DIR format=parquet pack=2049 output_dir=OUT
 
-Several inputs are merged in sorted order. Repeats go first; then the budget is drawn, then the rest is shuffled or packed.
+Several inputs are merged in sorted order. Repeats go first, then the budget is drawn; the rest is shuffled or packed.
 """
 
 from dataclasses import dataclass

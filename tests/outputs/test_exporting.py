@@ -191,7 +191,9 @@ def test_masks_pass_through_every_format_that_holds_one(made, talks):
     source = made / "chat"
     for number, (format, pack) in enumerate([("parquet", None), ("npy", 400), ("parquet", 400), ("npy", None)]):
         opened = export(source, source := f"{number}", format, pack=pack, token_per_file=900)
-        assert [(ids.tolist(), np.where(opened.mask(n), ids.astype(int), -100).tolist()) for n, ids in enumerate(opened)] == talks
+        assert [
+            (ids.tolist(), np.where(opened.mask(n), ids.astype(int), -100).tolist()) for n, ids in enumerate(opened)
+        ] == talks
         assert any(line.startswith(f"{len(talks)} documents, tokenized again") for line in verified(source).passed)
     assert list(zip(column("0", "input_ids"), column("0", "labels"), strict=True)) == talks
     lengths, rows = column("2", "seq_lengths"), [column("2", name) for name in ("input_ids", "labels")]
