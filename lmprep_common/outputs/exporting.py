@@ -170,7 +170,8 @@ class ExportJob(Job):
             is_cut = any("over max_tokens" in stream.counts.dropped for stream in manifest.streams)
             cause = "the next document drawn did not fit" if is_cut else "the inputs have no more"
             warnings.append(f"max_tokens asks for {asked:,} tokens, but {got:,} were written: {cause}.")
-        if self.format.name == "olmo" and any(recipe.chat for recipe in manifest.recipes):
+        is_own_eos = self._facts and self._eos == self._facts.eos_id
+        if self.format.name == "olmo" and is_own_eos and any(recipe.chat for recipe in manifest.recipes):
             warnings.append(
                 f"OLMo-core's packing ends a document at every id {self._eos}. If the template has it after each turn, "
                 "export with tokenizer.eos_id set to another token, and give OLMo-core the same."

@@ -218,7 +218,9 @@ def test_masks_pass_through_every_format_that_holds_one(made, talks):
 
 def test_olmo_has_its_bounds_masks_and_an_untrained_eos_after_conversations(made, talks, caplog):
     export(made / "chat", "olmo", "olmo", token_per_file=900, **{"tokenizer.eos_id": 0})
-    assert "OLMo-core's packing ends a document at every id 0" in caplog.text
+    assert "OLMo-core's packing" not in caplog.text
+    export(made / "chat", "by-turns", "olmo")
+    assert "OLMo-core's packing ends a document at every id 2" in caplog.text
     found, files = [], sorted(Path("olmo").glob("token_ids_part_*.npy"))
     for path in files:
         ids, mask = np.fromfile(path, "<u2"), np.fromfile(str(path).replace("token_ids", "labels_mask"), bool)
