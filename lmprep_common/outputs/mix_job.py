@@ -32,6 +32,7 @@ class MixSource:
     input: Any  # A finished output's folder, a token file or prefix, a glob, or [a,list,of,them].
     weight: float  # Its share of the tokens, as a part of the sum of all weights.
     max_epochs: float = 1.0  # How often it may be used.
+    dtype: str | None = None  # Of another tool's files without a header or index, such as uint16.
 
 
 class Mix:
@@ -45,7 +46,7 @@ class Mix:
             if not (0 <= source.weight < np.inf and 0 < source.max_epochs < np.inf):
                 raise UserError(f"sources.{name} needs a finite weight of at least 0, and a finite max_epochs above 0.")
             try:
-                self.parts[name] = outputs = finished(source.input, tokenizer)
+                self.parts[name] = outputs = finished(source.input, tokenizer, source.dtype)
             except UserError as error:
                 raise UserError(f"In sources.{name}.input: {error}") from None
             self.shares.append(Share(name, source.weight, source.max_epochs, sum(len(o.origins) for o in outputs)))

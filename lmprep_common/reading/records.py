@@ -114,11 +114,11 @@ class Records:
         unit, number = _UNITS.get(self._batch.kind, "line"), lines_before + self._batch.lines_in_segment + line
         return f"{file}, member {self.member(line)}" if self.member(line) else f"{file}, {unit} {number}"
 
-    def select(self, key: str) -> Found:
-        """The batch's documents, with their texts from `key`."""
-        return self._select_at_once(key) or self._select_one_by_one(key)
+    def select(self, key: str, may_stay_utf8: bool = False) -> Found:
+        """The batch's documents, with their texts from `key`. If allowed, those may be valid UTF-8 and not `str`."""
+        return self._select_at_once(key, may_stay_utf8) or self._select_one_by_one(key)
 
-    def _select_at_once(self, key: str) -> Found | None:
+    def _select_at_once(self, key: str, as_utf8: bool) -> Found | None:
         """For a batch in which every line is a document. Any other is left to `_select_one_by_one`."""
         batch, options = self._batch, self._options
         if batch.cut_short or batch.size > options.max_record_bytes or options.record_keys:
@@ -126,9 +126,9 @@ class Records:
         texts = hashed = None
         try:
             if batch.kind == "jsonl":
-                texts = hashed = quick.json_texts(batch.payload, key)
+                texts = hashed = quick.json_texts(batch.payload, key, as_utf8)
             elif batch.kind == "table":
-                texts = hashed = tables.texts(batch.payload, key)
+                texts = hashed = tables.texts(batch.payload, key, as_utf8)
             elif batch.kind == "lines" and len(options.keys) == 1:
                 lines = self._lines()
                 texts = list(map(bytes.decode, lines))
@@ -138,7 +138,8 @@ class Records:
         if not texts or not hashed:
             return None
         count = self._line_count = len(texts)
-        encoded = list(map(_utf8 if batch.size > 1024 * count else str.encode, hashed))
+        to_utf8 = _utf8 if batch.size > 1024 * count else str.encode
+        encoded = hashed if isinstance(hashed[0], bytes) else list(map(to_utf8, hashed))
         return Found(
             hashed if options.strip_lines else texts,
             [_NO_FIELDS] * count if batch.kind == "lines" else _LazyFields(count, self.values),

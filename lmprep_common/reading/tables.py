@@ -60,13 +60,19 @@ def split_rows(batch: Batch) -> list[Row]:
     return [Row(names, column, number) for number in range(len(rows))]
 
 
-def texts(rows: Any, key: str) -> list[str] | None:
+def texts(rows: Any, key: str, as_utf8: bool) -> list[Any] | None:
     """The column, if it is all strings."""
     if rows.schema.names.count(key) != 1:
         return None
     column = rows.column(key)
     is_text = str(column.type) in ("string", "large_string", "string_view") and not column.null_count
-    return column.to_pylist() if is_text else None
+    if not is_text or not as_utf8:
+        return column.to_pylist() if is_text else None
+    try:
+        column.validate(full=True)  # which checks the UTF-8
+    except ValueError:
+        return None
+    return column.cast("large_binary").to_pylist()
 
 
 def parquet_bytes(file: InputFile, segment: int, segment_bytes: int) -> int:

@@ -4,7 +4,7 @@ import operator
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class Step:
 
     apply: Callable[[Docs], Docs]
     is_own: bool = True  # a script's code: its results are checked, and `verify` cannot repeat it
+    takes_utf8: bool = False  # if all of a job's steps do, texts may stay bytes, which saves a fifth of its time
     recipe: dict[str, Any] = field(default_factory=dict)  # fields of the manifest's `Recipe`
     libraries: Sequence[str] = ()  # those whose version can change the output
     versions: dict[str, str] = field(default_factory=dict)  # the same, for what is no package
@@ -37,6 +38,9 @@ class Step:
 
     def __call__(self, docs: Docs) -> Docs:
         return self.apply(docs)
+
+
+NO_STEP = Step(lambda docs: docs, is_own=False, takes_utf8=True)
 
 
 def clean(settings: TokenSettings) -> Step:
@@ -55,7 +59,7 @@ def cleaning(cleaner: Cleaner) -> Step:
 
     recipe = {"ftfy": cleaner.use_ftfy, "normalizer": cleaner.normalizer}
     versions = {"unicode": unicodedata.unidata_version} if is_on else {}
-    return Step(apply, False, recipe, ["ftfy"] * cleaner.use_ftfy, versions)
+    return Step(apply, False, not is_on, recipe, ["ftfy"] * cleaner.use_ftfy, versions)
 
 
 def each(function: Callable[..., str | Drop], *arguments: Any) -> Step:
@@ -73,7 +77,7 @@ def each(function: Callable[..., str | Drop], *arguments: Any) -> Step:
 
     code = getattr(function, "__code__", None)
     is_unchanged = code and code.co_code == (lambda text: text).__code__.co_code and not hasattr(function, "__self__")
-    return Step(lambda docs: docs, is_own=False) if is_unchanged else Step(apply)
+    return NO_STEP if is_unchanged else Step(apply)
 
 
 def encode(
@@ -97,19 +101,19 @@ def encode(
     narrow = np.dtype("<u2" if tokenizer.max_id < 1 << 16 else "<u4")
 
     def apply(docs: Docs) -> Docs:
-        pieces = list(map(split, docs.texts)) if split else None
-        ids, lengths = tokenizer.encode_batch(docs.texts if pieces is None else list(chain.from_iterable(pieces)))
-        docs.ids, docs.lengths = ids, lengths
-        if pieces is not None:
-            owners = np.repeat(np.arange(len(docs)), list(map(len, pieces)))[lengths > 0]
-            docs.sequences, docs.sequence_lengths = np.bincount(owners, minlength=len(docs)), lengths[lengths > 0]
-            docs.lengths = _sums(docs.sequence_lengths, docs.sequences)
-        if not keep_empty or pieces is not None:
-            docs = docs.drop(docs.lengths == 0, "no tokens")
-        return _padded(_marked(docs, markers, narrow), chunking)
+        if not split:
+            docs.ids, docs.lengths = tokenizer.encode_batch(docs.texts, markers.before, markers.after, narrow)
+            is_empty = docs.lengths == len(markers.before) + len(markers.after)
+            return _padded(docs if keep_empty else docs.drop(is_empty, "no tokens"), chunking)
+        pieces = list(map(split, docs.texts))
+        docs.ids, lengths = tokenizer.encode_batch(list(chain.from_iterable(pieces)), dtype=narrow)
+        owners = np.repeat(np.arange(len(docs)), list(map(len, pieces)))[lengths > 0]
+        docs.sequences, docs.sequence_lengths = np.bincount(owners, minlength=len(docs)), lengths[lengths > 0]
+        docs.lengths = _sums(docs.sequence_lengths, docs.sequences)
+        return _padded(_marked(docs.drop(docs.lengths == 0, "no tokens"), markers), chunking)
 
     recipe = {"sentences": sentences, "keep_newlines": keep_newlines, "chunking": chunking and chunking.describe()}
-    return Step(apply, False, recipe, ["nltk"] * sentences, markers=markers, tokenizer=tokenizer)
+    return Step(apply, False, not sentences, recipe, ["nltk"] * sentences, markers=markers, tokenizer=tokenizer)
 
 
 def encode_with(function: Callable[[str], Sequence[np.ndarray]], tokenizer: Tokenizer | None = None) -> Step:
@@ -124,7 +128,7 @@ def encode_with(function: Callable[[str], Sequence[np.ndarray]], tokenizer: Toke
         docs.lengths = _sums(docs.sequence_lengths, docs.sequences)
         return docs.drop(docs.sequences == 0, "no tokens")
 
-    return Step(apply, False, {"own_encoding": True}, markers=MarkerIds([], []), tokenizer=tokenizer)
+    return Step(apply, False, recipe={"own_encoding": True}, markers=MarkerIds([], []), tokenizer=tokenizer)
 
 
 def _sums(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -132,31 +136,16 @@ def _sums(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.diff(np.append(0, np.cumsum(values))[np.append(0, np.cumsum(counts))])
 
 
-def _marked(docs: Docs, markers: MarkerIds, dtype: np.dtype) -> Docs:
-    """The ids are narrowed in the same pass."""
+def _marked(docs: Docs, markers: MarkerIds) -> Docs:
+    """Of documents in sentences. The markers join the first and the last."""
     assert docs.ids is not None and docs.lengths is not None
-    ids, before, added = docs.ids, len(markers.before), len(markers.before) + len(markers.after)
-    if not added or not len(docs):
-        return docs
-    lengths = docs.lengths + added
-    ends, marked = np.cumsum(lengths), np.empty(len(ids) + added * len(docs), dtype)
-    places = np.concatenate(
-        [(ends - lengths)[:, None] + np.arange(before), ends[:, None] + np.arange(before - added, 0)], axis=1
-    )
-    if len(ids) > 200 * len(docs):  # slices are quicker than a mask for all but short documents
-        for number, (start, stop) in enumerate(pairwise([0, *np.cumsum(docs.lengths).tolist()])):
-            shift = before + number * added
-            marked[start + shift : stop + shift] = ids[start:stop]
-    else:
-        is_text = np.ones(len(marked), bool)
-        is_text[places] = False
-        marked[is_text] = ids.astype(dtype)
-    marked[places] = markers.before + markers.after
-    docs.ids, docs.lengths = marked, lengths
-    if docs.sequences is not None and docs.sequence_lengths is not None:  # they join the first and last sentence
-        lasts = np.cumsum(docs.sequences) - 1
-        docs.sequence_lengths[lasts + 1 - docs.sequences] += before
-        docs.sequence_lengths[lasts] += added - before
+    assert docs.sequences is not None and docs.sequence_lengths is not None
+    ends, lasts = np.cumsum(docs.lengths), np.cumsum(docs.sequences) - 1
+    places = np.repeat(np.stack([ends - docs.lengths, ends], 1), [len(markers.before), len(markers.after)], 1)
+    docs.ids = np.insert(docs.ids, places.ravel(), (markers.before + markers.after) * len(docs))
+    docs.lengths = docs.lengths + places.shape[1]
+    docs.sequence_lengths[lasts + 1 - docs.sequences] += len(markers.before)
+    docs.sequence_lengths[lasts] += len(markers.after)
     return docs
 
 

@@ -16,7 +16,7 @@ from lmprep_common.reading.inputs import InputFile, find_inputs, format_of
 from lmprep_common.reading.records import Records, column
 from lmprep_common.reading.segments import read_segment, segment_count
 from lmprep_common.settings import JobSettings
-from lmprep_common.steps.builtin import Step
+from lmprep_common.steps.builtin import NO_STEP, Step
 from lmprep_common.steps.docs import Docs
 from lmprep_common.storage.manifest import Decontamination
 from lmprep_common.text.cleaning import Cleaner
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def decontaminate(settings: JobSettings, *, texts_are_json: bool = False) -> Step:
     """Applies the keys `decontaminate`, `decontaminate_keys` and `ngram`. A job without it gets it before encoding."""
     if not (given := settings.shared("decontaminate")):
-        return Step(lambda docs: docs, is_own=False)
+        return NO_STEP
     finding = copy.copy(settings)
     finding.input, finding.download_from = given, None
     try:
@@ -44,7 +44,7 @@ def decontaminate(settings: JobSettings, *, texts_are_json: bool = False) -> Ste
         return docs.drop(items >= 0, "contaminated", [places[item] for item in items[items >= 0].tolist()])
 
     versions = {"unicode": unicodedata.unidata_version}
-    return Step(apply, False, {"decontaminated": facts}, versions=versions, tracked=digests)
+    return Step(apply, False, recipe={"decontaminated": facts}, versions=versions, tracked=digests)
 
 
 @functools.lru_cache(1)  # the points of a sweep mostly share it

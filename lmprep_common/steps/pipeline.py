@@ -99,7 +99,7 @@ class BatchResult:
     streams: list[Encoded]
     notes: Notes
     line_count: int = 0
-    sample: list[str] = field(default_factory=list)  # a few of the texts, as they were encoded
+    sample: list[Any] = field(default_factory=list)  # a few of the texts, as they were encoded
 
     def total(self, name: str) -> int:
         return sum(getattr(tally.counts, name) for tally in self.notes.tallies)
@@ -133,7 +133,7 @@ class Pipeline:
             return records.place(line, count_lines_before(file, segment, self.options) if before is None else before)
 
         for key in self.options.keys:
-            found = records.select(key)
+            found = records.select(key, may_stay_utf8=all(step.takes_utf8 for step in self.steps))
             lines = np.asarray(found.lines, np.uint32)
             matches_before = self.tokenizer.special_matches if self.tokenizer else 0
             docs = self._through_steps(Docs(found.texts, np.arange(len(lines)), found.fields), lines, place)
@@ -146,7 +146,7 @@ class Pipeline:
                 line, reason, detail = min(bad)
                 raise UserError(f"{place(line)}: {reason}: {detail}. on_bad_record=skip leaves such records out.")
             result.notes.bad = sorted({*result.notes.bad, *((*record, records.member(record[0])) for record in bad)})
-            result.sample += docs.texts[:: max(1, len(docs) // 20)]
+            result.sample += [text for text in docs.texts[:: max(1, len(docs) // 20)] if len(text) < 1 << 16]
             result.streams.append(_encoded(docs, found, lines, dtype, self.encoder.has_mask))
             result.notes.tallies.append(tally := _tally(docs, found, lines, bad))
             if self.tokenizer:
@@ -159,7 +159,8 @@ class Pipeline:
     def advise(self, result: BatchResult) -> None:
         """Warns of what may surprise about the tokenizer on such text."""
         if self.tokenizer and (markers := self.encoder.markers) and not self.encoder.has_mask:
-            for warning in self.tokenizer.warnings(Markers(markers.before, markers.after), result.sample):
+            sample = [text.decode() if isinstance(text, bytes) else text for text in result.sample]
+            for warning in self.tokenizer.warnings(Markers(markers.before, markers.after), sample):
                 log.warning("warning: %s", warning.removeprefix("warning: "))
 
     def _through_steps(self, docs: Docs, lines: np.ndarray, place: Callable[[int], str]) -> Docs:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import orjson
+from numpy.typing import DTypeLike
 
 from lmprep_common import UserError
 from lmprep_common.settings import TokenizerSettings
@@ -59,12 +60,25 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> np.ndarray:
         self.special_matches += self._matched.count(text)
-        return self._fast.encode(text) if self._fast else self._reference_ids(text)
+        return self._fast.encode(text.encode()) if self._fast else self._reference_ids(text)
 
-    def encode_batch(self, texts: list[str]) -> Batch:
-        """The texts' ids end to end, as uint32, and how many each has, as int64."""
-        self.special_matches += sum(map(self._matched.count, texts if len(texts) < 2000 else ["\0".join(texts)]))
-        return self._fast.encode_batch(texts) if self._fast else end_to_end(list(map(self._reference_ids, texts)))
+    def encode_batch(
+        self, texts: list[Any], before: Sequence[int] = (), after: Sequence[int] = (), dtype: DTypeLike = np.uint32
+    ) -> Batch:
+        """The ids of the texts end to end, each between the markers, and how many each has with those, as int64.
+
+        The texts are all `str`, or all valid UTF-8. `dtype` must hold `max_id`.
+        """
+        is_utf8, markers = (
+            bool(texts) and isinstance(texts[0], bytes),
+            (np.array(before, dtype), np.array(after, dtype)),
+        )
+        data: list[Any] = texts if is_utf8 or not self._fast else list(map(str.encode, texts))
+        joined = data if len(data) < 2000 else [(b"\0" if isinstance(data[0], bytes) else "\0").join(data)]
+        self.special_matches += sum(map(self._matched.count, joined))
+        if self._fast:
+            return self._fast.encode_batch(data, *markers)
+        return end_to_end(list(map(self._reference_ids, map(bytes.decode, texts) if is_utf8 else texts)), *markers)
 
     @abstractmethod
     def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:

@@ -65,7 +65,7 @@ def check_random_text(tokenizer, expected_ids):
 def check_every_code_point(tokenizer, expected_ids, template):
     used = [code for code in CODES if code < 0x34000 or 0xE0000 <= code < 0xE0200]
     # A disputed character would excuse its neighbours.
-    used = [code for code in used if not tokenizer._fast._needs_reference(chr(code), chr(code).encode())]
+    used = [code for code in used if not tokenizer._fast._needs_reference(chr(code).encode())]
     assert len(used) > 140_000
     for start in range(0, len(used), 32):
         is_ideograph = 0x20000 <= used[start] < 0x34000 or 0x3400 <= used[start] < 0xD800
@@ -251,3 +251,13 @@ def test_a_cache_that_outgrows_the_text_is_dropped():
         loads.add(tokenizer._fast._encode)
     assert len(loads) > 1
     assert reference().decode(ids[:50].tolist()) in letters.tobytes().decode()
+
+
+def test_joined_texts_keep_their_markers_whatever_they_start_or_end_with():
+    tokenizer, generator = load_fast(GPT2), random.Random(0)
+    for _ in range(60):
+        pieces = ["a", " ", "\n", "é", "<|endoftext|>", "\x1e", *["\0"] * generator.randrange(2)]
+        texts = ["".join(generator.choices(pieces, k=generator.randrange(4))) for _ in range(70)]
+        before, after = ([generator.randrange(999) for _ in range(generator.randrange(3))] for _ in "ab")
+        found = tokenizer.encode_batch([text.encode() for text in texts], before, after, np.uint16)
+        assert found[0].dtype == np.uint16 and split(found) == [[*before, *ids_of(text), *after] for text in texts]
