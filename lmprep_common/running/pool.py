@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lmprep_common import UserError
+from lmprep_common.storage.files import unnamed_file
 
 Task = TypeVar("Task")
 Report = Callable[[Any], None]
@@ -108,7 +109,7 @@ class _Tray:
 
     def __init__(self, slots: int) -> None:
         self._files = ExitStack()
-        self._slots = [self._open(os.memfd_create("task"), "r+b") for _ in range(slots)]
+        self._slots = [self._files.enter_context(unnamed_file()) for _ in range(slots)]
         (self._take, self._offer), (self._reuse, self._free) = (
             (self._open(reading, "rb"), self._open(writing, "wb")) for reading, writing in (os.pipe(), os.pipe())
         )

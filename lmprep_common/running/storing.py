@@ -19,7 +19,7 @@ from lmprep_common.running.parts import Parts, notes_bytes
 from lmprep_common.running.planning import HELD_BATCHES, Task
 from lmprep_common.running.pool import Report
 from lmprep_common.steps.pipeline import BatchResult
-from lmprep_common.storage.files import Writer, as_bytes, crc32
+from lmprep_common.storage.files import Writer, as_bytes, crc32, unnamed_file
 
 _SYNC_SECONDS = 0.25
 
@@ -27,10 +27,11 @@ _SYNC_SECONDS = 0.25
 class Homes:
     """The sizes of a run's tasks, in a file in memory that its workers share. Made before they fork."""
 
-    def __init__(self, header_bytes: list[int]) -> None:
+    def __init__(self, header_bytes: list[int], unit: str | None) -> None:
+        self.is_by_member = unit == "member"
         self.header_bytes = np.array(header_bytes, np.int64)  # for each array
         self.first_part = secrets.randbits(63)
-        self._file = open(os.memfd_create("sizes"), "r+b", buffering=0)  # noqa: SIM115
+        self._file = unnamed_file()
         self._record = np.dtype([("is_known", "<i8"), ("sizes", "<i8", (len(header_bytes),))])
 
     def announce(self, turn: int, sizes: np.ndarray) -> None:
@@ -89,14 +90,14 @@ class Store:
         totals = Counter({name: result.total(name) for name in ("read", "text_bytes", "tokens")})
         totals["stored_bytes"] = batch.stored_bytes
         place = task._replace(batch=None), self._in_task
-        if task.home is not None and batch.kind == "shard":  # all of a file, which waits for no other
+        if self._homes.is_by_member and batch.kind == "shard":  # all of a file, which waits for no other
             place = Task(0, 0, home=secrets.randbits(62)), self._nothing
         self._in_task = self._in_task + sizes
         if batch.last or task.batch:  # before the queue can block, as other workers may be waiting
-            self.end(task)
+            self._end(task)
         self._waiting.put((*place, head, arrays, sizes, crcs, notes_bytes(result), totals))
 
-    def end(self, task: Task) -> None:
+    def _end(self, task: Task) -> None:
         if task.home is not None:
             self._homes.announce(task.turn, self._in_task)
         self._in_task = self._nothing

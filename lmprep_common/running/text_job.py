@@ -176,7 +176,7 @@ class TextJob(Job):
             workers = min(workers, len(pending) + int(work_bytes // plan.options.batch_bytes))
         self._announce(pending, workers, total_bytes, done_bytes)
         header = self.format.header_bytes(self.dtype) if self.format.unit else 0
-        homes = Homes([header, *[0] * self.pipeline.encoder.has_mask] * len(plan.options.keys))
+        homes = Homes([header, *[0] * self.pipeline.encoder.has_mask] * len(plan.options.keys), self.format.unit)
         part_bytes = min(_MOST_PART_BYTES, max(_LEAST_PART_BYTES, int(work_bytes) // (32 * max(1, workers))))
 
         @contextmanager

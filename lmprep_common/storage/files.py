@@ -2,16 +2,17 @@
 
 import os
 import secrets
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from lmprep_common import UserError
 
-__all__ = ["Damaged", "Writer", "as_bytes", "checksum_of", "combined", "crc32", "save", "sync_folder"]
+__all__ = ["Damaged", "Writer", "as_bytes", "checksum_of", "combined", "crc32", "save", "sync_folder", "unnamed_file"]
 
 _MOST_OPEN = 64
 
@@ -66,6 +67,13 @@ def save(path: Path, content: bytes, through: Path | None = None) -> None:
     with Writer() as writer:
         writer.write(partial, 0, content)
     partial.rename(path)
+
+
+def unnamed_file() -> IO[bytes]:
+    """For forked processes to share: in memory, unless Python was built without that, as conda's has been."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("lmprep"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def sync_folder(folder: Path) -> None:

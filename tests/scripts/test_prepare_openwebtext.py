@@ -36,7 +36,8 @@ def prepared(folder):
 @pytest.mark.parametrize("download", DOWNLOADS)
 def test_every_download_gives_the_same_utf8_in_an_ascii_locale(download):
     lay_out(DOWNLOADS[download])
-    run(SCRIPT, "-i", "in", "--num_process", 2, env={"LC_ALL": "C", "PYTHONCOERCECLOCALE": 0, "PYTHONUTF8": 0})
+    locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": 0, "PYTHONUTF8": 0}
+    assert "copied" not in run(SCRIPT, "-i", "in", "--num_process", 2, env=locale)
     assert prepared("openwebtext") == EXPECTED
     assert Path("openwebtext/metadata.list").read_text().split() == sorted(EXPECTED)
 
