@@ -4,6 +4,7 @@ Hundreds of runs are needed, so each is forked from a process that has imported 
 made small, so that a small job has several of each.
 """
 
+import itertools
 import multiprocessing
 import os
 import re
@@ -20,14 +21,14 @@ _CONTEXT.set_forkserver_preload(["lmprep_common.api", "crashing", "gigatoken", "
 
 
 class Task:
-    """`at` counts the renames and syncs of all its processes from 0, or is a pattern for the first to stop at."""
+    """`at` is a pattern for the rename or sync to stop at, and `later` says how many after that one instead."""
 
-    def __init__(self, script, *arguments, at=None, send=signal.SIGKILL, name="task"):
+    def __init__(self, script, *arguments, at=None, later=0, send=signal.SIGKILL, name="task"):
         self.log, self._events = Path(f"{name}.log").absolute(), Path(f"{name}.events").absolute()
         self._events.write_text("")
         path = script if isinstance(script, Path) else ROOT / "scripts" / f"{script}.py"
         words = [str(path), *map(str, arguments)]
-        self.process = _CONTEXT.Process(target=_run, args=(words, os.getcwd(), self.log, self._events, at, send))
+        self.process = _CONTEXT.Process(target=_run, args=(words, os.getcwd(), self.log, self._events, at, later, send))
         self.process.start()
 
     def events(self):
@@ -48,7 +49,7 @@ class Task:
         os.killpg(self.process.pid, number)
 
 
-def _run(words, folder, log, events, at, send):
+def _run(words, folder, log, events, at, later, send):
     from lmprep_common.running import board, copying, layout, text_job
 
     layout._ALIGNMENT = copying._LEAST_TASK_BYTES = text_job._LEAST_PART_BYTES = 8192
@@ -62,10 +63,13 @@ def _run(words, folder, log, events, at, send):
     def watched(function, describe):
         def call(*arguments):
             with events.open("a") as file:
-                file.write(f"{(event := describe(*arguments))}\n")
-            seen = events.read_text().splitlines()
-            is_first_match = isinstance(at, str) and [each for each in seen if re.search(at, each)] == [event]
-            if is_first_match or (isinstance(at, int) and len(seen) > at and not stopped.exists()):
+                file.write(f"{describe(*arguments)}\n")
+            since = (
+                list(itertools.dropwhile(lambda event: not re.search(at, event), events.read_text().splitlines()))
+                if at
+                else []
+            )
+            if len(since) > later and not stopped.exists():
                 stopped.touch()
                 os.killpg(0, send)
             return function(*arguments)

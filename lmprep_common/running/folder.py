@@ -163,8 +163,11 @@ class OutputFolder:
             shutil.rmtree(trash, ignore_errors=True)
 
     def manifest(self) -> Manifest | None:
+        deadline, path = time.monotonic() + _CACHE_SECONDS, self.manifest_path
         try:
-            return manifests.load(self.manifest_path)
+            while not os.path.lexists(path) and path.name in fresh_listing(self.folder) and time.monotonic() < deadline:
+                time.sleep(0.2)  # until this node forgets that it was not there
+            return manifests.load(path)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except UserError as error:

@@ -70,6 +70,8 @@ def run_tasks(session: Session[Task], tasks: Iterable[Task], workers: int, recei
                 do(task)
         return
     context, processes, failures = multiprocessing.get_context("fork"), {}, list[Exception]()
+    with suppress(AttributeError):  # or every worker would inherit what loading a tokenizer left free
+        ctypes.CDLL(None).malloc_trim(0)
     tray = _Tray(workers + 1)
     feeder = threading.Thread(target=tray.fill, args=(tasks, workers, failures), daemon=True)
     try:

@@ -43,8 +43,11 @@ class Repository:
             return None
         except Exception as error:
             # A mirror's 404 does not say what is missing. It is the file, if the revision gave others.
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            if status == 404 and (self._cache / "snapshots" / self.revision).is_dir():
+            response: Any = getattr(error.__cause__, "response", None)
+            is_bare_404 = (
+                response is not None and response.status_code == 404 and "X-Error-Code" not in response.headers
+            )
+            if is_bare_404 and (self._cache / "snapshots" / self.revision).is_dir():
                 return None
             raise UserError(
                 f"The tokenizer {self.name} is not a local path, and the Hugging Face Hub did not give its {file} at "

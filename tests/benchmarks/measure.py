@@ -8,8 +8,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-
-import psutil
+from pathlib import Path
 
 
 @dataclass
@@ -64,9 +63,11 @@ def compare(contenders, folder, rounds):
 
 
 def _resident_sizes(roots):
-    sizes = []
-    for root in roots:
-        with suppress(psutil.Error):
-            parent = psutil.Process(root.pid)
-            sizes += [process.memory_info().rss for process in (parent, *parent.children(recursive=True))]
+    """From /proc directly: psutil would scan every process of the machine, and take a twentieth of two cores."""
+    sizes, waiting = [], [root.pid for root in roots]
+    while waiting:
+        with suppress(OSError):
+            folder = Path("/proc", str(pid := waiting.pop()))
+            sizes.append(int((folder / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
+            waiting += (folder / "task" / str(pid) / "children").read_text().split()
     return sizes

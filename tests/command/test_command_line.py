@@ -7,6 +7,11 @@ import pytest
 
 from support import EOS, PREPARING_SCRIPTS, ROOT, copy_of, data_of, h5_ids, ids_of, manifest_of, run, write_jsonl
 
+# The recipe for a mix is run with the tests of mixing.
+PREPARING_RECIPES = [
+    path for path in sorted(ROOT.glob("conf/experiment/*.yaml")) if "mix_tokens" not in path.read_text()
+]
+
 
 @pytest.mark.parametrize("script", PREPARING_SCRIPTS)
 def test_without_arguments_a_script_runs_its_sample_and_never_imports_torch(script):
@@ -77,7 +82,7 @@ def test_the_command_line_wins_over_a_preset_and_a_preset_over_the_default():
     assert "normalizer: null\n" in run("preprocess_pile", "normalizer=null", "dataset=pile", "--cfg", "job")
 
 
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("conf/experiment/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", PREPARING_RECIPES, ids=lambda path: path.stem)
 def test_every_recipe_runs_by_the_command_at_its_top(recipe):
     import pyarrow.json
     import pyarrow.parquet

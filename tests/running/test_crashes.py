@@ -55,19 +55,23 @@ def assert_finishes(job, clean, case):
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_kill_at_every_rename_and_sync(name):
+    """How often workers sync varies, so the end of the job is counted from its own first event."""
     (job, clean), last_events = start_of(name), []
-    for event in count():
-        restore("start")
-        if (task := Task(*job, at=event)).wait() == 0:
-            break
-        last_events.append(task.events()[event])
-        assert task.process.exitcode == -signal.SIGKILL, task.log.read_text()
-        visible = {file: data for file, data in data_of("out", may_be_empty=True).items() if file[0] != "."}
-        assert visible.items() <= clean.items() and (visible == clean or not list(Path("out").glob("*manifest.json")))
-        assert_finishes(job, clean, last_events[-1])
-    assert [stage for stage, at in STAGES.items() if not any(re.search(at, event) for event in last_events)] == (
-        ["copied in part"] if name == "in place" else []
-    )
+    for at in (".", "draft-"):
+        for later in count():
+            restore("start")
+            task = Task(*job, at=at, later=later)
+            if task.wait() == 0 or (at == "." and "draft-" in "".join(task.events())):
+                break
+            last_events.append(task.events()[-1])
+            assert task.process.exitcode == -signal.SIGKILL, task.log.read_text()
+            visible = {file: data for file, data in data_of("out", may_be_empty=True).items() if file[0] != "."}
+            assert visible.items() <= clean.items() and (
+                visible == clean or not any(Path("out").glob("*manifest.json"))
+            )
+            assert_finishes(job, clean, last_events[-1])
+    missed = [stage for stage, at in STAGES.items() if not any(re.search(at, event) for event in last_events)]
+    assert missed == ["copied in part"] * (name == "in place")
 
 
 def test_a_kill_while_an_older_output_is_replaced_never_mixes_the_two():
@@ -80,9 +84,9 @@ def test_a_kill_while_an_older_output_is_replaced_never_mixes_the_two():
     restore("start")
     (task := Task(*job)).succeeds()
     first = next(number for number, event in enumerate(task.events()) if "/old/" in event)
-    for event in range(first, len(task.events()), 2):
+    for event in range(0, len(task.events()) - first, 2):
         restore("start")
-        Task(*job, at=event).wait()
+        assert Task(*job, at="/old/", later=event).wait() == -signal.SIGKILL
         visible = {file: data for file, data in data_of("out").items() if file[0] != "."}
         assert visible.items() <= clean.items() or visible.items() <= older.items()
         assert visible in (clean, older) or not Path("out/corpus.manifest.json").exists()

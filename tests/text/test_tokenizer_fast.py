@@ -45,9 +45,9 @@ def saved(spec):
     return path
 
 
-def split(batch):
+def split(batch, dtype=np.uint32):
     ids, lengths = batch
-    assert (ids.dtype, lengths.dtype, lengths.sum()) == (np.uint32, np.int64, len(ids))
+    assert (ids.dtype, lengths.dtype, lengths.sum()) == (dtype, np.int64, len(ids))
     return [part.tolist() for part in np.split(ids, np.cumsum(lengths))[:-1]]
 
 
@@ -260,4 +260,4 @@ def test_joined_texts_keep_their_markers_whatever_they_start_or_end_with():
         texts = ["".join(generator.choices(pieces, k=generator.randrange(4))) for _ in range(70)]
         before, after = ([generator.randrange(999) for _ in range(generator.randrange(3))] for _ in "ab")
         found = tokenizer.encode_batch([text.encode() for text in texts], before, after, np.uint16)
-        assert found[0].dtype == np.uint16 and split(found) == [[*before, *ids_of(text), *after] for text in texts]
+        assert split(found, np.uint16) == [[*before, *ids_of(text), *after] for text in texts]
