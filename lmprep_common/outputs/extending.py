@@ -27,7 +27,7 @@ from lmprep_common.running.text_job import TextJob
 from lmprep_common.settings import TokenizerSettings
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.corpus import DROPPED_ROW, Corpus, joined_corpora, placed, regrouped
-from lmprep_common.storage.disk_array import DiskArray, concatenate
+from lmprep_common.storage.disk_array import DiskArray
 from lmprep_common.storage.manifest import Counts, Manifest, Source
 from lmprep_common.storage.reordering import selection, sorted_rows
 from lmprep_common.words import counted
@@ -60,7 +60,7 @@ class Extension(TextJob):
     def roots(self, run: Run, state: np.ndarray) -> list[DiskArray]:
         """Each has the old output's values after the new ones."""
         old = [root for each in self.outputs for root in roots_of([each])]
-        return [as_root(concatenate(pair)) for pair in zip(super().roots(run, state), old, strict=True)]
+        return [as_root(pair) for pair in zip(super().roots(run, state), old, strict=True)]
 
     def results(self, parts: Parts, entries: np.ndarray, layout: Layout) -> Results:
         return _Results(self, parts, entries, layout)

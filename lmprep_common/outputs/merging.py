@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,11 +59,13 @@ def roots_of(inputs: list[Documents], padding: DiskArray | None = None) -> list[
         arrays.append([constant(1, len(stream.tokens)) if stream.mask is None else stream.mask for stream in streams])
     for some, more in zip(arrays, [padding, constant(0, len(padding))] if padding else [], strict=False):
         some.append(more)
-    return [as_root(concatenate(some)) for some in arrays]
+    return [as_root(some) for some in arrays]
 
 
-def as_root(array: DiskArray) -> DiskArray:
-    return DiskArray(array.dtype, [len(array)], lambda _, start, stop: array.read(start, stop))
+def as_root(arrays: Sequence[DiskArray]) -> DiskArray:
+    """End to end, and never a view of one of them."""
+    dtype = np.result_type(*{array.dtype for array in arrays})
+    return DiskArray(dtype, list(map(len, arrays)), lambda number, start, stop: arrays[number].read(start, stop))
 
 
 def merge(inputs: list[Documents], roots: list[DiskArray], eos: int | None, separator: str, scratch: Path) -> Merged:

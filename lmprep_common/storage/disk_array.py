@@ -242,6 +242,8 @@ def read_ahead(array: DiskArray) -> DiskArray:
 def concatenate(arrays: Sequence[DiskArray], dtype: DTypeLike | None = None) -> DiskArray:
     """The caller sees to it that `dtype` holds every value."""
     dtype = np.result_type(*{array.dtype for array in arrays}) if dtype is None else dtype
+    if len(arrays) == 1 and arrays[0].dtype == dtype:
+        return arrays[0]
     lengths = np.array([len(array) for array in arrays], np.int64)
     if len({id(array.root) for array in arrays}) != 1:
         return DiskArray(dtype, lengths, lambda number, start, stop: arrays[number].read(start, stop))
