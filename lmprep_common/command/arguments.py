@@ -20,18 +20,8 @@ from lmprep_common.reading.urls import without_secrets
 from lmprep_common.settings import flatten
 
 _HYDRA_FLAGS = ("-m", "--multirun", "--run", "-h", "--help", "--hydra-help", "--version", "--resolve")
-_HYDRA_VALUE_FLAGS = (
-    "-c",
-    "--cfg",
-    "-p",
-    "--package",
-    "-cd",
-    "--config-dir",
-    "-cn",
-    "--config-name",
-    "-i",
-    "--info",
-)
+_CONFIG_DIR_FLAGS = ("-cd", "--config-dir")
+_HYDRA_VALUE_FLAGS = ("-c", "--cfg", "-p", "--package", "-cn", "--config-name", "-i", "--info", *_CONFIG_DIR_FLAGS)
 _NEVER_SWEPT = ("output_dir", "data_root")  # a comma in these is part of the name
 
 
@@ -82,13 +72,8 @@ def from_python(keys: dict[str, Any], types: Mapping[str, Any], groups: Sequence
             return str(int(value))
         return quoted(os.fspath(value)) if isinstance(value, str | os.PathLike) else json.dumps(value)
 
-    flat = flatten(keys)
-    return _with_names(
-        [
-            _override(k, v if k in groups and v else spelt(v), types, groups, False, k not in groups)
-            for k, v in flat.items()
-        ]
-    )
+    texts = {key: value if key in groups and value else spelt(value) for key, value in flatten(keys).items()}
+    return _with_names([_override(key, text, types, groups, False, key not in groups) for key, text in texts.items()])
 
 
 def _with_names(overrides: list[str]) -> list[str]:
@@ -124,14 +109,12 @@ def parse(argv: Sequence[str], types: Mapping[str, Any], groups: Sequence[str], 
                 raise UserError(f"{name} takes no value." if is_switch else f"{name} needs a value.")
             values[key.rstrip("*")] = given if key.endswith("*") else given[0]
         elif name in _HYDRA_FLAGS + _HYDRA_VALUE_FLAGS:
-            hydra_flags += (
-                [word, rest.pop(0)] if name in _HYDRA_VALUE_FLAGS and not equals and takes_value() else [word]
-            )
+            hydra_flags.append(word)
+            if name in _HYDRA_VALUE_FLAGS and not equals and takes_value():
+                hydra_flags.append(rest.pop(0))
         elif word.startswith("-"):
-            spelt_as_key = name.lstrip("-").replace("-", "_")
-            hint = _suggestion(name, [*flags.table, *_HYDRA_FLAGS]) or _suggestion(
-                spelt_as_key, [f"{k}=" for k in types]
-            )
+            hint = _suggestion(name, [*flags.table, *_HYDRA_FLAGS])
+            hint = hint or _suggestion(name.lstrip("-").replace("-", "_"), [f"{key}=" for key in types])
             raise UserError(f"There is no flag {name}.{hint} --help lists the keys.")
         elif not equals:
             raise UserError(f"{word} is not key=value. To read a path, write input={word}; for several, input=[a,b].")
@@ -142,11 +125,9 @@ def parse(argv: Sequence[str], types: Mapping[str, Any], groups: Sequence[str], 
     is_sweep = bool({"-m", "--multirun"} & set(hydra_flags)) or ("cluster", "slurm") in typed
     overrides = _with_names([_override(key, value, types, groups, is_sweep) for key, value in typed])
     words = [part for word in hydra_flags for part in word.split("=", 1)]
-    config_dir = next((after for word, after in pairwise(words) if word in ("-cd", "--config-dir")), None)
-    from_flags = list(map(_with_secrets_hidden, from_flags))
-    return Arguments(
-        [*from_flags, *map(_with_secrets_hidden, overrides)], hydra_flags, from_flags, is_sweep, config_dir
-    )
+    config_dir = next((after for word, after in pairwise(words) if word in _CONFIG_DIR_FLAGS), None)
+    from_flags, overrides = (list(map(_with_secrets_hidden, some)) for some in (from_flags, overrides))
+    return Arguments(from_flags + overrides, hydra_flags, from_flags, is_sweep, config_dir)
 
 
 def _with_secrets_hidden(override: str) -> str:
@@ -234,11 +215,8 @@ def _is_text(hint: Any) -> bool:
 
 
 def _number(value: str, hint: Any) -> str:
-    return (
-        str(int(float(value)))
-        if hint in (int, int | None) and re.fullmatch(r"\d+(\.\d+)?[eE]\d{1,2}", value)
-        else value
-    )
+    is_scientific = hint in (int, int | None) and re.fullmatch(r"\d+(\.\d+)?[eE]\d{1,2}", value)
+    return str(int(float(value))) if is_scientific else value
 
 
 def _suggestion(word: str, known: Sequence[str]) -> str:

@@ -22,8 +22,10 @@ from omegaconf.errors import OmegaConfBaseException
 from lmprep_common import CONF_DIR, OUTPUTS_DIR, UserError
 from lmprep_common.command.errors import message_of
 from lmprep_common.settings import RUN_KEYS, JobSettings, RunSettings, flatten, sample, scrubbed
+from lmprep_common.storage.files import nearest_existing
 
 PRESET_GROUPS = ("dataset", "tokenizer")
+_NO_DEFAULT = dataclasses.MISSING, dataclasses.MISSING
 _SHOWN_IN_NAME = re.compile(r"[\w.+-]{1,40}")
 
 
@@ -67,19 +69,14 @@ def released_defaults(name: str | None, settings: type) -> dict[str, Any]:
     if not (path := released_file(name)):
         return {}
     keys: Any = OmegaConf.to_container(OmegaConf.load(path))
-    own = {
-        key
-        for base in settings.__mro__
-        if base.__module__ != RunSettings.__module__
-        for key in vars(base).get("__annotations__", ())
-    }
-    fields = {key.name: key for key in dataclasses.fields(settings)}
-    given = {
-        key
-        for key in own & fields.keys()
-        if (fields[key].default, fields[key].default_factory) != (dataclasses.MISSING,) * 2
-    }
-    return {key: value for key, value in keys.items() if key in fields and key not in given}
+    defaults = {key.name: (key.default, key.default_factory) for key in dataclasses.fields(settings)}
+    given = {key for key in declared_by_script(settings) & defaults.keys() if defaults[key] != _NO_DEFAULT}
+    return {key: value for key, value in keys.items() if key in defaults and key not in given}
+
+
+def declared_by_script(settings: type) -> frozenset[str]:
+    own = (base for base in settings.__mro__ if base.__module__ != RunSettings.__module__)
+    return frozenset(key for base in own for key in vars(base).get("__annotations__", ()))
 
 
 def _site_for_running(config_dir: str | None) -> dict[str, Any]:
@@ -91,8 +88,8 @@ def _site_for_running(config_dir: str | None) -> dict[str, Any]:
 
 
 def _logs_folder() -> str:
-    nearest = next(path for path in (OUTPUTS_DIR / "logs", OUTPUTS_DIR, Path()) if path.exists())
-    return str(OUTPUTS_DIR / "logs" if os.access(nearest, os.W_OK) else Path.home() / ".cache" / "lmprep" / "logs")
+    logs = OUTPUTS_DIR / "logs"
+    return str(logs if os.access(nearest_existing(logs), os.W_OK) else Path.home() / ".cache" / "lmprep" / "logs")
 
 
 @contextmanager
@@ -117,37 +114,26 @@ def to_settings(config: DictConfig, hydra_config: Any, script_name: str) -> Any:
     if missing := sorted(key for key in OmegaConf.missing_keys(values) - {"output_dir"} if key.split(".")[0] in known):
         raise UserError(f"Give {missing[0]}=... on the command line. --help explains it.")
     if "output_dir" in known and OmegaConf.is_missing(config, "output_dir"):
-        config.output_dir = str(
-            OUTPUTS_DIR
-            / script_name
-            / _folder_name(config, hydra_config, getattr(settings_type, "OWN_KEYS", frozenset()))
-        ).replace("${", r"\${")
+        config.output_dir = str(OUTPUTS_DIR / script_name / _folder_name(config, hydra_config)).replace("${", r"\${")
     fields = {key: config[key] for key in known}
     return settings_type(**{k: OmegaConf.to_object(v) if OmegaConf.is_config(v) else v for k, v in fields.items()})
 
 
-def _folder_name(config: DictConfig, hydra_config: Any, own_keys: frozenset[str]) -> str:
+def _folder_name(config: DictConfig, hydra_config: Any) -> str:
     """The presets, then each setting that differs from theirs, and a hash where that is not readable in full."""
     choices = hydra_config.runtime.choices
     presets = {group: choices[group] for group in PRESET_GROUPS if choices.get(group)}
     plain = values = _data_values(config)
     given = {override.lstrip("+").partition("=")[0] for override in hydra_config.overrides.task} - set(PRESET_GROUPS)
-    if {key.partition(".")[0] for key in given} - (RUN_KEYS - own_keys) or choices.get(
-        "experiment"
-    ):  # or there is no need to compose a second time
-        plain = _preset_values(
-            hydra_config.job.config_name, tuple(f"{group}={name}" for group, name in presets.items())
-        )
+    may_differ = {key.partition(".")[0] for key in given} - _run_keys(config) or choices.get("experiment")
+    if may_differ:  # or there is no need to compose a second time
+        chosen = tuple(f"{group}={name}" for group, name in presets.items())
+        plain = _preset_values(hydra_config.job.config_name, chosen)
     changed = {key: value for key, value in values.items() if value != plain.get(key)}
     words, is_exact = dict(presets), True
     for key, value in changed.items():
-        text = (
-            "+".join(map(str, value))
-            if isinstance(value, list)
-            else json.dumps(value)
-            if not isinstance(value, str)
-            else value
-        )
+        text = "+".join(map(str, value)) if isinstance(value, list) else value
+        text = text if isinstance(text, str) else json.dumps(text)
         if key in ("input", "tokenizer.path", "tokenizer.vocab_file"):
             first = str(value[0] if isinstance(value, list) and value else value)
             words["dataset" if key == "input" else "tokenizer"] = _readable(first)
@@ -157,12 +143,8 @@ def _folder_name(config: DictConfig, hydra_config: Any, own_keys: frozenset[str]
             words[key] = f"{name or key.rpartition('.')[2]}-{text}"
         else:
             is_exact = False
-    digest = (
-        ""
-        if is_exact
-        else "_" + hashlib.sha256(json.dumps([presets, changed], sort_keys=True).encode()).hexdigest()[:6]
-    )
-    return "_".join(word.replace("/", "-") for word in words.values()) + digest
+    digest = hashlib.sha256(json.dumps([presets, changed], sort_keys=True).encode()).hexdigest()[:6]
+    return "_".join(word.replace("/", "-") for word in words.values()) + ("" if is_exact else f"_{digest}")
 
 
 def _readable(path: str) -> str:
@@ -171,8 +153,12 @@ def _readable(path: str) -> str:
     return next((stem[:30] for stem in reversed(stems) if stem not in ("", "tokenizer", "vocab")), "data")
 
 
+def _run_keys(config: DictConfig) -> frozenset[str]:
+    return RUN_KEYS - getattr(OmegaConf.get_type(config), "OWN_KEYS", frozenset())
+
+
 def _data_values(config: DictConfig) -> dict[str, Any]:
-    left_out = RUN_KEYS - getattr(OmegaConf.get_type(config), "OWN_KEYS", frozenset()) | {"hydra"}
+    left_out = _run_keys(config)
     wanted = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     values: Any = OmegaConf.to_container(wanted, resolve=True)
     return flatten(scrubbed({key: value for key, value in values.items() if key not in left_out}))

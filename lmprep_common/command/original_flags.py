@@ -78,13 +78,9 @@ def _adjust_megatron(values: dict[str, Any]) -> None:
     if values.pop("lang", "english") != "english":
         raise UserError("Only --lang english is supported.")
     library, kind = values.pop("library", None), values.pop("type", None)
-    if library not in (None, "megatron", "huggingface", "sentencepiece") or kind in (
-        "TikTokenizer",
-        "NullTokenizer",
-    ):
-        raise UserError(
-            f"The {library or kind} tokenizer is not supported. Use a tokenizer.json or SentencePiece model."
-        )
+    if library not in (None, "megatron", "huggingface", "sentencepiece") or kind in ("TikTokenizer", "NullTokenizer"):
+        way_out = "Use a tokenizer.json or SentencePiece model."
+        raise UserError(f"The {library or kind} tokenizer is not supported. {way_out}")
     if kind == "Llama2Tokenizer":
         values["add_bos_token"] = "true"
     if kind == "HuggingFaceTokenizer":

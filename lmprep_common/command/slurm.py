@@ -14,17 +14,8 @@ from submitit.slurm.slurm import SlurmInfoWatcher
 
 from lmprep_common import UserError
 
-_ENDED = {
-    "COMPLETED",
-    "CANCELLED",
-    "FAILED",
-    "TIMEOUT",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "BOOT_FAIL",
-    "DEADLINE",
-}
+_FINAL = ("COMPLETED", "CANCELLED", "FAILED")
+_ENDED = (*_FINAL, "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "BOOT_FAIL", "DEADLINE")
 _GONE = "gone from the queue"
 
 
@@ -61,7 +52,7 @@ class _QueueWatcher(SlurmInfoWatcher):
             before = self._info_dict.get(job_id, {}).get("State")
             state = states.get(job_id) or (before if before in _ENDED else _GONE)
             # A task that is being requeued may show its last end for a moment.
-            if state in (*_ENDED, _GONE) and (state == before or state in ("COMPLETED", "CANCELLED", "FAILED")):
+            if state in (*_ENDED, _GONE) and (state == before or state in _FINAL):
                 self._finished.add(job_id)
             self._info_dict[job_id] = {"State": state}
 

@@ -28,6 +28,7 @@ from lmprep_common.running.folder import OutputFolder
 from lmprep_common.running.identity import Script
 from lmprep_common.running.job_base import Job
 from lmprep_common.settings import RunSettings
+from lmprep_common.storage.files import nearest_existing
 from lmprep_common.words import megabytes
 
 log = logging.getLogger(__name__)
@@ -138,7 +139,7 @@ def _require_readable(job: Job, output: OutputFolder) -> None:
     local = (file.path for file in job.inputs if not is_url(file.path))
     if unreadable := next((path for path in local if not os.access(path, os.R_OK)), None):
         raise UserError(f"Cannot read {unreadable}: permission denied.")
-    existing = next(path for path in (output.folder.absolute(), *output.folder.absolute().parents) if path.exists())
+    existing = nearest_existing(output.folder)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise UserError(f"Cannot write in {existing}. Choose another output_dir.")
 

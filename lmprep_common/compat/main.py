@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lmprep_common.command.arguments import OriginalFlags
+from lmprep_common.command.config import declared_by_script
 from lmprep_common.command.entry import Command
 from lmprep_common.compat.job import Job
 from lmprep_common.running.identity import Script
@@ -31,7 +32,4 @@ def run_tool(config_name: str, settings: type, act: Callable[[Any, Script], None
 
 def _note_own_keys(settings: type, shared_since: set[str]) -> None:
     if issubclass(settings, RunSettings):
-        own = (base for base in settings.__mro__ if base.__module__ != RunSettings.__module__)
-        settings.OWN_KEYS = (
-            frozenset(key for base in own for key in vars(base).get("__annotations__", ())) & shared_since
-        )
+        settings.OWN_KEYS = declared_by_script(settings) & shared_since

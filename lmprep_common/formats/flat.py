@@ -11,6 +11,7 @@ from lmprep_common import UserError
 from lmprep_common.formats.format import Format
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import DiskArray, OutputFile, concatenate, from_file
+from lmprep_common.storage.manifest import Manifest, StreamEntry
 
 NANOGPT_DTYPE = np.dtype("<u2")
 LLMC_MOST_TOKENS = 2**31 - 1
@@ -36,8 +37,8 @@ class NanoGpt(Format):
     def write(self, corpus: Corpus) -> Written:
         return Written(self.name, [write_nanogpt(f"{corpus.split or 'train'}.bin", corpus.tokens)], corpus.rows())
 
-    def warnings(self, paths: list[Path]) -> list[str]:
-        return ["nanoGPT also reads a val.bin, which val_fraction=0.001 would write."] * (len(paths) < 2)
+    def warnings(self, manifest: Manifest) -> list[str]:
+        return ["nanoGPT also reads a val.bin, which val_fraction=0.001 would write."] * (len(manifest.streams) < 2)
 
     @staticmethod
     def trainer_line(files: list[Path], path: str) -> str:
@@ -62,7 +63,7 @@ class LlmC(Format):
         return [f"{glob.escape(self.prefix)}_{split}_*.bin" for split in ("train", "val")]
 
     def write(self, corpus: Corpus) -> Written:
-        tokens, size = self.eos_first(corpus.tokens), min(self.token_per_file, LLMC_MOST_TOKENS)
+        tokens, size = self.eos_first(corpus.tokens), self._shard_tokens
         shards = (tokens.part(start, min(start + size, len(tokens))) for start in range(0, len(tokens), size))
         stem = f"{self.prefix}_{corpus.split or 'train'}"
         return Written(self.name, [write_llmc(f"{stem}_{n:06d}.bin", s) for n, s in enumerate(shards)], corpus.rows())
@@ -73,11 +74,11 @@ class LlmC(Format):
         return concatenate([tokens.part(len(tokens) - 1, len(tokens)), tokens.part(0, len(tokens) - 1)])
 
     @staticmethod
-    def read(path: Path) -> DiskArray:
+    def read(path: Path, dtype: str | None = None) -> DiskArray:
         *signature, count = from_file(path, "<i4", 0, _LLMC_HEADER_VALUES).read(0, 3).tolist()
-        for dtype, expected in _LLMC_SIGNATURES.items():
+        for stated, expected in _LLMC_SIGNATURES.items():
             if signature == expected:
-                return from_file(path, dtype, 4 * _LLMC_HEADER_VALUES, count)
+                return from_file(path, stated, 4 * _LLMC_HEADER_VALUES, count)
         raise UserError(f"{path} does not start with an llm.c header.")
 
     @staticmethod
@@ -90,16 +91,22 @@ class LlmC(Format):
         flags = (["train_llama3.py", "--input_bin"], ["--input_val_bin"]) if is_wide else (["-i"], ["-j"])
         return shlex.join([*flags[path.endswith("_val")], f"{path}_*.bin"])
 
-    def warnings(self, paths: list[Path]) -> list[str]:
-        sizes = {path: len(self.read(path)) for path in paths}
+    def warnings(self, manifest: Manifest) -> list[str]:
+        def last_shard(side: StreamEntry) -> int:
+            return side.counts.tokens - (len(side.files) - 1) * self._shard_tokens
+
         found = ["llm.c also reads validation shards, which val_fraction=0.001 would write."]
-        found *= not any(self.path_of([path]).endswith("_val") for path in paths)
-        if sizes[least := min(paths, key=sizes.__getitem__)] <= _LLMC_USUAL_BATCH:
-            side = [size for path, size in sizes.items() if self.path_of([path]) == self.path_of([least])]
-            way = f" token_per_file={-(-sum(side) // (len(side) - 1))} evens them out." if len(side) > 1 else ""
+        found *= len(manifest.streams) < 2
+        if last_shard(side := min(manifest.streams, key=last_shard)) <= _LLMC_USUAL_BATCH:
+            fewer = len(side.files) - 1
+            way = f" token_per_file={-(-side.counts.tokens // fewer)} evens them out." if fewer else ""
             need = "llm.c stops unless each shard has more than batch size x sequence length x GPUs"
-            found.append(f"{least.name} has {sizes[least]:,} tokens, and {need}.{way}")
+            found.append(f"{side.files[-1]} has {last_shard(side):,} tokens, and {need}.{way}")
         return found
+
+    @property
+    def _shard_tokens(self) -> int:
+        return min(self.token_per_file, LLMC_MOST_TOKENS)
 
 
 def has_llmc_header(head: bytes) -> bool:

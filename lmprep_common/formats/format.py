@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.storage.corpus import Corpus, Written, regrouped, slice_bounds
 from lmprep_common.storage.disk_array import DiskArray, from_file
-from lmprep_common.storage.manifest import MarkerIds
+from lmprep_common.storage.manifest import Manifest, MarkerIds
 
 
 class Format(ABC):
@@ -19,7 +19,9 @@ class Format(ABC):
     prefix = ""  # starts the names of the bookkeeping files too
     pack: tuple[int, int] | None = None  # the length of its rows, which are then its writer's documents, and their seed
     holds_tokens: ClassVar[bool] = True  # or text
-    holds_mask: ClassVar[bool] = False
+    holds_rows: ClassVar[str | None] = None  # packed ones: "padded" or "ragged"
+    mask_bytes: ClassVar[int] = 0  # for each token, if it can hold a loss mask
+    index_bytes: ClassVar[int] = 0  # for each document
     # Without an index, only an EOS shows a trainer where documents end. It is "required", "wanted" or "optional".
     separator: ClassVar[str] = "wanted"
     starts_with_separator: ClassVar[bool] = False
@@ -60,20 +62,26 @@ class Format(ABC):
             raise UserError(f"format={self.name} starts each document with its EOS, so each must be given one.")
         return MarkerIds(markers.after[-1:] + markers.before, markers.after[:-1])
 
+    def fitted_to(self, sides: list[Corpus]) -> Self:
+        """With any choice made that must be the same for all splits of an export."""
+        return self
+
     @abstractmethod
     def write(self, corpus: Corpus) -> Written:
         """Describes the files. It reads rows, and hands the tokens on unread."""
 
     @staticmethod
-    def read(path: Path) -> DiskArray:
-        raise NotImplementedError
+    def read(path: Path, dtype: str | None) -> DiskArray:
+        """`dtype` is for a file that does not state its own."""
+        assert dtype
+        return from_file(path, dtype)
 
     @staticmethod
     def read_mask(path: Path) -> DiskArray:
         return from_file(path, "u1")
 
-    def warnings(self, paths: list[Path]) -> list[str]:
-        """What the trainer will miss in these finished token files."""
+    def warnings(self, manifest: Manifest) -> list[str]:
+        """What the trainer will miss in this finished export."""
         return []
 
     @staticmethod
@@ -83,7 +91,8 @@ class Format(ABC):
 
     @staticmethod
     def trainer_line(files: list[Path], path: str) -> str:
-        raise NotImplementedError
+        """What to give the trainer."""
+        return path
 
 
 def folder_of(corpus: Corpus) -> str:

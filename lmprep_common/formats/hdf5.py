@@ -50,7 +50,7 @@ class Hdf5(Format):
         return Written(self.name, files, corpus.rows(), list(self.side_files))
 
     @staticmethod
-    def read(path: Path) -> DiskArray:
+    def read(path: Path, dtype: str | None) -> DiskArray:
         return read(path)
 
     @staticmethod

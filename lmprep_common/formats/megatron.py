@@ -6,9 +6,9 @@ import re
 import shlex
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -80,7 +80,8 @@ class Megatron(Format):
     shards: bool = False
 
     name = "megatron"
-    holds_mask = True
+    mask_bytes = 1
+    index_bytes = 20
     separator = "optional"
 
     @property
@@ -94,6 +95,10 @@ class Megatron(Format):
         stem = f"{glob.escape(self.prefix)}_{'[0-9]' * 5 + '*_' if self.shards else ''}{glob.escape(key)}"
         return [f"{stem}_{self.level or '*'}.{ending}" for ending in ("bin", "idx", "mask")]
 
+    def fitted_to(self, sides: list[Corpus]) -> Self:
+        is_split = any(len(side.sequence_lengths) > side.documents for side in sides)
+        return replace(self, level=self.level or ("sentence" if is_split else "document"))
+
     def write(self, corpus: Corpus) -> Written:
         level, pieces = self.level or "document", {"": corpus}
         if self.shards and isinstance(corpus, JobCorpus):  # Megatron cannot map an empty file
@@ -102,10 +107,6 @@ class Megatron(Format):
         files = [file for name, piece in named.items() for file in write(name, piece, self.layout, self.chunking)]
         masks = [OutputFile(f"{name}.mask", [piece.mask]) for name, piece in named.items() if piece.mask is not None]
         return Written(self.name, files, corpus.rows(), masks=masks)
-
-    @staticmethod
-    def read(path: Path) -> DiskArray:
-        return read(str(path.with_suffix(""))).tokens
 
     @staticmethod
     def path_of(files: list[Path]) -> str:

@@ -30,7 +30,8 @@ class Npy(Format):
     shuffle_seed: int | None = None
 
     name = "npy"
-    holds_mask = True
+    holds_rows = "padded"
+    mask_bytes = 1
 
     @property
     def variant(self) -> str:
@@ -62,7 +63,7 @@ class Npy(Format):
         return Written(self.name, files, (rows for piece in ordered for rows in piece.rows()), masks=mask_files)
 
     @staticmethod
-    def read(path: Path) -> DiskArray:
+    def read(path: Path, dtype: str | None) -> DiskArray:
         return read(path)
 
     @staticmethod

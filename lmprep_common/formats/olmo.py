@@ -10,6 +10,7 @@ import numpy as np
 from lmprep_common.formats.format import Format, folder_of, rows_by_slice, slices
 from lmprep_common.storage.corpus import Corpus, Written, placed
 from lmprep_common.storage.disk_array import OutputFile
+from lmprep_common.storage.manifest import Manifest
 
 IDS, MASK = "token_ids_part_", "labels_mask_part_"
 
@@ -21,7 +22,7 @@ class Olmo(Format):
     token_per_file: float = 1e9
 
     name = "olmo"
-    holds_mask = True
+    mask_bytes = 1
     separator = "required"
 
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
@@ -39,6 +40,15 @@ class Olmo(Format):
         by_file = enumerate(rows_by_slice(corpus, size))
         bounds = [OutputFile(f"{folder}{IDS}{n:04d}.csv.gz", _bounds(rows)) for n, rows in by_file]
         return Written(self.name, files, corpus.rows(), bounds, masks)
+
+    def warnings(self, manifest: Manifest) -> list[str]:
+        eos, markers = manifest.tokenizer and manifest.tokenizer.eos_id, manifest.streams[0].markers
+        if not (any(recipe.chat for recipe in manifest.recipes) and markers and markers.after[-1:] == [eos]):
+            return []
+        return [
+            f"OLMo-core's packing ends a document at every id {eos}. If the template has it after each turn, "
+            "export with tokenizer.eos_id set to another token, and give OLMo-core the same."
+        ]
 
     @staticmethod
     def trainer_line(files: list[Path], path: str) -> str:

@@ -29,7 +29,8 @@ class Parquet(Format):
     token_per_file: float = 1e8
 
     name = "parquet"
-    holds_mask = True
+    holds_rows = "ragged"
+    mask_bytes = 4
     separator = "optional"
 
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
@@ -59,7 +60,7 @@ class Parquet(Format):
         return Written(self.name, files, corpus.rows())
 
     @staticmethod
-    def read(path: Path) -> DiskArray:
+    def read(path: Path, dtype: str | None) -> DiskArray:
         return _column(path, 0)
 
     @staticmethod

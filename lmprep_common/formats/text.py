@@ -10,7 +10,7 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.formats.format import Format
 from lmprep_common.storage.corpus import Corpus, JobCorpus, Written
-from lmprep_common.storage.disk_array import DiskArray, OutputFile, from_file
+from lmprep_common.storage.disk_array import OutputFile
 from lmprep_common.storage.reordering import permutation, selection, shuffled_rows
 
 LISTING = "metadata.list"
@@ -56,10 +56,6 @@ class Text(Format):
         files = [OutputFile(name, [shards[name].tokens]) for name in names]
         listing = OutputFile(LISTING, ["".join(f"{name}\n" for name in names).encode()])
         return Written(self.name, files, (rows for name in names for rows in shards[name].rows()), [listing])
-
-    @staticmethod
-    def read(path: Path) -> DiskArray:
-        return from_file(path, np.uint8)
 
     @staticmethod
     def trainer_line(files: list[Path], path: str) -> str:

@@ -27,7 +27,7 @@ from lmprep_common.outputs.lineage import upstream_of
 from lmprep_common.outputs.merging import Merged, merge, require_compatible, roots_of
 from lmprep_common.outputs.packing import Fit, pack
 from lmprep_common.reading.inputs import describe, patterns_of
-from lmprep_common.running.estimate import INDEX_BYTES, ORDERING_BYTES, disk_line
+from lmprep_common.running.estimate import ORDERING_BYTES, disk_line
 from lmprep_common.running.job_base import Hopeless, Job, Run
 from lmprep_common.running.layout import Layout
 from lmprep_common.running.summary import packing_lines
@@ -74,7 +74,7 @@ def format_of(settings: ExportSettings) -> Format:
     if not (chosen := next((format for format in formats if format.name == name), None)):
         raise UserError(f"format={name} is not one of: {', '.join(format.name for format in formats)}.")
     if settings.pack:
-        if name not in ("parquet", "npy") or settings.pack > _LONGEST_ROW:
+        if not chosen.holds_rows or settings.pack > _LONGEST_ROW:
             raise UserError(f"pack={settings.pack} needs format=parquet or format=npy, and at most {_LONGEST_ROW:,}.")
         chosen.pack = settings.pack, settings.random_seed
     return chosen
@@ -85,17 +85,15 @@ class ExportJob(Job):
         self.outputs, self.steps, self.format = outputs, steps, format
         self.inputs = [describe(str(path), "tokens") for each in outputs for path in each.stream.files]
         self._speaker = require_compatible(outputs)
-        self._facts, plain = (
-            (self._speaker or outputs[0]).facts,
-            (o for o in outputs if o.facts and not o.is_chat.all()),
-        )
-        self._eos = next(plain, self._speaker or outputs[0]).eos_id
-        self._padding = constant(self._eos or 0, format.pack[0]) if format.pack and format.name == "npy" else None
+        self._facts = (first := self._speaker or outputs[0]).facts
+        self._eos = next((each for each in outputs if each.facts and not each.is_chat.all()), first).eos_id
+        is_padded = format.holds_rows == "padded"
+        self._padding = constant(self._eos or 0, format.pack[0]) if format.pack and is_padded else None
         if self._eos is None and format.separator == "required":
             raise UserError(f"format={format.name} needs an EOS between documents. Give tokenizer.eos_id.")
         if self._eos is None and format.separator == "wanted":
             log.warning("warning: documents that do not end in an EOS will run together. tokenizer.eos_id adds one.")
-        if not format.holds_mask and (masked := [each for each in outputs if each.stream.mask is not None]):
+        if not format.mask_bytes and (masked := [each for each in outputs if each.stream.mask is not None]):
             way = "Give format=parquet, olmo, npy or megatron"
             raise UserError(f"{masked[0].stream.path} has a loss mask, which format={format.name} cannot hold. {way}.")
         self._dtype(0)
@@ -119,8 +117,7 @@ class ExportJob(Job):
     def dry_run(self, settings: RunSettings) -> str:
         lines = [f"Dry run, from the rows of all documents. Nothing was written to {settings.output_dir}."]
         for name, counts, packing in (sides := self._rehearse()):
-            dropped = "".join(f"; {count:,} dropped: {reason}" for reason, count in counts.dropped.items())
-            lines.append(f"  {name:<11}{counts.tokens:,} tokens in {counts.written:,} documents{dropped}")
+            lines.append(f"  {name:<11}{counts.tokens:,} tokens in {counts.written:,} documents{counts.drops()}")
             lines += [f"  {line}" for line in packing_lines(packing)]
         sizes = self._disk_bytes(_sizes(sides))
         return "\n".join([*lines, disk_line(*sizes, settings)])
@@ -137,10 +134,7 @@ class ExportJob(Job):
         except UserError as error:
             raise Hopeless(str(error)) from None
         markers, layout.manifest.recipes = merged.markers and self.format.stored_markers(merged.markers), merged.recipes
-        format = self.format
-        if isinstance(format, Megatron) and not format.level:  # so that both sides have the same name
-            is_split = any(len(side.corpus.sequence_lengths) > side.corpus.documents for side in sides)
-            format = dataclasses.replace(format, level="sentence" if is_split else "document")
+        format = self.format.fitted_to([side.corpus for side in sides])
         for side, fit in zip(sides, fits, strict=True):
             corpus, stem = side.corpus, manifests.prefixed(format.prefix, side.corpus.split)
             if fit and format.pack:
@@ -155,8 +149,6 @@ class ExportJob(Job):
                 names = (layout.add(OutputFile(manifests.prefixed(stem, table.name), table.chunks)) for table in tables)
                 entry.packing, (fit.facts.table, fit.facts.places) = fit.facts, names
             _list_dropped(side, entry, stem, layout)
-            if isinstance(format, Parquet) and corpus.mask is not None:
-                entry.masks = entry.files
         if self._speaker:
             layout.add_tokenizer(self.format.prefix, self._speaker.saved_tokenizer)
 
@@ -164,18 +156,12 @@ class ExportJob(Job):
         return roots_of(self.outputs, self._padding)
 
     def remarks(self, manifest: Manifest, folder: Path, settings: RunSettings) -> list[str]:
-        warnings = self.format.warnings([folder / name for stream in manifest.streams for name in stream.files])
+        warnings = self.format.warnings(manifest)
         got, asked = sum(stream.counts.tokens for stream in manifest.streams), settings.shared("max_tokens")
         if isinstance(asked, int) and got < 0.99 * asked:
             is_cut = any("over max_tokens" in stream.counts.dropped for stream in manifest.streams)
             cause = "the next document drawn did not fit" if is_cut else "the inputs have no more"
             warnings.append(f"max_tokens asks for {asked:,} tokens, but {got:,} were written: {cause}.")
-        is_own_eos = self._facts and self._eos == self._facts.eos_id
-        if self.format.name == "olmo" and is_own_eos and any(recipe.chat for recipe in manifest.recipes):
-            warnings.append(
-                f"OLMo-core's packing ends a document at every id {self._eos}. If the template has it after each turn, "
-                "export with tokenizer.eos_id set to another token, and give OLMo-core the same."
-            )
         return [f"warning: {warning}" for warning in warnings]
 
     def sides(self, merged: Merged) -> list[Side]:
@@ -210,10 +196,10 @@ class ExportJob(Job):
 
     def _disk_bytes(self, sizes: list[tuple[int, int]]) -> tuple[int, int]:
         documents, tokens = map(sum, zip(*sizes, strict=True))
-        mask_bytes = (4 if self.format.name == "parquet" else 1) * any(o.stream.mask is not None for o in self.outputs)
+        mask_bytes = self.format.mask_bytes * any(each.stream.mask is not None for each in self.outputs)
         tables = _PACKING_BYTES * (documents + tokens // self.format.pack[0]) if self.format.pack else 0
         output = tokens * (self._dtype(2**15).itemsize + mask_bytes) + tables
-        output += documents * (TABLE_ROW.itemsize + INDEX_BYTES * (self.format.name == "megatron"))
+        output += documents * (TABLE_ROW.itemsize + self.format.index_bytes)
         rows = max(documents, sum(each.count for each in self.outputs if each.stream.entry))
         return output, output + 2 * tables + ORDERING_BYTES * rows
 
@@ -232,11 +218,8 @@ def add_inputs(outputs: list[Documents], layout: Layout, spans: dict[Path, Any] 
         if stream.manifest and stream.entry:
             bulk = {*(os.path.relpath(path, stream.folder) for path in stream.token_files), *stream.entry.masks}
             others = {name for each in stream.manifest.streams for name in (*each.files, *each.masks)}
-            rest = [
-                f
-                for f in stream.manifest.outputs
-                if f.name not in bulk and (f.name in stream.entry.files or f.name not in others)
-            ]
+            later_or_never = bulk | others.difference(stream.entry.files)
+            rest = [file for file in stream.manifest.outputs if file.name not in later_or_never]
             problems += manifests.missing_or_resized(stream.manifest, stream.folder)
             problems += manifests.with_wrong_checksum(rest, stream.folder)
             for file in stream.manifest.outputs:
@@ -269,10 +252,8 @@ def _sizes(sides: list[tuple[str, Counts, Packing | None]]) -> list[tuple[int, i
 
 
 def _counts(side: Side) -> Counts:
-    written, dropped = side.corpus.documents, side.dropped
-    return Counts(
-        read=written + sum(dropped.values()), written=written, dropped=dropped, tokens=len(side.corpus.tokens)
-    )
+    written, dropped, tokens = side.corpus.documents, side.dropped, len(side.corpus.tokens)
+    return Counts(read=written + sum(dropped.values()), written=written, dropped=dropped, tokens=tokens)
 
 
 def _shares(side: Side, sources: list[Source]) -> list[Source]:

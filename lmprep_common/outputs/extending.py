@@ -129,7 +129,7 @@ class _Results(Results):
             return super().bad_records(input)
         was, path = self._old.streams[0].sources[self._job.left_out[input]].path, self.pipeline.inputs[input].path
         records = (json.loads(line) | {"file": without_secrets(path)} for line in self._bad[was])
-        return (json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n" for record in records)
+        return (manifests.encode(record, indent=None) for record in records)
 
     def _by_source(self, key: int) -> Iterator[Corpus]:
         """The documents of each old input, in input order, with the number that the input has now."""

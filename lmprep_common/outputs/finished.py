@@ -14,7 +14,7 @@ from lmprep_common import UserError
 from lmprep_common.formats import flat, hdf5, megatron, npy, olmo, parquet, text
 from lmprep_common.formats.format import Format
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.disk_array import DiskArray, Spans, concatenate, from_file, through
+from lmprep_common.storage.disk_array import DiskArray, Spans, concatenate, through
 from lmprep_common.storage.manifest import Manifest, Packing, StreamEntry
 
 FORMATS: dict[str, type[Format]] = {
@@ -82,11 +82,9 @@ class Stream:
             manifest = replace(manifest, outputs=[o for o in manifest.outputs if o.name.rpartition("/")[2] in names])
             if problems := manifests.missing_or_resized(manifest, whole.folder, self.files):
                 raise UserError(f"The output is damaged: {problems[0]}.")
-        if self.dtype and self.format in ("olmo", "nanogpt"):
-            return [from_file(path, self.dtype) for path in self.files]
-        if self.packing and self.format == "npy":
+        if self.packing and self.kind.holds_rows == "padded":
             return [npy.read(path, 2) for path in self.files]
-        return [pair.tokens for pair in self.pairs] or list(map(self.kind.read, self.files))
+        return [pair.tokens for pair in self.pairs] or [self.kind.read(path, self.dtype) for path in self.files]
 
     @functools.cached_property
     def stored(self) -> list[DiskArray]:

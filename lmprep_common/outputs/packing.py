@@ -13,14 +13,13 @@ from itertools import groupby
 import numpy as np
 
 from lmprep_common.formats import npy
-from lmprep_common.storage.corpus import PIECE_ROW, PLACE_ROW, ROW, Corpus, placed, with_columns
+from lmprep_common.storage.corpus import PIECE_ROW, PLACE_ROW, ROW, SPAN, Corpus, placed, with_columns
 from lmprep_common.storage.disk_array import DiskArray, OutputFile, concatenate, from_file, spill
 from lmprep_common.storage.manifest import Packing
 from lmprep_common.storage.reordering import scramble, sorted_rows, spanned
 
 # `origin` is where its tokens are taken from. `row` is a key to shuffle by, until the rows are numbered.
 _PIECE = np.dtype([("row", "<u8"), ("start", "<i8"), ("origin", "<i8"), ("length", "<u4")])
-_SPAN = np.dtype([("start", "<i8"), ("length", "<u4")])
 
 
 class Fit:
@@ -97,27 +96,21 @@ def pack(fit: Fit, source: Corpus, seed: int, padding: list[DiskArray]) -> tuple
         for _, same in groupby(shuffled, lambda pieces: pieces["row"][0]):  # a row of very many comes in parts
             found = np.concatenate(list(same))
             firsts = np.flatnonzero(np.append(True, found["row"][1:] != found["row"][:-1]))
-            rows, pieces, spans = (
-                np.zeros(len(firsts), ROW),
-                with_columns(found, PIECE_ROW),
-                np.empty(len(found), _SPAN),
-            )
-            rows["length"], rows["sequences"] = (
-                np.add.reduceat(found["length"], firsts),
-                np.diff(firsts, append=len(found)),
-            )
+            rows, pieces, spans = np.zeros(len(firsts), ROW), with_columns(found, PIECE_ROW), np.empty(len(found), SPAN)
+            rows["length"] = np.add.reduceat(found["length"], firsts)
+            rows["sequences"] = np.diff(firsts, append=len(found))
             spans["start"], spans["length"] = found["origin"], found["length"]
             row = np.repeat(np.arange(len(rows)), rows["sequences"])
             gaps = (length - rows["length"].astype(np.int64)) * bool(padding)
             pieces["row"], pieces["place"] = row_count + row, np.cumsum(found["length"]) - found["length"]
             pieces["place"] += place + (np.cumsum(gaps) - gaps)[row]
-            pads = np.empty(np.count_nonzero(gaps), _SPAN)
+            pads = np.empty(np.count_nonzero(gaps), SPAN)
             pads["start"], pads["length"], rows["length"] = end, gaps[gaps > 0], rows["length"] + gaps
             table.write(pieces.data)
             all_spans.write(np.insert(spans, (firsts + rows["sequences"])[gaps > 0], pads).data)
             all_rows.write(rows.data)
             row_count, place = row_count + len(rows), place + int(rows["length"].sum())
-    by_row, in_files, whole = map(from_file, paths, (PIECE_ROW, _SPAN, ROW))
+    by_row, in_files, whole = map(from_file, paths, (PIECE_ROW, SPAN, ROW))
     arrays = [array for array in (source.tokens, source.mask) if array is not None]
     tokens, *mask = spanned([concatenate(pair) for pair in zip(arrays, padding, strict=False)] or arrays, in_files)
     lengths = DiskArray("<i4", [fit.count], lambda _, start, stop: by_row.read(start, stop)["length"])

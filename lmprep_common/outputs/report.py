@@ -18,7 +18,7 @@ from lmprep_common.settings import ToolSettings, flatten
 from lmprep_common.storage.manifest import MANIFEST, MarkerIds
 from lmprep_common.words import printable
 
-LENGTH_EDGES = np.unique(np.ceil(2 ** np.arange(0, 32.5, 0.5)))
+LENGTH_EDGES = np.ceil(2 ** np.append(0, np.arange(1, 32.5, 0.5)))
 MOST_DECODED, MOST_SHOWN = 20_000, 150  # tokens of one document
 MOST_CHARACTERS = 600  # of a dropped one
 
@@ -96,9 +96,9 @@ def _by_numbers(name: str) -> list[Any]:
 
 def page(outputs: list[dict[str, Any]], drops: Drops) -> str:
     """Of what `measure` gave, side by side."""
-    try:
-        import jinja2
+    import jinja2
 
+    try:
         from lmprep_common.outputs.plots import plots_of
     except ModuleNotFoundError as error:
         raise UserError(f"The report needs {error.name}. In the checkout: pip install -e '.[report]'.") from None

@@ -17,7 +17,7 @@ from lmprep_common.running.folder import read_start
 from lmprep_common.running.parts import Parts, complete_segments
 from lmprep_common.running.planning import Plan
 from lmprep_common.running.summary import lineage_lines, mix_lines, packing_lines
-from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Packing, Share, Upstream, missing_or_resized
+from lmprep_common.storage.manifest import Manifest, MarkerIds, Packing, Share, Upstream, missing_or_resized
 from lmprep_common.words import some_of
 
 
@@ -49,9 +49,7 @@ def of_finished(documents: Documents) -> dict[str, Any]:
 
 
 def _of_upstream(job: Upstream) -> dict[str, Any]:
-    total = Counts()
-    for counts in job.counts.values():
-        total.add(counts)
+    total = job.total()
     return asdict(job) | {"documents": total.written, "tokens": total.tokens, "dropped": total.dropped}
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from lmprep_common.running.job_base import Hopeless, Job, Run
-from lmprep_common.running.layout import SPAN, FilePlan
+from lmprep_common.running.layout import FilePlan
+from lmprep_common.storage.corpus import SPAN
 from lmprep_common.storage.disk_array import close_files, from_file
 from lmprep_common.storage.files import Damaged, Writer, as_bytes, checksum_of, crc32
 
@@ -112,7 +113,6 @@ def _removable_after(plan: FilePlan, tasks: list[np.ndarray]) -> dict[int, list[
         lowest_from_here = np.minimum.accumulate(np.array(lows, np.int64)[::-1])[::-1]
         for file in plan.files:
             if file.root == root:
-                removable.setdefault(max(0, int(np.searchsorted(lowest_from_here, file.stop)) - 1), []).append(
-                    file.path
-                )
+                last_reader = max(0, int(np.searchsorted(lowest_from_here, file.stop)) - 1)
+                removable.setdefault(last_reader, []).append(file.path)
     return removable

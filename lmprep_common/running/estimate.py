@@ -22,13 +22,13 @@ from lmprep_common.running.pool import usable_cpus
 from lmprep_common.settings import RunSettings
 from lmprep_common.steps.pipeline import BatchResult, Pipeline, Reading
 from lmprep_common.storage.corpus import TABLE_ROW
+from lmprep_common.storage.files import nearest_existing
 from lmprep_common.text.tokenizer import Tokenizer
 from lmprep_common.words import counted, megabytes, printable
 
 _BATCH_BYTES = 1 << 17  # many small samples say more than a few large ones
 _LEAST_BYTES = 4 << 20  # read from a compressed file, to learn its ratio
 _FEWEST_FILES = 8
-INDEX_BYTES = 20  # of a document, in a Megatron index
 ORDERING_BYTES = 64  # of a document, while its row is moved
 _NOTES_BYTES = 16
 _GOLDEN_RATIO = 0.6180339887498949
@@ -76,7 +76,7 @@ class Estimate:
     def disk_bytes(self, format: Format, settings: RunSettings) -> tuple[int, int]:
         """Of the output, and at the peak, as docs/jobs.md states it."""
         documents, tokens = self.total("written"), self.total("bytes")
-        output = tokens + documents * (TABLE_ROW.itemsize + INDEX_BYTES * (format.name == "megatron"))
+        output = tokens + documents * (TABLE_ROW.itemsize + format.index_bytes)
         if format.unit is None:
             return output, output + tokens + documents * (_NOTES_BYTES + ORDERING_BYTES)
         workers, plan = settings.workers or usable_cpus(), Plan(self._pipeline.inputs, self._pipeline.options)
@@ -100,8 +100,7 @@ class Estimate:
 
 
 def free_bytes(folder: Path) -> int:
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    return shutil.disk_usage(existing).free
+    return shutil.disk_usage(nearest_existing(folder)).free
 
 
 def disk_line(output: int, peak: int, settings: RunSettings) -> str:

@@ -1,6 +1,7 @@
 """When two jobs are the same job."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -106,6 +107,7 @@ def input_changes(old: Manifest, new: Manifest) -> tuple[list[str], list[str], l
     return changed, [f"the input {name} is new" for name in places], kept
 
 
+@functools.cache
 def released_name(text: str) -> str | None:
     """The script that this is a shipped text of. The table lists every text that gives the same data."""
     table = json.loads((Path(lmprep_common.__file__).parent / "compat" / "scripts.json").read_bytes())

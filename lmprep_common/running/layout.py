@@ -19,12 +19,11 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.formats import npy
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.corpus import TABLE_ROW, Corpus, Written, with_columns
+from lmprep_common.storage.corpus import SPAN, TABLE_ROW, Corpus, Written, with_columns
 from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, close_files, joined
 from lmprep_common.storage.files import Damaged, Writer, as_bytes, crc32, save
 from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Source, StreamEntry, prefixed
 
-SPAN = np.dtype([("start", "<i8"), ("length", "<u4")])
 _RANGE = [("file", "<i8"), ("offset", "<i8"), ("size", "<i8")]
 _CHECK = np.dtype([*_RANGE, ("crc", "<u4")])
 _PIECE = np.dtype([*_RANGE, ("root", "<i8"), ("dtype", "<U3"), ("first_span", "<i8"), ("spans", "<i8"), ("low", "<i8")])
@@ -117,9 +116,9 @@ class Layout:
         table = self.add(npy.write_chunks(prefixed(stem, manifests.TABLE), TABLE_ROW, corpus.documents, rows))
         for file in written.side_files:
             self.add(file)
-        stream = StreamEntry(
-            name, written.format, files, table, corpus.tokens.dtype.name, markers, counts, sources, masks
-        )
+        stream = StreamEntry(name, written.format, files, table, corpus.tokens.dtype.name, markers, counts, sources)
+        if corpus.mask is not None:
+            stream.masks = masks or files  # without files of its own, it lies in those of the tokens
         self.manifest.streams.append(stream)
         return stream
 

@@ -89,16 +89,14 @@ class Parts:
         entries = np.concatenate([np.empty(0, self.entry_type), *sorted(found, key=len, reverse=True)])
         del found
         names = set(fresh_listing(self.folder))
-        is_there = np.isin(
-            entries["notes"], [n for n in np.unique(entries["notes"]) if self.notes_path(n).name in names]
-        )
+        there = [notes for notes in np.unique(entries["notes"]) if self.notes_path(notes).name in names]
+        is_there = np.isin(entries["notes"], there)
         for array in range(entries["sizes"].shape[1]):
             there = [part for part in np.unique(entries["part"]) if self.path(part, array).name in names]
             is_there &= np.isin(entries["part"], there) | (entries["sizes"][:, array] == 0)
         usable = np.flatnonzero(is_there)
-        usable = (
-            usable[[self._is_intact(entries[number]) for number in usable]] if is_careful and len(usable) else usable
-        )
+        if is_careful and len(usable):
+            usable = usable[[self._is_intact(entries[number]) for number in usable]]
         keys = entries["segment"][usable] << 31 | entries["batch"][usable]
         return entries[usable[np.unique(keys, return_index=True)[1]]]
 

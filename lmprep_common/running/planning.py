@@ -79,11 +79,8 @@ class Plan:
             large = [file for file in self.inputs if file.compression or file.format == "parquet"]
             large = [file for file in large if expected_text_bytes(file) > HELD_BATCHES * self.options.batch_bytes]
             is_fed = len(large) < 2 or all(workers <= _WORKERS_FED.get(file.compression, 2) for file in large)
-            return (
-                [task._replace(home=0) for task in pending]
-                if is_fed and fresh.total() == self.segment_count
-                else pending
-            )
+            is_whole = is_fed and fresh.total() == self.segment_count
+            return [task._replace(home=0) for task in pending] if is_whole else pending
         whole = {input for input, count in fresh.items() if unit and count == self._counts[input]}
         return [task._replace(home=task.input) if task.input in whole else task for task in pending]
 

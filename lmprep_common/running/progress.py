@@ -40,12 +40,8 @@ class Progress:
         is_due = self._log_interval and self.totals["read"] - self._read_when_shown >= self._log_interval
         if is_due or now - self._shown_at > _LINE_SECONDS:
             self._shown_at, self._read_when_shown = now, self.totals["read"]
-            log.info(
-                "%3.0f%%, %s documents, %s",
-                100 * done / self._total,
-                f"{self.totals['read']:,}",
-                self._status(done),
-            )
+            read = f"{self.totals['read']:,}"
+            log.info("%3.0f%%, %s documents, %s", 100 * done / self._total, read, self._status(done))
 
     def _status(self, done: int) -> str:
         elapsed = time.monotonic() - self._started

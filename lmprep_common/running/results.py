@@ -1,6 +1,5 @@
 """From all the finished batches to the layout: the counts, the format's files and the lists of what was left out."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
@@ -45,9 +44,9 @@ class Results:
         has_bad_records = any(counts.bad_records for counts, _, _ in tallies)
         for key, (counts, _, _) in zip(self.keys, tallies, strict=True):
             if not counts.tokens:
-                drops = "".join(f", {count:,} dropped: {reason}" for reason, count in counts.dropped.items())
+                read = f"{counts.read:,} records read{counts.drops()}"
                 example = f" The first bad record: {next(self._bad_lines()).decode()}" if has_bad_records else ""
-                raise Hopeless(f"The job gave no tokens for {key!r}: {counts.read:,} records read{drops}.{example}")
+                raise Hopeless(f"The job gave no tokens for {key!r}: {read}.{example}")
         if has_bad_records and not self.pipeline.options.skip_bad:
             raise UserError("This job skipped bad records earlier. Finish it with on_bad_record=skip.")
         self.add_sources(is_careful)
@@ -121,7 +120,7 @@ class Results:
                 line += (notes.lines_before or 0) if notes.member else int(self._lines_before[number])
                 member = {"member": names} if (names := "/".join(filter(None, [notes.member, document]))) else {}
                 record = {"file": path, **member, "line": line, "reason": reason, "detail": detail}
-                yield json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+                yield manifests.encode(record, indent=None)
 
     def _bad_lines(self) -> Iterator[bytes]:
         return (line for input in range(len(self.pipeline.inputs)) for line in self.bad_records(input))
@@ -131,14 +130,8 @@ class Results:
         offsets, sizes, crcs = (entries[column][:, root] for column in ("offsets", "sizes", "crcs"))
         is_apart = offsets[1:] != (offsets + sizes)[:-1]
         cuts = np.flatnonzero(is_apart | (np.diff(offsets // _CHECK_BYTES) != 0)) + 1
-        ranges = [
-            (
-                int(offsets[a]),
-                int(sizes[a:b].sum()),
-                combined(zip(sizes[a:b].tolist(), crcs[a:b].tolist(), strict=True)),
-            )
-            for a, b in pairwise([0, *cuts.tolist(), len(numbers)])
-        ]
+        batches, bounds = np.stack([sizes, crcs], axis=1), pairwise([0, *cuts.tolist(), len(numbers)])
+        ranges = [(int(offsets[a]), int(sizes[a:b].sum()), combined(batches[a:b].tolist())) for a, b in bounds]
         start, stop = int(self._starts[numbers[0], root]), int(self._starts[numbers[-1] + 1, root])
         is_whole = entries["is_home"][0] and not is_apart.any()
         is_whole = is_whole and (stop - start) * self.layout.roots[root].dtype.itemsize == sizes.sum()

@@ -1,6 +1,5 @@
 """What a job prints of its finished output."""
 
-from collections import Counter
 from pathlib import Path
 
 from lmprep_common.formats.format import Format
@@ -13,10 +12,9 @@ def summary(manifest: Manifest, folder: Path, format: Format) -> str:
     for number, stream in enumerate(manifest.streams):
         counts, files = stream.counts, stream.files
         names = ", ".join(files) if len(files) <= 2 else f"{files[0]} ... {files[-1]} ({len(files):,} files)"
-        dropped = "".join(f"; {count:,} dropped: {reason}" for reason, count in counts.dropped.items())
         repeated = f", {counts.repeated:,} repeated" * bool(counts.repeated)
         lines.append(f"data       {names or 'none'}, {megabytes(sum(sizes[name] for name in files))}")
-        lines.append(f"documents  {counts.read:,} read{repeated}, {counts.written:,} written{dropped}")
+        lines.append(f"documents  {counts.read:,} read{repeated}, {counts.written:,} written{counts.drops()}")
         if counts.text_bytes and ((recipe := manifest.recipes[number]).ftfy or recipe.normalizer):
             means = " and ".join(filter(None, ["ftfy" * recipe.ftfy, recipe.normalizer]))
             was_counted = manifest.inputs[0].format is not None  # not by release 0.1
@@ -52,10 +50,8 @@ def mix_lines(shares: list[Share]) -> list[str]:
 def lineage_lines(lineage: list[Upstream], most: int | None = None) -> list[str]:
     lines = []
     for job in lineage[:most]:
-        dropped = sum((Counter(counts.dropped) for counts in job.counts.values()), Counter[str]())
-        facts = [f"{count:,} dropped: {reason}" for reason, count in dropped.items()]
-        facts += [f"checked {_checked(job.decontaminated)}"] if job.decontaminated else []
-        lines.append("; ".join([f"from       {Path(job.manifest).parent}, by {job.script.name}", *facts]))
+        checked = f"; checked {_checked(job.decontaminated)}" if job.decontaminated else ""
+        lines.append(f"from       {Path(job.manifest).parent}, by {job.script.name}{job.total().drops()}{checked}")
     return lines + [f"from       {counted(len(lineage) - len(lines), 'more job')}"] * (len(lineage) > len(lines))
 
 

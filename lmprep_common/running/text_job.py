@@ -49,7 +49,7 @@ class TextJob(Job):
         self.dtype = format.checked_dtype(*((tokenizer.vocab_size, tokenizer.max_id) if tokenizer else (0, 0)))
         if not tokenizer and format.holds_tokens:
             raise UserError(f"Give lm.encode_with the tokenizer, whose size decides the dtype of {format.name}.")
-        if encoder.has_mask and not format.holds_mask:
+        if encoder.has_mask and not format.mask_bytes:
             raise UserError(f"format={format.name} cannot hold a loss mask.")
         assert encoder.markers
         self.markers = format.stored_markers(encoder.markers)

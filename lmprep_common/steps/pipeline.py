@@ -161,7 +161,7 @@ class Pipeline:
         if self.tokenizer and (markers := self.encoder.markers) and not self.encoder.has_mask:
             sample = [text.decode() if isinstance(text, bytes) else text for text in result.sample]
             for warning in self.tokenizer.warnings(Markers(markers.before, markers.after), sample):
-                log.warning("warning: %s", warning.removeprefix("warning: "))
+                log.warning("warning: %s", warning)
 
     def _through_steps(self, docs: Docs, lines: np.ndarray, place: Callable[[int], str]) -> Docs:
         for step in self.steps:

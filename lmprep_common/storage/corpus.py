@@ -15,6 +15,7 @@ TABLE_ROW = np.dtype([("length", "<u4"), ("source", "<u4"), ("line", "<u8"), ("h
 ROW = np.dtype([*TABLE_ROW.descr, ("start", "<i8"), ("first_sequence", "<i8"), ("sequences", "<u4"), ("copy", "<u4")])
 # The table of dropped documents. `cause` counts in the manifest's list of causes.
 DROPPED_ROW = np.dtype([("source", "<u4"), ("line", "<u8"), ("cause", "<u4")])
+SPAN = np.dtype([("start", "<i8"), ("length", "<u4")])  # of tokens to copy
 # The tables of a packed output. A piece has a `start` among the documents laid end to end, and a `place` in the files.
 PLACE_ROW = np.dtype([("start", "<i8"), ("place", "<i8"), ("length", "<u4")])
 PIECE_ROW = np.dtype([("row", "<u8"), *PLACE_ROW.descr])

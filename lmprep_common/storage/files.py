@@ -12,8 +12,6 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from lmprep_common import UserError
 
-__all__ = ["Damaged", "Writer", "as_bytes", "checksum_of", "combined", "crc32", "save", "sync_folder", "unnamed_file"]
-
 _MOST_OPEN = 64
 
 
@@ -76,6 +74,10 @@ def unnamed_file() -> IO[bytes]:
     return tempfile.TemporaryFile(buffering=0)
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+
+
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -85,9 +87,9 @@ def sync_folder(folder: Path) -> None:
 
 
 def as_bytes(data: Any) -> memoryview:
-    return (
-        np.ascontiguousarray(data).reshape(-1).view(np.uint8).data if isinstance(data, np.ndarray) else memoryview(data)
-    )
+    if isinstance(data, np.ndarray):
+        return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+    return memoryview(data)
 
 
 def checksum_of(path: Path, offset: int, size: int) -> int | None:

@@ -123,6 +123,10 @@ class Counts:
             else:
                 setattr(self, name, own + value)
 
+    def drops(self) -> str:
+        """To follow other counts in a line."""
+        return "".join(f"; {count:,} dropped: {reason}" for reason, count in self.dropped.items())
+
 
 @dataclass
 class Packing:
@@ -199,6 +203,12 @@ class Upstream:
     decontaminated: Decontamination | None = None  # by this job itself
     mix: list[Share] = field(default_factory=list)
 
+    def total(self) -> Counts:
+        total = Counts()
+        for counts in self.counts.values():
+            total.add(counts)
+        return total
+
 
 @dataclass(kw_only=True)
 class Manifest:
@@ -227,9 +237,9 @@ def prefixed(*parts: str) -> str:
     return ".".join(filter(None, parts))
 
 
-def encode(manifest: Manifest | dict[str, Any]) -> bytes:
+def encode(record: Manifest | dict[str, Any], indent: int | None = 1) -> bytes:
     # A file name that is not UTF-8 holds surrogates, which become JSON escapes.
-    text = json.dumps(manifest, indent=1, ensure_ascii=False, default=vars)
+    text = json.dumps(record, indent=indent, ensure_ascii=False, default=vars)
     return text.encode(errors="backslashreplace") + b"\n"
 
 

@@ -44,10 +44,8 @@ _DISPUTED_BY_SPLITS = {
     (_O200K,): f"{_NEW_LETTERS} {_NEW_MARKS} 295",
     _DEEPSEEK: f"{_NEW_LETTERS} {_NEW_MARKS} {_NEW_SYMBOLS}",
 }
-_PREPEND, _REPLACE = (
-    {"type": "Prepend", "prepend": "▁"},
-    {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
-)
+_PREPEND = {"type": "Prepend", "prepend": "▁"}
+_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 
 
@@ -61,8 +59,8 @@ class Plan:
 
 def plan_for_json(spec: dict[str, Any], match_special: bool) -> Plan | None:
     """None if the tokenizer is left to the reference."""
-    model, normalizers = spec["model"], _steps(spec.get("normalizer"), "normalizers")
-    splits = _steps(spec.get("pre_tokenizer"), "pretokenizers")
+    model, normalizers = spec["model"], steps_of(spec.get("normalizer"), "normalizers")
+    splits = steps_of(spec.get("pre_tokenizer"), "pretokenizers")
     has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if "merges" not in model or has_affixes or spec.get("version", "1.0") != "1.0":
         return None
@@ -95,7 +93,7 @@ def plan_for_model(content: bytes, model: Any) -> Plan | None:
         spec = orjson.loads(sentencepiece_to_tokenizer_json(content))
     except ValueError:  # not BPE
         return None
-    normalizers = _steps(spec["normalizer"], "normalizers")
+    normalizers = steps_of(spec["normalizer"], "normalizers")
     if not _is_llama_kind(normalizers, []) or any(model.is_unused(list(range(len(model))))):
         return None
     # SentencePiece never matches control symbols, and matches the user's after normalizing. gigatoken can do the
@@ -149,7 +147,7 @@ def _settle_byte_level(plan: Plan, steps: list[dict]) -> bool:
     return not splits
 
 
-def _steps(component: dict[str, Any] | None, key: str) -> list[dict]:
+def steps_of(component: dict[str, Any] | None, key: str) -> list[dict]:
     return component.get(key, [component]) if component else []
 
 

@@ -9,7 +9,7 @@ import orjson
 import tokenizers
 
 from lmprep_common import UserError
-from lmprep_common.text.fast_kinds import BYTE_OF, characters
+from lmprep_common.text.fast_kinds import BYTE_OF, characters, steps_of
 
 _IS_OLD = tokenizers.__version__.startswith("0.")
 # The NFC of 0.2x stops at Unicode 9. It knows neither these marks, nor how some scripts of the second plane compose.
@@ -23,10 +23,7 @@ class Reference:
 
     def __init__(self, content: bytes, spec: dict[str, Any], name: str, match_special: bool) -> None:
         self._name, self._as_text, self._has_byte_fallback = name, not match_special, spec["model"].get("byte_fallback")
-        self._has_old_nfc = _IS_OLD and {"type": "NFC"} in [
-            normalizer := spec.get("normalizer") or {},
-            *normalizer.get("normalizers", []),
-        ]
+        self._has_old_nfc = _IS_OLD and {"type": "NFC"} in steps_of(spec.get("normalizer"), "normalizers")
         try:
             library: Any = tokenizers.Tokenizer.from_str(content.decode())
             if _IS_OLD:

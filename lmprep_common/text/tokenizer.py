@@ -69,10 +69,8 @@ class Tokenizer(ABC):
 
         The texts are all `str`, or all valid UTF-8. `dtype` must hold `max_id`.
         """
-        is_utf8, markers = (
-            bool(texts) and isinstance(texts[0], bytes),
-            (np.array(before, dtype), np.array(after, dtype)),
-        )
+        is_utf8 = bool(texts) and isinstance(texts[0], bytes)
+        markers = np.array(before, dtype), np.array(after, dtype)
         data: list[Any] = texts if is_utf8 or not self._fast else list(map(str.encode, texts))
         joined = data if len(data) < 2000 else [(b"\0" if isinstance(data[0], bytes) else "\0").join(data)]
         self.special_matches += sum(map(self._matched.count, joined))
