@@ -57,6 +57,11 @@ def test_the_readmes_commands():
     assert len(documents_in("nanogpt", "nanogpt") + documents_in("nanogpt", "nanogpt", "val")) == 900
 
 
+@pytest.mark.parametrize("page", ["jobs", "exporting", "tools"])
+def test_a_pages_commands_on_the_sample(page):
+    assert "Finished" in shell(re.sub(r"(?m)^pip .*", "", "".join(snippets(f"docs/{page}.md", "sh"))))
+
+
 def test_the_page_on_copying():
     Path("my_filter.py").write_text(snippet("docs/copying.md", "def long_enough"))
     Path("batches.py").write_text(snippet("docs/copying.md", "lm.run("))

@@ -1,3 +1,3 @@
 # @package _global_
-# The small sample that ships with lmprep. Each script's own YAML names the file.
+# The small sample that ships with lmprep. Each script's default for `input` names the file.
 {}
