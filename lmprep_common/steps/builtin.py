@@ -59,7 +59,7 @@ def cleaning(cleaner: Cleaner) -> Step:
 
     recipe = {"ftfy": cleaner.use_ftfy, "normalizer": cleaner.normalizer}
     versions = {"unicode": unicodedata.unidata_version} if is_on else {}
-    return Step(apply, False, not is_on, recipe, ["ftfy"] * cleaner.use_ftfy, versions)
+    return Step(apply, False, True, recipe, ["ftfy"] * cleaner.use_ftfy, versions)
 
 
 def each(function: Callable[..., str | Drop], *arguments: Any) -> Step:

@@ -4,6 +4,7 @@ import functools
 import logging
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,15 @@ class Cleaner:
             elif engine == "auto":
                 log.warning("ftfy %s is unchecked, so all text goes through it, slowly.", ftfy.__version__)
 
-    def fix_batch(self, texts: list[str]) -> list[str]:
-        if self._shortcut and self.fix == self._shortcut.fix:  # unless a script has replaced `fix`
-            return self._shortcut.fix_batch(texts)
+    def fix_batch(self, texts: list[Any]) -> list[Any]:
+        """The texts are all `str` or all valid UTF-8, and stay so."""
+        shortcut = self._shortcut if self._shortcut and self.fix == self._shortcut.fix else None  # a script may set it
+        if texts and isinstance(texts[0], bytes):
+            return shortcut.fix_utf8(texts) if shortcut else [self.fix(text.decode()).encode() for text in texts]
+        if shortcut:
+            with suppress(UnicodeEncodeError):  # a lone surrogate
+                fixed = shortcut.fix_utf8(given := list(map(str.encode, texts)))
+                return [
+                    text if new is old else new.decode() for text, old, new in zip(texts, given, fixed, strict=True)
+                ]
         return list(texts if self.fix is str else map(self.fix, texts))

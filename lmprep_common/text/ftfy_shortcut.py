@@ -1,13 +1,13 @@
 """Equals `ftfy.fix_text` on every input, and calls it only for the lines that need it.
 
 ftfy works line by line and repeats its fixers until a line stops changing. Nearly all lines need nothing but
-straight quotes. One RE2 scan, built from ftfy's own tables, finds the others.
+straight quotes. RE2 scans, built from ftfy's own tables, find the others.
 """
 
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import ftfy
@@ -17,6 +17,8 @@ from ftfy import badness, chardata, fixes
 
 # The shortcut rests on the order and the reach of ftfy's fixers. Add a version once the tests pass on it.
 CHECKED_FTFY_VERSIONS = ("6.3.1",)
+_REACH = 2  # ftfy's signs of mojibake hold no more ASCII characters in a row
+_BETWEEN, _GAP = b"\n\xff\n", b"\xfe"  # UTF-8 has neither of the high bytes
 
 
 class Shortcut:
@@ -32,9 +34,7 @@ class Shortcut:
         needs_ftfy.append(f"{needs_ftfy[0]}|{chardata.HTML_ENTITY_RE.pattern}")
         self._needs_ftfy = [_compile(pattern) for pattern in needs_ftfy]
         self._needs_work = [_compile(f"{pattern}|{_character_class(replaced)}") for pattern in needs_ftfy]
-        # Text that passes this one is in normal form too, which spares it a second scan.
-        unsettled = _unsettled_pattern(normalizer)
-        self._needs_a_look = _compile(f"{needs_ftfy[True]}|{_character_class(replaced)}{unsettled}")
+        self._entity = _compile(chardata.HTML_ENTITY_RE.pattern)
 
     def fix(self, text: str) -> str:
         longest = self._config.max_decode_length  # ftfy cuts longer lines into pieces
@@ -44,28 +44,28 @@ class Shortcut:
             data = text.encode()
         except UnicodeEncodeError:
             return ftfy.fix_text(text, self._config)
-        if not self._needs_a_look.search(data):
+        if not self._needs_work[True].search(data) and self._is_normal(text):
             return self._uncurl(text)
         # From the first line that holds a `<`, ftfy takes the document for HTML and leaves entities alone.
         bracket = data.find(b"<")
         html_start = len(data) if bracket < 0 else data.rfind(b"\n", 0, bracket) + 1
         return self._fix_lines(data[:html_start], True) + self._fix_lines(data[html_start:], False)
 
-    def fix_batch(self, texts: list[str]) -> list[str]:
-        """Short texts are screened as the lines of one: a call of RE2 costs as much as 500 bytes."""
-        lengths = list(map(len, texts))
-        if sum(lengths) >= 500 * len(texts) or max(lengths) >= self._config.max_decode_length:
-            return list(map(self.fix, texts))
-        try:
-            each = list(map(str.encode, texts))
-        except UnicodeEncodeError:
-            return list(map(self.fix, texts))
-        data, ends = b"\n".join(each), np.cumsum(np.fromiter(map(len, each), np.int64, len(each)) + 1)
-        fixed = [t if t.isascii() else self._uncurl(t) if self._is_normal(t) else self.fix(t) for t in texts]
-        position = 0
-        while position < len(data) and (match := self._needs_work[True].search(data, position)):
-            index = ends.searchsorted(match.start(), "right")
-            fixed[index], position = self.fix(texts[index]), int(ends[index])
+    def fix_utf8(self, texts: list[bytes]) -> list[bytes]:
+        """A whole batch is screened at once. Only its suspects are decoded."""
+        data, lengths = bytearray(_BETWEEN).join([*texts, b""]), np.fromiter(map(len, texts), np.int64, len(texts))
+        ends, gist = np.cumsum(lengths + len(_BETWEEN)), _gist(data)
+        gist_ends = np.flatnonzero(np.frombuffer(gist, np.uint8) == _BETWEEN[1]) + 2
+        suspects = {*_matching(self._needs_work[False], gist, gist_ends), *_matching(self._entity, data, ends)}
+        suspects.update(np.flatnonzero(lengths >= self._config.max_decode_length).tolist())
+        if not self._is_normal(whole := gist.decode(errors="surrogateescape")):
+            suspects.update(n for n, each in enumerate(whole.split("\udcff")) if not self._is_normal(each))
+        fixed = list(texts)
+        for index in set(ends.searchsorted(_uncurl_in_place(data), "right").tolist()) - suspects:
+            stop = ends[index] - len(_BETWEEN)
+            fixed[index] = bytes(data[stop - len(texts[index]) : stop].replace(_GAP, b""))
+        for index in suspects:
+            fixed[index] = self.fix(texts[index].decode()).encode()
         return fixed
 
     def _fix_lines(self, data: bytes, entities: bool) -> str:
@@ -107,6 +107,38 @@ class Shortcut:
         return text
 
 
+def _gist(data: bytearray) -> bytes:
+    """Without the plain ASCII that is out of reach of any other character. Only an entity is lost with that."""
+    codes = np.frombuffer(data, np.int8)  # signed, so that all beyond ASCII is below the space
+    kept = (codes < ord(" ")) & (codes != ord("\n")) | (codes == 0x7F)
+    for _ in range(_REACH):
+        near = kept[1:] | kept[:-1]
+        kept[1:] = near
+        kept[:-1] |= near
+    return codes[kept].tobytes()
+
+
+def _matching(pattern: Any, data: bytes | bytearray, ends: np.ndarray) -> Iterator[int]:
+    """The texts in which a match ends. One may start in the line break before its text."""
+    position = 0
+    while position < len(data) and (match := pattern.search(data, position)):
+        yield (index := int(ends.searchsorted(match.end() - 1, "right")))
+        position = int(ends[index]) - 1
+
+
+def _uncurl_in_place(data: bytearray) -> np.ndarray:
+    """Gives the places of the curly quotes, whose later bytes become gaps."""
+    codes = np.frombuffer(data, np.uint8)
+    general = np.flatnonzero(codes == 0xE2)
+    general = general[(codes[general + 1] == 0x80) & (codes[general + 2] >> 3 == 0x98 >> 3)]  # U+2018 to U+201F
+    codes[general] = np.where(codes[general + 2] < 0x9C, ord("'"), ord('"'))
+    letters = np.flatnonzero(codes == 0xCA)
+    letters = letters[codes[letters + 1] == 0xBC]  # U+02BC
+    codes[letters] = ord("'")
+    codes[general + 1] = codes[general + 2] = codes[letters + 1] = _GAP[0]
+    return np.append(general, letters)
+
+
 def _fix_character(text: str) -> str:
     text = fixes.uncurl_quotes(fixes.fix_character_width(fixes.fix_latin_ligatures(text)))
     return fixes.remove_control_chars(fixes.fix_line_breaks(text))
@@ -118,14 +150,6 @@ def _mojibake_pattern() -> str:
     word = rf"[0-9A-Za-z_\x{{aa}}-\x{{{sys.maxunicode:x}}}]"
     pieces = re.findall(r"\[[^\]]*\]|#[^\n]*|\\[sw]|\S", badness.BADNESS_RE.pattern)
     return "".join({r"\s": spaces, r"\w": word}.get(piece, piece) for piece in pieces if piece[0] != "#")
-
-
-def _unsettled_pattern(form: Any) -> str:
-    """Matches in all text that `form` could change. No Latin letter or punctuation joins the character before it."""
-    if not form:
-        return ""
-    latin = [*range(0x300), *range(0x2000, 0x20D0)]
-    return "|[^" + _character_class(code for code in latin if unicodedata.is_normalized(form, chr(code)))[1:]
 
 
 def _character_class(codes: Iterable[int]) -> str:

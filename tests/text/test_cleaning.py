@@ -1,9 +1,11 @@
 import random
+import re
 import sys
 
 import ftfy
 import pytest
 
+from lmprep_common.text import ftfy_shortcut
 from lmprep_common.text.cleaning import Cleaner
 from support import real_texts
 
@@ -77,8 +79,8 @@ def test_equals_ftfy_on_a_line_that_it_cuts():
 
 @pytest.mark.parametrize(("corpus", "step"), [("web", 1), ("mixed", 30)])
 def test_equals_ftfy_on_real_text(real_data, corpus, step):
-    fix = Cleaner(True, "NFC").fix
-    assert not [text for text in real_texts(real_data, corpus)[::step] if fix(text) != ftfy.fix_text(text)]
+    cleaner, texts = Cleaner(True, "NFC"), real_texts(real_data, corpus)[::step]
+    assert list(map(cleaner.fix, texts)) == cleaner.fix_batch(texts) == list(map(ftfy.fix_text, texts))
 
 
 def test_only_the_lines_that_need_it_reach_ftfy(monkeypatch):
@@ -101,3 +103,35 @@ def test_a_batch_equals_ftfy_on_each_text(normalizer):
     for batch in ([], [""], texts, ["a\ud83d", "’"], ["".join(texts[:900])]):
         assert cleaner.fix_batch(batch) == [ftfy.fix_text(text, normalization=normalizer) for text in batch]
     assert Cleaner(False, normalizer).fix_batch(["e\u0301’"]) == ["é’" if normalizer else "e\u0301’"]
+
+
+@pytest.mark.parametrize("normalizer", NORMALIZERS)
+def test_a_batch_of_utf8_equals_ftfy_on_trouble_amid_plain_text(normalizer):
+    generator = random.Random(2)
+    pieces = [
+        *PIECES,
+        *["plain text", "a ", "A "] * 20,
+        "a Ã ",
+        "Ã ",
+        "ГўВЂВxa",
+        " É€",
+        "œ",
+        "é”a",
+        "&" + "a" * 24 + ";",
+    ]
+    texts = ["".join(generator.choices(pieces, k=generator.randint(0, 5))) for _ in range(8_000)]
+    texts += [f"plain text{chr(code)}plain text" for code in [*range(0x400), *range(0x1FF0, 0x2130)]]
+    texts += ["plain voilÃ  le text", "plain a Ã la text", "Ã la text", "a" * 999_999 + "e\u0301 &amp;"]
+    fixed = Cleaner(True, normalizer).fix_batch([text.encode() for text in texts])
+    assert fixed == [ftfy.fix_text(text, normalization=normalizer).encode() for text in texts]
+
+
+def test_every_sign_of_mojibake_is_within_reach_of_a_character_beyond_ascii():
+    def may_be_ascii(item):
+        element = re._parser.SubPattern(re._parser.State(), [item])
+        return any(re._compiler.compile(element).fullmatch(chr(code)) for code in range(128))
+
+    ((_, (_, signs)),) = re._parser.parse(ftfy.badness.BADNESS_RE.pattern, re.VERBOSE)
+    for sign in signs:
+        shape = "".join("a" * sign[n : n + 1].getwidth()[1] if may_be_ascii(x) else "X" for n, x in enumerate(sign))
+        assert "X" in shape and "a" * (ftfy_shortcut._REACH + 1) not in shape, sign
