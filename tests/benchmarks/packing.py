@@ -8,8 +8,8 @@ from workspace import script
 
 def pack(space, documents=20_000_000):
     inputs = {"the corpus": space.lines * space.options.repeat, f"{documents:,} documents": one_liners(documents)}
-    exports = {"shuffled": ("format=npy", "shuffle=true"), "npy": ("format=npy", "pack=2049")}
-    exports["parquet"] = "format=parquet", "pack=2049"
+    orders = {"shuffled": "shuffle=true", "packed": "pack=2049"}
+    exports = {f"{kind}-{o}": (f"format={kind}", key) for kind in ("npy", "parquet") for o, key in orders.items()}
     yield "Input", "Export", "Seconds", "Times the shuffled", "Largest process, MB", "Padding", "Cuts", "Concatenated"
     for name, lines in inputs.items():
         space.write("in.jsonl", lines)
@@ -22,5 +22,6 @@ def pack(space, documents=20_000_000):
             if facts:
                 padding = facts["padding"] / (facts["rows"] * facts["length"])
                 waste = f"{padding:.3%}", f"{facts['cuts']:,}", f"{facts['concatenation_cuts']:,}"
-            costs = f"{run.seconds:.1f}", f"{run.seconds / taken['shuffled'].seconds:.2f}", f"{run.process_mb:.0f}"
+            shuffled = taken[output.replace("packed", "shuffled")]
+            costs = f"{run.seconds:.1f}", f"{run.seconds / shuffled.seconds:.2f}", f"{run.process_mb:.0f}"
             yield name, " ".join(exports[output]), *costs, *waste
