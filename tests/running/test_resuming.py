@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import subprocess
-from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -84,8 +83,9 @@ def test_kills_at_random_moments_and_any_parallelism(script):
     run(*job, "output_dir=out", "world_size=3", "-m", env={"TRACE": "trace3"})
     assert data_of("out") == data_of("whole")
     # Each kill may lose what its workers had in hand, and what they had not yet synced.
-    times_done = Counter(text for number in range(4) for text in traced(f"trace{number}"))
-    assert len(times_done) == DOCUMENTS and len(traced("trace3")) < DOCUMENTS - 450
+    before_kills = [text for number in range(3) for text in traced(f"trace{number}")]
+    assert len({*before_kills, *traced("trace3")}) == DOCUMENTS
+    assert DOCUMENTS - len(traced("trace3")) > len(before_kills) / 2
     assert "already finished" in run(*job, "output_dir=out", env={"TRACE": "trace4"}) and not traced("trace4")
 
 

@@ -1,5 +1,6 @@
 """On a real one-node Slurm. Every result must equal a local run's."""
 
+import json
 import os
 import re
 import shlex
@@ -8,15 +9,18 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support import (
+    EOS,
     ROOT,
     TRACING,
     command,
     copy_of,
     data_of,
     h5_ids,
+    ids_of,
     kill,
     made_up_texts,
     needs,
@@ -154,6 +158,19 @@ def test_a_task_whose_last_state_is_preempted_ends_the_launcher(job, monkeypatch
     slurm("scancel", *tasks())
     printed = launcher.communicate(timeout=200)[0]
     assert launcher.returncode == 1 and "2 of 2 tasks failed" in printed and "PREEMPTED" in printed
+
+
+def test_the_manuals_step_of_whole_batches():
+    definitions = snippet("docs/copying.md", "def good").partition("tokens = lm.run")[0]
+    definitions = re.sub(r"(?m)^Path\(.*\n", "", definitions)  # every task would write the input anew
+    Path("scored.py").write_text(definitions + "if __name__ == '__main__':\n    lm.main(Settings, build_job)\n")
+    Path("words.txt").write_text("spam")
+    records = [{"text": "spam" if n % 5 == 0 else f"text {n}", "meta": {"score": n % 4}} for n in range(200)]
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    run(Path("scored.py").absolute(), "input=in.jsonl", "output_dir=out", *ON_SLURM, "world_size=2")
+    kept = [record["text"] for record in records if record["meta"]["score"] >= 2 and record["text"] != "spam"]
+    (file,) = Path("out").glob("*.npy")
+    assert np.load(file).tolist() == [token for text in kept for token in (*ids_of(text), EOS)]
 
 
 def test_the_manuals_script_and_an_export_of_its_output():
