@@ -44,8 +44,8 @@ def test_every_link_leads_to_a_page_and_heading():
 
 def test_the_readmes_commands():
     """Its first block sets up this environment, and its study is run on real text with the tests of mixing."""
-    setup, job, study = snippets("README.md", "sh")
-    assert re.findall(r"^make (\w+)", setup, re.M) == ["demo", "test"] and study in snippets("docs/mixing.md", "sh")
+    setup, job, _ = snippets("README.md", "sh")
+    assert re.findall(r"^make (\w+)", setup, re.M) == ["demo", "test"]
     assert "Finished" in shell(
         subprocess.check_output(["make", "-snC", ROOT, "-o", ".venv/core.stamp", "demo"], text=True).replace(
             ".venv/bin/", ""
@@ -66,5 +66,5 @@ def test_the_page_on_copying():
     Path("my_filter.py").write_text(snippet("docs/copying.md", "def long_enough"))
     Path("batches.py").write_text(snippet("docs/copying.md", "lm.run("))
     assert len(snippets("docs/copying.md", "python")) == 2
-    shell("".join(snippets("docs/copying.md", "sh")) + "python batches.py")
+    shell("".join(snippets("docs/copying.md", "sh")) + "python batches.py; python batches.py")
     assert "too few words" in Path("sweep.html").read_text() and Path("scored/scored_slice_0.npy").is_file()

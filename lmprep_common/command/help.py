@@ -19,7 +19,7 @@ def help_text(docstring: str, settings: type, flags: OriginalFlags, released: st
     lines = [docstring.strip(), "", "Keys, as key=value, with their defaults:"]
     path = config.released_file(released)
     defaults, text = config.released_defaults(released, settings), path.read_text("utf-8") if path else ""
-    for key, value, comment in _explained(settings, "", defaults, text):
+    for key, value, comment in _explained(settings, "", {"output_dir": "(under outputs/)"} | defaults, text):
         lines += [f"  {key}={value}", *textwrap.wrap(comment, 110, initial_indent=" " * 6, subsequent_indent=" " * 6)]
     if groups := config.groups_of(settings):
         lines += ["", "Presets:"]

@@ -3,10 +3,7 @@
 try:
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "lmprep's loaders need PyTorch. Install the `torch` extra: in the checkout, pip install -e '.[torch]'.",
-        name=error.name,
-    ) from error
+    raise ModuleNotFoundError("lmprep's loaders need PyTorch: pip install 'lmprep[torch]'", name=error.name) from error
 
 from lmprep_common.loaders.sampler import GlobalBatchSampler
 from lmprep_common.loaders.text import GptTextDataProcessor

@@ -69,10 +69,8 @@ class Split:
             part = selection(corpus, chosen := from_file(paths[number], ROW))
             part.split = name if len(self._names) > 1 else ""
             if not len(part.tokens):
-                raise UserError(
-                    f"None of the {total:,} chosen documents falls to {name}. Change val_fraction or max_tokens. "
-                    "An earlier export's train side has none left for val at that export's fraction."
-                )
+                advice = "Lower val_fraction" if name == "train" else "Raise val_fraction, above any earlier export's"
+                raise UserError(f"None of the {total:,} chosen documents falls to {name}. {advice}, or choose more.")
             steps = pairwise(self._left_after.items())
             dropped = {step: int(before[number] - after[number]) for (_, before), (step, after) in steps}
             dropped, listed = {reason: count for reason, count in dropped.items() if count}, {}

@@ -101,7 +101,7 @@ def page(outputs: list[dict[str, Any]], drops: Drops) -> str:
     try:
         from lmprep_common.outputs.plots import plots_of
     except ModuleNotFoundError as error:
-        raise UserError(f"The report needs {error.name}. In the checkout: pip install -e '.[report]'.") from None
+        raise UserError(f"The report needs {error.name}: pip install 'lmprep[report]'") from None
     folders = [output["folder"] for output in outputs]
     root = os.path.dirname(folders[0]) if len(set(folders)) == 1 else os.path.commonpath(folders)
     for output, folder in zip(outputs, folders, strict=True):

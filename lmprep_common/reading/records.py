@@ -188,7 +188,7 @@ class Records:
             return BadRecord("not a record", f"it is {_type_name(record)}, not an object or a string")
         if wanted := self._options.record_keys:
             if not (present := {name: value for name in wanted if (value := record.get(name)) is not None}):
-                return BadRecord("missing key", f"no {' or '.join(map(repr, wanted))}; {_keys_of(record)}")
+                return BadRecord("missing key", f"no {wanted[0]!r}, nor any stand-in for it; {_keys_of(record)}")
             return _as_json(present if isinstance(record, dict) else _without_nulls(present))
         text = _at(record, key, _MISSING)
         if text is _MISSING:

@@ -144,8 +144,8 @@ class TextJob(Job):
         if replaced := total("surrogates_replaced"):
             warnings.append(f"{counted(replaced, 'lone surrogate')} became U+FFFD.")
         if matches := total("special_tokens_in_text"):
-            times = counted(matches, "time")
-            warnings.append(f"text that spells a special token became that token {times}. See special_tokens.")
+            times, advice = counted(matches, "time"), "" if self.pipeline.encoder.has_mask else " See special_tokens."
+            warnings.append(f"text that spells a special token became that token {times}.{advice}")
         if (share := total("unknown_tokens") / total("tokens")) > _HIGH_UNKNOWN_SHARE:
             warnings.append(f"{share:.0%} of the tokens are unknown. Does this tokenizer cover the language?")
         for step in self.pipeline.steps:

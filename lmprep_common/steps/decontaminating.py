@@ -37,7 +37,7 @@ def decontaminate(settings: JobSettings, *, texts_are_json: bool = False) -> Ste
         matches, places, facts, digests = _indexed(tuple(files), keys, ngram, settings.shared("ftfy") is True)
     except UserError as error:
         raise UserError(f"In decontaminate: {str(error).replace(' input=', ' decontaminate=')}") from None
-    log.info("That is what to decontaminate against: %s.", counted(facts.items, "evaluation item"))
+    log.info("Read %s to decontaminate against.", counted(facts.items, "evaluation item"))
 
     def apply(docs: Docs) -> Docs:
         items = matches([_strings_of(json.loads(text)) for text in docs.texts] if texts_are_json else docs.texts)

@@ -233,7 +233,7 @@ def test_bad_records_and_warnings(small):
         "prepare_chat", *keys, "dry_run=true"
     )
     printed = run("prepare_chat", *keys, "output_dir=out")
-    for warning in ["left out 9 bad records", "text that spells a special token became that token 2 times"]:
+    for warning in ["left out 9 bad records", "text that spells a special token became that token 2 times.\n"]:
         assert f"warning: {warning}" in printed
     for warning in ["the template leaves out", "a reply ends in no special token", "the template quotes"]:
         assert f"warning: in 1 conversation, {warning}" in printed

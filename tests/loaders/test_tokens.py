@@ -91,7 +91,7 @@ def test_from_the_raw_sample_to_a_falling_loss():
 
 def test_without_torch_the_extra_is_named():
     code = "import sys; sys.modules['torch'] = None; import lmprep_common.loaders"
-    assert "'.[torch]'" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "lmprep[torch]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 
 def test_single_shards_are_read_and_different_tokenizers_refused():

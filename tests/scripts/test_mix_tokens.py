@@ -18,7 +18,20 @@ import zstandard
 
 import lmprep_common.api as lm
 from lmprep_common.scripts import export_tokens, mix_tokens, prepare_chat, prepare_megatron
-from support import EOS, ROOT, data_of, documents_in, ids_of, made_up_texts, manifest_of, run, split_after, write_jsonl
+from support import (
+    EOS,
+    ROOT,
+    data_of,
+    documents_in,
+    ids_of,
+    made_up_texts,
+    manifest_of,
+    run,
+    snippet,
+    snippets,
+    split_after,
+    write_jsonl,
+)
 
 ITEM = 'Natalia didn\'t sell "clips" to 48 of her friends in April, and then she sold half as many in May.'
 CHINESE = "下列哪一项是中华人民共和国的首都，请选择正确答案。"
@@ -58,15 +71,23 @@ def sources(tokens, epochs=9, **weights):
     return {name: {"input": tokens / name, "weight": weight, "max_epochs": epochs} for name, weight in weights.items()}
 
 
+@pytest.mark.parametrize(("fraction", "advice"), [(1e-9, "val. Raise val_fraction"), (1 - 1e-9, "train. Lower")])
+def test_an_empty_side_is_refused_with_advice_that_works(tokens, fraction, advice):
+    keys = {"input": tokens / "web", "format": "megatron", "output_dir": "out"}
+    with pytest.raises(lm.UserError, match=f"falls to {advice}"):
+        job(export_tokens, val_fraction=fraction, **keys)
+    job(export_tokens, val_fraction=0.1, **keys)
+    assert read("out", side="val")
+
+
 def test_the_study_in_the_docs(real_data):
-    page = (ROOT / "docs" / "mixing.md").read_text()
-    Path("by_source.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    Path("by_source.py").write_text(snippet("docs/mixing.md", "def of_source"))
     Path("mixed.jsonl.zst").symlink_to(real_data / "mixed.jsonl.zst")
     with zstandard.open("mixed.jsonl.zst") as file:
         records = list(map(json.loads, file.read().splitlines()))
     (_, web), (line, other), *_ = ((n, r["text"]) for n, r in enumerate(records, 1) if "web" in r["meta"]["source"])
     write_jsonl("evals/test.jsonl", [{"question": web[100:400].upper()}])
-    for command in re.search(r"```sh\n(.*?)```", page, re.S)[1].replace("\\\n", "").splitlines():
+    for command in snippets("README.md", "sh")[-1].replace("\\\n", "").splitlines():
         _, script, *arguments = shlex.split(command)
         run(ROOT / script if script.startswith("scripts") else Path(script), *arguments)
 
