@@ -107,7 +107,9 @@ def test_a_full_disk(script, small_disk):
     size = sum(len(data) for name, data in data_of("whole").items() if "tokenizer" not in name)
     for number, room in enumerate([size // 2, size * 2]):  # while tokenizing, and while copying
         small_disk(room + 30_000)
-        printed = run(*job, "output_dir=disk/out", f"workers={number + 1}", env={"TRACE": number}, fails=True)
+        # The last quarter of a second may be lost, and without a pause that can be the whole run.
+        env = {"TRACE": number, "PAUSE": 0.003}
+        printed = run(*job, "output_dir=disk/out", f"workers={number + 1}", env=env, fails=True)
         assert "No space left" in printed and not visible("disk/out")
     small_disk("64m")
     run(*job, "output_dir=disk/out", "world_size=2", "-m", env={"TRACE": 2})
