@@ -85,7 +85,7 @@ def test_kills_at_random_moments_and_any_parallelism(script):
     # Each kill may lose what its workers had in hand, and what they had not yet synced.
     before_kills = [text for number in range(3) for text in traced(f"trace{number}")]
     assert len({*before_kills, *traced("trace3")}) == DOCUMENTS
-    assert DOCUMENTS - len(traced("trace3")) > len(before_kills) / 2
+    assert DOCUMENTS - len(traced("trace3")) > max(450, len(before_kills) / 2)
     assert "already finished" in run(*job, "output_dir=out", env={"TRACE": "trace4"}) and not traced("trace4")
 
 
