@@ -126,9 +126,8 @@ def test_damage_to_each_kind_of_file_at_each_stage(name, stage):
     for kind, paths in kinds.items():
         restore("stopped")
         path = generator.choice(paths)
-        holds_data = kind in (".part", ".notes", ".ledger", ".staged", ".npz", ".json") and name != "export"
         damages = [flip, cut, remove] if path.is_file() and path.stat().st_size else [remove]
-        for damage in damages if holds_data else [generator.choice(damages)]:
+        for damage in damages:
             restore("stopped")
             damage(path, generator)
             # Damage to another rank's ledger looks as if that rank had not run.
