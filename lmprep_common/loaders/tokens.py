@@ -18,6 +18,7 @@ from lmprep_common.storage.disk_array import concatenate, stamp_of
 from lmprep_common.text.tokenizer import require_one_tokenizer
 
 PathName = str | os.PathLike[str]
+_ONE_START = np.zeros(1, np.int64)
 
 
 class TokenDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
@@ -47,6 +48,7 @@ class TokenDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             _Rows(streams) if streams[0].packing else _Windows(streams, sequence_length, document_boundaries)
         )
         self._pad_id = streams[0].packing.pad_id if streams[0].packing else 0
+        self._ones = np.ones(sequence_length, np.int32)
         self._has_mask = any(stream.packing or stream.mask is not None for stream in streams)
         self._version = hash(tuple(stamp_of(file) for stream in streams for file in stream.files))
         if len(self._samples.tokens) <= sequence_length and not streams[0].packing:
@@ -57,25 +59,26 @@ class TokenDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         return self._samples.count
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        start, stop, starts = self._samples.span(range(len(self))[index])
-        tokens, mask, size = self._samples.tokens, self._samples.mask, stop - start
-        ids = np.full(self.sequence_length + 1, self._pad_id)
-        ids[:size] = tokens.read(start, stop)
-        if ids.min() < 0:
+        start, stop, starts = self._samples.span(range(self._samples.count)[index])
+        ids, size, attended = self._samples.tokens.read(start, stop), stop - start, self._ones.copy()
+        if ids.dtype.kind != "u" and ids[ids.argmin()] < 0:  # quicker than min() on so few
             raise UserError(f"{', '.join(self.paths[:3])} holds negative ids: they wrapped when it was written.")
-        sample: dict[str, np.ndarray] = {
-            "input_ids": ids[:-1],
-            "labels": ids[1:],
-            "attention_mask": np.arange(len(ids) - 1) < size,
+        if padding := self.sequence_length + 1 - size:
+            ids, attended[size:] = np.append(ids, np.full(padding, self._pad_id)), 0
+        sample = {  # two copies, so that masking a label in place leaves the input alone
+            "input_ids": torch.from_numpy(ids[:-1].astype(np.int32)),
+            "labels": torch.from_numpy(ids[1:].astype(np.int32)),
+            "attention_mask": torch.from_numpy(attended),
         }
         if self._has_mask:
-            sample["loss_mask"] = np.pad(mask.read(start + 1, stop), (0, len(ids) - size))
+            trained = np.pad(self._samples.mask.read(start + 1, stop), (0, padding))
+            sample["loss_mask"] = torch.from_numpy(trained.astype(np.int32))
         if self.document_boundaries:
             firsts = np.zeros(len(ids) + 1, np.int64)
             firsts[starts], firsts[size] = starts, size  # the padding counts as one more document
-            sample["position_ids"] = np.arange(self.sequence_length) - np.maximum.accumulate(firsts)[:-2]
-        # Copies, so that masking a label in place leaves the input alone.
-        return {name: torch.from_numpy(values.astype(np.int32)) for name, values in sample.items()}
+            positions = np.arange(self.sequence_length) - np.maximum.accumulate(firsts)[:-2]
+            sample["position_ids"] = torch.from_numpy(positions.astype(np.int32))
+        return sample
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_samples"}
@@ -126,6 +129,8 @@ class _Windows(_Stored):
 
     def span(self, index: int) -> tuple[int, int, np.ndarray]:
         start, stop, offsets = index * self._length, (index + 1) * self._length + 1, self._offsets
+        if not self._documents:
+            return start, stop, _ONE_START
         numbers = range(bisect_right(offsets, start) - 1, min(len(self._documents), bisect_right(offsets, stop - 1)))
         found = [
             self._documents[n].starts_between(max(0, start - offsets[n]), stop - offsets[n]) + offsets[n] - start

@@ -102,3 +102,14 @@ def test_single_shards_are_read_and_different_tokenizers_refused():
     assert TokenDataset([*shards, "gpt2"], 200)[0]["input_ids"].tolist() == expected
     with pytest.raises(UserError, match="different tokenizers"):
         TokenDataset([shards[0], "neox"], 8)
+
+
+def test_a_sample_can_be_changed_in_place():
+    np.save("tokens.npy", np.arange(1, 6, dtype=np.int32))
+    dataset = TokenDataset("tokens.npy", 4)
+    sample = dataset[0]
+    sample["labels"][:] = -100
+    sample["attention_mask"][:] = 0
+    assert sample["input_ids"].tolist() == [1, 2, 3, 4]
+    assert dataset[0]["labels"].tolist() == [2, 3, 4, 5]
+    assert dataset[0]["attention_mask"].tolist() == [1, 1, 1, 1]
