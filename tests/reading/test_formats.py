@@ -3,6 +3,7 @@
 import codecs
 import csv
 import gzip
+import io
 import json
 import random
 import subprocess
@@ -13,6 +14,7 @@ import pyarrow.ipc
 import pytest
 import zstandard
 from reading.helpers import arrow_of, csv_of, parquet_of, read, wet_of, write
+from warcio.archiveiterator import ArchiveIterator
 
 from archives import tar_of
 from lmprep_common import UserError
@@ -149,13 +151,31 @@ def test_bad_rows_are_named_as_a_spreadsheet_numbers_them():
     ]
 
 
-@pytest.mark.parametrize("name", ["a.arrow", "a.feather", "a.wet", "a.warc.wet.gz"])
-def test_a_cut_file_is_refused(name):
+@pytest.mark.parametrize("name", ["a.arrow", "a.feather"])
+def test_a_cut_table_is_refused(name):
     whole = FILES[name]
     for size in [len(whole) - 8, *random.Random(0).sample(range(1, len(whole) - 8), 8)]:
         write({name: whole[:size]})
         with pytest.raises(UserError, match="truncated"):
             read(name)
+
+
+@pytest.mark.parametrize("name", ["a.wet", "a.warc.wet.gz"])
+def test_wet_that_is_cut_anywhere_inside_a_record_is_refused(name):
+    texts, is_gzip = ["one", "two\r\n\r\nlines\n", ""], name.endswith(".gz")
+    whole = wet_of(texts, gzip=is_gzip)
+    records = ArchiveIterator(io.BytesIO(whole))
+    starts = [records.get_record_offset() for _ in records]
+    # A cut between records leaves a valid file. So does one in the blank line that parts them.
+    slack = 0 if is_gzip else 2
+    kept_at = {end - less: kept for kept, end in enumerate([*starts[1:], len(whole)]) for less in range(slack + 1)}
+    for size in range(1, len(whole)):
+        write({name: whole[:size]})
+        if size in kept_at:
+            assert read(name).texts == texts[: kept_at[size]]
+        else:
+            with pytest.raises(UserError, match="truncated"):
+                read(name)
 
 
 @pytest.mark.parametrize(
