@@ -151,25 +151,30 @@ def test_bad_rows_are_named_as_a_spreadsheet_numbers_them():
     ]
 
 
+def some_cuts(whole):
+    return [len(whole) - 8, *random.Random(0).sample(range(1, len(whole) - 8), 8)]
+
+
 @pytest.mark.parametrize("name", ["a.arrow", "a.feather"])
 def test_a_cut_table_is_refused(name):
     whole = FILES[name]
-    for size in [len(whole) - 8, *random.Random(0).sample(range(1, len(whole) - 8), 8)]:
+    for size in some_cuts(whole):
         write({name: whole[:size]})
         with pytest.raises(UserError, match="truncated"):
             read(name)
 
 
 @pytest.mark.parametrize("name", ["a.wet", "a.warc.wet.gz"])
-def test_wet_that_is_cut_anywhere_inside_a_record_is_refused(name):
-    texts, is_gzip = ["one", "two\r\n\r\nlines\n", ""], name.endswith(".gz")
+@pytest.mark.parametrize("texts", [["one", "two\r\n\r\nlines\n", ""], TEXTS], ids=["small", "past the buffers"])
+def test_wet_that_is_cut_anywhere_inside_a_record_is_refused(name, texts):
+    is_gzip = name.endswith(".gz")
     whole = wet_of(texts, gzip=is_gzip)
     records = ArchiveIterator(io.BytesIO(whole))
     starts = [records.get_record_offset() for _ in records]
     # A cut between records leaves a valid file. So does one in the blank line that parts them.
     slack = 0 if is_gzip else 2
     kept_at = {end - less: kept for kept, end in enumerate([*starts[1:], len(whole)]) for less in range(slack + 1)}
-    for size in range(1, len(whole)):
+    for size in some_cuts(whole) if texts is TEXTS else range(1, len(whole)):
         write({name: whole[:size]})
         if size in kept_at:
             assert read(name).texts == texts[: kept_at[size]]
