@@ -1,9 +1,6 @@
 """What lmprep's scripts share. They import only `lmprep_common.api`. docs/development.md shows the layout."""
 
-import sys
 from pathlib import Path
-
-from lmprep_common.compat import MovedModules
 
 __version__ = "0.2.0"
 
@@ -12,8 +9,6 @@ _PACKAGE = Path(__file__).resolve().parent
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 SAMPLE_DIR = _PACKAGE / "sample"
 OUTPUTS_DIR = Path("outputs")
-
-sys.meta_path.insert(0, MovedModules())
 
 
 class UserError(Exception):

@@ -9,6 +9,9 @@ from lmprep_common.chat.step import chat
 from lmprep_common.command import original_flags
 from lmprep_common.command.arguments import OriginalFlags
 from lmprep_common.command.entry import main, run, tool
+from lmprep_common.export.job import ExportJob, finished, format_of
+from lmprep_common.export.mix import Mix, MixSource
+from lmprep_common.export.selection import Rows, budget, dedup, hold_out, shuffle
 from lmprep_common.formats.flat import LlmC, NanoGpt
 from lmprep_common.formats.format import Format
 from lmprep_common.formats.hdf5 import Hdf5
@@ -17,15 +20,12 @@ from lmprep_common.formats.npy import Npy
 from lmprep_common.formats.olmo import Olmo
 from lmprep_common.formats.parquet import Parquet
 from lmprep_common.formats.text import Text
-from lmprep_common.outputs import inspecting, report
-from lmprep_common.outputs.choosing import Rows, budget, dedup, hold_out, shuffle
-from lmprep_common.outputs.documents import Documents
-from lmprep_common.outputs.exporting import ExportJob, finished, format_of
-from lmprep_common.outputs.mix_job import Mix, MixSource
-from lmprep_common.outputs.opened import Tokens, open
+from lmprep_common.inspect import actions as inspecting
+from lmprep_common.inspect import report
+from lmprep_common.reading.docs import Docs, Drop
 from lmprep_common.reading.records import Fields
-from lmprep_common.running.job_base import Job
-from lmprep_common.running.text_job import TextJob
+from lmprep_common.run.job import Job
+from lmprep_common.run.text_job import TextJob
 from lmprep_common.settings import (
     ExportSettings,
     JobSettings,
@@ -41,11 +41,12 @@ from lmprep_common.settings import (
     tracked_file,
 )
 from lmprep_common.steps.builtin import Step, clean, each, encode, encode_with
-from lmprep_common.steps.decontaminating import decontaminate
-from lmprep_common.steps.docs import Docs, Drop
+from lmprep_common.steps.decontamination import decontaminate
 from lmprep_common.steps.pipeline import Reading, is_one_file, read
 from lmprep_common.storage.disk_array import OutputFile
 from lmprep_common.text.tokenizer import Tokenizer, load_tokenizer
+from lmprep_common.tokens.documents import Documents
+from lmprep_common.tokens.opened import Tokens, open
 
 
 def job(source: Reading | list[Documents], steps: Sequence[Any], format: Format) -> Job:

@@ -3,7 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from prepared import prepared  # noqa: F401  # a fixture
 from support import needs
+
+# The server of forking.py is started with this path, not with pytest's.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -10,6 +10,7 @@ import signal
 import struct
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -21,11 +22,17 @@ import tokenizers
 import zstandard
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+from forking import Forked
+
 ROOT = Path(__file__).resolve().parent.parent
 GOLDEN = ROOT / "tests" / "golden"
 DOCS = GOLDEN / "input" / "docs.jsonl"
 GPT2 = "openai-community/gpt2"
 EOS = 50256
+# 300 ids, so it loads at once. For tests that are not about a real tokenizer.
+TINY_FILE = ROOT / "tests" / "released" / "0.1" / "input" / "tiny.json"
+TINY = f"tokenizer.path={TINY_FILE}"
+TINY_EOS = 299
 PREPARING_SCRIPTS = ["preprocess_pile", "prepare_megatron", "pre_tokenize_data", "prepare_openwebtext"]
 # For `copy_of`: notes each document in the file $TRACE, and then waits for $PAUSE seconds.
 TRACING = [
@@ -41,13 +48,23 @@ def command(script, *arguments):
     return [sys.executable, str(path), *map(str, arguments)]
 
 
-def run(script, *arguments, fails=False, env=None, **options):
-    """All that the script printed. It must succeed or, with `fails`, fail without a traceback."""
-    done = subprocess.run(
-        command(script, *arguments), capture_output=True, encoding="utf-8", timeout=240, env=_with(env), **options
-    )
-    printed = done.stdout + done.stderr
-    assert bool(done.returncode) == fails, printed
+def run(script, *arguments, fails=False, env=None, cwd=None, fresh=False, **options):
+    """All that the script printed. It must succeed or, with `fails`, fail without a traceback.
+
+    It is forked from a warm process, unless `fresh`, an option of `subprocess.run` or a variable that Python reads as
+    it starts asks for a new interpreter.
+    """
+    words, variables = command(script, *arguments), _with(env)
+    if fresh or options or any(name.startswith(("PYTHON", "LC_", "LANG")) for name in env or ()):
+        done = subprocess.run(
+            words, capture_output=True, encoding="utf-8", timeout=240, env=variables, cwd=cwd, **options
+        )
+        status, printed = done.returncode, done.stdout + done.stderr
+    else:
+        with tempfile.NamedTemporaryFile() as stdout, tempfile.NamedTemporaryFile() as stderr:
+            status = Forked(words[1:], stdout.name, stderr.name, variables, cwd and os.path.abspath(cwd)).wait()
+            printed = (stdout.read() + stderr.read()).decode()
+    assert status is not None and bool(status) == fails, printed
     assert "Traceback" not in printed, printed
     return printed
 

@@ -11,12 +11,12 @@ from lmprep_common.chat import BadConversation, Span
 from lmprep_common.chat.masks import Masker
 from lmprep_common.chat.records import conversation, with_reasoning_aliases
 from lmprep_common.chat.template_files import find_templates
+from lmprep_common.messages import counted
+from lmprep_common.reading.docs import Docs
 from lmprep_common.steps.builtin import Step
-from lmprep_common.steps.docs import Docs
 from lmprep_common.storage.manifest import Manifest, MarkerIds
-from lmprep_common.text.fast_bpe import Spelling
+from lmprep_common.text.fast_bpe import TokenMatcher
 from lmprep_common.text.tokenizer import Tokenizer
-from lmprep_common.words import counted
 
 _ADVICE = {
     "rendered in part": "the template leaves out a message, the tools or their calls. Set chat_template",
@@ -49,7 +49,7 @@ def chat_from_recipe(
     added = tuple(token.content for token in tokenizer.added_tokens.values())
     specials = [token.content for token in tokenizer.added_tokens.values() if token.special]
     replies = {name: Replies(source, named_tokens, specials, train_on) for name, source in templates.items()}
-    spelling, masker = Spelling(specials), Masker(tokenizer)
+    spelling, masker = TokenMatcher(specials), Masker(tokenizer)
     lacks_token = any(f"{r}_token" in templates["default"] and f"{r}_token" not in named_tokens for r in ("bos", "eos"))
 
     def render(record: str) -> tuple[str, list[Span], int, list[bool]]:

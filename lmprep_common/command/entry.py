@@ -23,14 +23,14 @@ from lmprep_common.command.arguments import OriginalFlags
 from lmprep_common.command.errors import as_messages
 from lmprep_common.command.help import help_text
 from lmprep_common.command.script_text import script_of
-from lmprep_common.command.starting import start
-from lmprep_common.outputs.finished import find_streams
-from lmprep_common.outputs.opened import Tokens
+from lmprep_common.command.start import start
 from lmprep_common.reading.urls import without_secrets
-from lmprep_common.running.identity import Script
-from lmprep_common.running.job_base import Job
-from lmprep_common.running.pool import tune_allocators
+from lmprep_common.run.identity import Script
+from lmprep_common.run.job import Job
+from lmprep_common.run.pool import tune_allocators
 from lmprep_common.settings import RunSettings
+from lmprep_common.tokens.finished import find_streams
+from lmprep_common.tokens.opened import Tokens
 
 log = logging.getLogger(__name__)
 

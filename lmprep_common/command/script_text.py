@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lmprep_common.running.identity import Script
+from lmprep_common.run.identity import Script
 
 
 def script_of(settings: type, build_job: Callable[[Any], Any]) -> Script:

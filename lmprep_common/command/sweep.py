@@ -21,15 +21,15 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from lmprep_common import UserError
 from lmprep_common.command.config import to_settings
 from lmprep_common.command.errors import as_messages
-from lmprep_common.command.starting import prepare
+from lmprep_common.command.start import prepare
+from lmprep_common.messages import format_bytes
 from lmprep_common.reading.urls import is_url
-from lmprep_common.running.estimate import free_bytes
-from lmprep_common.running.folder import OutputFolder
-from lmprep_common.running.identity import Script
-from lmprep_common.running.job_base import Job
+from lmprep_common.run.estimate import free_bytes
+from lmprep_common.run.folder import OutputFolder
+from lmprep_common.run.identity import Script
+from lmprep_common.run.job import Job
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.files import nearest_existing
-from lmprep_common.words import megabytes
 
 log = logging.getLogger(__name__)
 
@@ -154,9 +154,8 @@ def _check_space(pending: list[tuple[OutputFolder, Job, RunSettings]]) -> None:
         size, peak = map(sum, zip(*(job.disk_bytes(settings, is_rough) for _, job, settings in pending), strict=True))
         if free + used >= peak:
             return
-    message = (
-        f"The output should be about {megabytes(size)}, and {megabytes(peak)} at the peak; {megabytes(free)} is free."
-    )
+    expected = f"about {format_bytes(size)}, and {format_bytes(peak)} at the peak"
+    message = f"The output should be {expected}; {format_bytes(free)} is free."
     if free + used < size:
         raise UserError(f"{message} Make room, or choose another output_dir.")
     log.warning("warning: %s", message)

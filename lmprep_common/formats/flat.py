@@ -11,7 +11,7 @@ from lmprep_common import UserError
 from lmprep_common.formats.format import Format
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import DiskArray, OutputFile, concatenate, from_file
-from lmprep_common.storage.manifest import Manifest, StreamEntry
+from lmprep_common.storage.manifest import Manifest, TokenSetInfo
 
 NANOGPT_DTYPE = np.dtype("<u2")
 LLMC_MOST_TOKENS = 2**31 - 1
@@ -92,7 +92,7 @@ class LlmC(Format):
         return shlex.join([*flags[path.endswith("_val")], f"{path}_*.bin"])
 
     def warnings(self, manifest: Manifest) -> list[str]:
-        def last_shard(side: StreamEntry) -> int:
+        def last_shard(side: TokenSetInfo) -> int:
             return side.counts.tokens - (len(side.files) - 1) * self._shard_tokens
 
         found = ["llm.c also reads validation shards, which val_fraction=0.001 would write."]

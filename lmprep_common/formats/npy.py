@@ -15,7 +15,7 @@ from lmprep_common import UserError
 from lmprep_common.formats.format import Format, folder_of, slices
 from lmprep_common.storage.corpus import Corpus, JobCorpus, Written, regrouped, slice_bounds
 from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, from_file
-from lmprep_common.storage.reordering import permutation, selection, shuffled_rows
+from lmprep_common.storage.row_order import permutation, selection, shuffled_rows
 
 
 @dataclass

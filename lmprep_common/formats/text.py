@@ -11,7 +11,7 @@ from lmprep_common import UserError
 from lmprep_common.formats.format import Format
 from lmprep_common.storage.corpus import Corpus, JobCorpus, Written
 from lmprep_common.storage.disk_array import OutputFile
-from lmprep_common.storage.reordering import permutation, selection, shuffled_rows
+from lmprep_common.storage.row_order import permutation, selection, shuffled_rows
 
 LISTING = "metadata.list"
 

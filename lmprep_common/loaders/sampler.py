@@ -8,7 +8,7 @@ import torch
 
 from lmprep_common import UserError
 from lmprep_common.loaders.ranks import rank_and_world_size
-from lmprep_common.storage.sampling import permuted
+from lmprep_common.storage.sample_order import permuted
 
 _POSITIONS_AT_ONCE = 1 << 14
 

@@ -15,9 +15,9 @@ import torch
 from lmprep_common import UserError
 from lmprep_common.loaders.ranks import rank_and_world_size
 from lmprep_common.loaders.text_files import documents, listed_files
+from lmprep_common.messages import counted
 from lmprep_common.settings import TokenizerSettings
 from lmprep_common.text.tokenizer import Tokenizer, load_tokenizer
-from lmprep_common.words import counted
 
 Item = TypeVar("Item")
 Example = dict[str, np.ndarray]

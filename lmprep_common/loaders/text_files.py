@@ -7,8 +7,8 @@ from pathlib import Path
 
 from lmprep_common import UserError
 from lmprep_common.reading.batches import ReadOptions
+from lmprep_common.reading.detect import HEAD_BYTES, actual_format
 from lmprep_common.reading.files import describe
-from lmprep_common.reading.kinds import HEAD_BYTES, actual_format
 from lmprep_common.reading.records import Records
 from lmprep_common.reading.segments import count_lines_before, read_segment, segment_count
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from lmprep_common import UserError
-from lmprep_common.outputs.finished import Stream, find_stream
-from lmprep_common.outputs.opened import Tokens
 from lmprep_common.storage.corpus import constant
 from lmprep_common.storage.disk_array import concatenate, stamp_of
 from lmprep_common.text.tokenizer import require_one_tokenizer
+from lmprep_common.tokens.finished import Stream, find_stream
+from lmprep_common.tokens.opened import Tokens
 
 PathName = str | os.PathLike[str]
 _ONE_START = np.zeros(1, np.int64)

@@ -9,7 +9,7 @@ from typing import Any
 
 from lmprep_common import UserError
 from lmprep_common.reading import remote
-from lmprep_common.reading.kinds import TABLES, compression_of
+from lmprep_common.reading.detect import TABLES, compression_of
 from lmprep_common.reading.streams import signs_of_damage
 from lmprep_common.reading.urls import is_url
 
@@ -51,7 +51,7 @@ def require_unchanged(file: InputFile) -> None:
 
 
 @contextmanager
-def reading(place: str) -> Iterator[None]:
+def translate_read_errors(place: str) -> Iterator[None]:
     try:
         yield
     except signs_of_damage() as error:

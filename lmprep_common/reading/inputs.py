@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from lmprep_common import OUTPUTS_DIR, UserError
+from lmprep_common.messages import counted, some_of
 from lmprep_common.reading import remote, side_files
+from lmprep_common.reading.detect import compression_of, format_of
 from lmprep_common.reading.files import InputFile, describe
-from lmprep_common.reading.kinds import compression_of, format_of
 from lmprep_common.reading.urls import is_url, without_secrets
 from lmprep_common.settings import JobSettings
-from lmprep_common.words import counted, some_of
 
 __all__ = ["InputFile", "compression_of", "describe", "expand", "find_inputs", "format_of", "patterns_of"]
 

@@ -15,11 +15,11 @@ import orjson
 from xxhash import xxh3_64_intdigest
 
 from lmprep_common import UserError
-from lmprep_common.reading import quick, tables
+from lmprep_common.messages import some_of
+from lmprep_common.reading import fast_json, tables
 from lmprep_common.reading.batches import BY_LINE, BY_ROW, BadRecord, Batch, ReadOptions, decode
-from lmprep_common.reading.files import reading
+from lmprep_common.reading.files import translate_read_errors
 from lmprep_common.reading.segments import shard_batches
-from lmprep_common.words import some_of
 
 Fields = Mapping[str, Any]
 
@@ -126,7 +126,7 @@ class Records:
         texts = hashed = None
         try:
             if batch.kind == "jsonl":
-                texts = hashed = quick.json_texts(batch.payload, key, as_utf8)
+                texts = hashed = fast_json.json_texts(batch.payload, key, as_utf8)
             elif batch.kind == "table":
                 texts = hashed = tables.texts(batch.payload, key, as_utf8)
             elif batch.kind == "lines" and len(options.keys) == 1:
@@ -222,7 +222,7 @@ class Records:
         else:
             members = batch.payload
             if batch.kind == "shard":
-                with reading(f"{self._path} ({batch.member})"):
+                with translate_read_errors(f"{self._path} ({batch.member})"):
                     members = [member for inner in shard_batches(batch, self._options) for member in inner.payload]
             self._member_names = [name for name, _ in members]
             values = [

@@ -21,8 +21,7 @@ from lmprep_common.reading.batches import (
     read_at_most,
     stream_batches,
 )
-from lmprep_common.reading.files import InputFile, opened, reading, require_unchanged
-from lmprep_common.reading.kinds import (
+from lmprep_common.reading.detect import (
     HEAD_BYTES,
     actual_format,
     compression_of,
@@ -31,8 +30,9 @@ from lmprep_common.reading.kinds import (
     say_once,
     starts_as_jsonl,
 )
+from lmprep_common.reading.files import InputFile, opened, require_unchanged, translate_read_errors
 from lmprep_common.reading.rows import row_batches
-from lmprep_common.reading.side_files import PAPERWORK
+from lmprep_common.reading.side_files import NON_DATA_NAMES
 from lmprep_common.reading.streams import Member, decompressed, rejoined, tar_members, zip_members
 from lmprep_common.reading.urls import is_url
 
@@ -57,14 +57,14 @@ def expected_text_bytes(file: InputFile) -> int:
 def segment_text_bytes(file: InputFile, segment: int, batch_bytes: int) -> int:
     """The same for one segment. It opens a Parquet file, since one row group may be all of it."""
     if file.format == "parquet" and file.size > (segment_bytes := _segment_bytes(file, batch_bytes)):
-        with reading(file.path):
+        with translate_read_errors(file.path):
             return tables.parquet_bytes(file, segment, segment_bytes) * _TYPICAL_COMPRESSION
     return expected_text_bytes(file) // segment_count(file, batch_bytes)
 
 
 def read_segment(file: InputFile, segment: int, options: ReadOptions) -> Iterator[Batch]:
     """The segment's batches: at least one, and the final one is marked `last`."""
-    with reading(file.path):
+    with translate_read_errors(file.path):
         held: Batch | None = None
         for batch in _segment_batches(file, segment, options) if file.size else ():
             if held:
@@ -148,7 +148,7 @@ def _archive_batches(members: Iterable[Member], input_format: str, place: str, o
         last_part = name.rpartition("/")[2]
         if last_part.startswith(("._", ".DS_Store")):  # added by macOS to any archive it makes
             continue
-        if PAPERWORK.fullmatch(last_part):
+        if NON_DATA_NAMES.fullmatch(last_part):
             say_once(f"Left out of an archive, as not data: {last_part}")
             continue
         if not file:
@@ -166,7 +166,7 @@ def _archive_batches(members: Iterable[Member], input_format: str, place: str, o
             yield Batch("members", documents, count)
             documents, size, count = [], 0, count + len(documents)
         if not is_document:
-            with reading(f"{place} ({name})"):
+            with translate_read_errors(f"{place} ({name})"):
                 yield from _member_batches(name, file, format, place, options)
     if documents:
         yield Batch("members", documents, count)

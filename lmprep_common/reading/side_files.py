@@ -8,15 +8,15 @@ from typing import Any
 import orjson
 
 from lmprep_common import UserError
-from lmprep_common.reading.files import InputFile, describe, opened, reading
-from lmprep_common.reading.kinds import format_of
+from lmprep_common.reading.detect import format_of
+from lmprep_common.reading.files import InputFile, describe, opened, translate_read_errors
 
 _FLAGS = re.VERBOSE | re.IGNORECASE
 NO_DATA_FOLDER = re.compile(
     r"[.].* | __MACOSX | __pycache__ | _temporary | _delta_log | _spark_metadata | .*[.](bak|orig) | .*~", _FLAGS
 )
 # Also left out of archives.
-PAPERWORK = re.compile(
+NON_DATA_NAMES = re.compile(
     r"""(readme|licen[cs]e|notice|copying|citation|sha\d+sums|md5sums)([.](md|txt|rst|cff|html))?
     | (?-i:README|LICEN[CS]E|CHANGELOG)([-_.][a-z][-_.a-z]*)?(?<!json)(?<!jsonl)(?<!csv)(?<!parquet)(?<!z)(?<!zst)
     | _SUCCESS | _(common_)?metadata | _(committed|started)_.* | thumbs[.]db | desktop[.]ini""",
@@ -60,7 +60,7 @@ def data_among(found: list[str], formats: dict[str, str], pattern: str) -> list[
     def is_data(path: str) -> bool:
         *folders, name = path.split("/")
         return not (
-            PAPERWORK.fullmatch(name)
+            NON_DATA_NAMES.fullmatch(name)
             or _NOT_DATA.fullmatch(name)
             or (has_records and _NOT_DATA_BESIDE_RECORDS.fullmatch(name))
             or any(NO_DATA_FOLDER.fullmatch(folder) for folder in folders if folder not in named)
@@ -112,7 +112,7 @@ def doubts(inputs: list[InputFile]) -> Iterator[str]:
 
 def _json(path: str) -> dict[str, Any]:
     """Empty if it is some other file of that name."""
-    with reading(path), opened(file := describe(path, "whole"), [(0, file.size)]) as raw:
+    with translate_read_errors(path), opened(file := describe(path, "whole"), [(0, file.size)]) as raw:
         try:
             found = orjson.loads(raw.read(file.size))
         except orjson.JSONDecodeError:

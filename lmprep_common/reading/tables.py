@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lmprep_common.reading.batches import Batch, ReadOptions
-from lmprep_common.reading.files import InputFile, opened, reading, require_unchanged
-from lmprep_common.reading.kinds import HEAD_BYTES, require_kind
+from lmprep_common.reading.detect import HEAD_BYTES, require_kind
+from lmprep_common.reading.files import InputFile, opened, require_unchanged, translate_read_errors
 
 _MOST_ROWS = 2048  # in one step: long texts may follow short ones
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -52,7 +52,7 @@ def split_rows(batch: Batch) -> list[Row]:
             raise KeyError(name)
         if name in rows.schema.names:
             return _as_list(rows.column(name))
-        with reading(unread.file.path):
+        with translate_read_errors(unread.file.path):
             values = _column_readers(unread.file, unread.groups, os.getpid())(name).read(unread.start, len(rows))
             require_unchanged(unread.file)
         return values

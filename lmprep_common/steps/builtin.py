@@ -11,10 +11,10 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.megatron import Chunking
+from lmprep_common.reading.docs import Docs, Drop
 from lmprep_common.settings import TokenSettings
-from lmprep_common.steps.docs import Docs, Drop
 from lmprep_common.storage.manifest import Manifest, MarkerIds
-from lmprep_common.text.cleaning import Cleaner
+from lmprep_common.text.cleaner import Cleaner
 from lmprep_common.text.sentences import sentence_splitter
 from lmprep_common.text.tokenizer import Tokenizer
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.reading.batches import Batch, ReadOptions
+from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.inputs import InputFile, describe, find_inputs, format_of, patterns_of
 from lmprep_common.reading.records import Found, Records
 from lmprep_common.reading.segments import count_lines_before
 from lmprep_common.settings import JobSettings
 from lmprep_common.steps.builtin import Step
-from lmprep_common.steps.docs import Docs
 from lmprep_common.storage.manifest import Counts, Recipe
 from lmprep_common.text.tokenizer import Markers
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lmprep_common import UserError
-from lmprep_common.storage.files import Damaged
+from lmprep_common.storage.files import CorruptDataError
 
 BLOCK_BYTES = 4 << 20
 _GAP_BYTES = 8 << 10  # reading across a gap this small is cheaper than another read
@@ -179,7 +179,7 @@ class RawFile:
         done = os.preadv(descriptor.number, [values.data], offset)
         while done < values.nbytes:  # one read gives at most 2 GiB
             if not (more := os.preadv(descriptor.number, [values.view(np.uint8)[done:].data], offset + done)):
-                raise Damaged(f"{self.path} is cut short: it ends before byte {offset + values.nbytes:,}.")
+                raise CorruptDataError(f"{self.path} is cut short: it ends before byte {offset + values.nbytes:,}.")
             done += more
         return values
 
@@ -208,7 +208,7 @@ def stamp_of(file: Path | int) -> tuple[int, ...]:
 def require_unchanged(path: Path, stamp: tuple[int, ...] | None, descriptor: int | None = None) -> None:
     """Files are opened on demand, and another file under the same name would give wrong tokens."""
     if stamp and stamp != stamp_of(path if descriptor is None else descriptor):
-        raise Damaged(f"{path} was replaced or changed while it was in use. Open it again.")
+        raise CorruptDataError(f"{path} was replaced or changed while it was in use. Open it again.")
 
 
 def from_file(path: Path, dtype: DTypeLike, offset: int = 0, count: int | None = None) -> DiskArray:

@@ -15,7 +15,7 @@ from lmprep_common import UserError
 _MOST_OPEN = 64
 
 
-class Damaged(UserError):
+class CorruptDataError(UserError):
     """Stored bytes are not what was written. In a work folder, that only means work to do again."""
 
 

@@ -143,7 +143,7 @@ class Packing:
 
 
 @dataclass
-class StreamEntry:
+class TokenSetInfo:
     """Files that are read as one run of tokens. A job has one for each JSON key; an export, one for each split."""
 
     name: str
@@ -229,7 +229,7 @@ class Manifest:
     # The rest is known only when the work is done.
     mix: list[Share] = field(default_factory=list)
     recipes: list[Recipe] = field(default_factory=list)
-    streams: list[StreamEntry] = field(default_factory=list)
+    streams: list[TokenSetInfo] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
 
 

@@ -27,7 +27,7 @@ _MEMORY_CHECK_BYTES = 2 << 20
 _SEPARATOR, _SHORT_TEXT, _FEWEST_JOINED = "\0\x1e\0", 1500, 32
 
 
-class Spelling:
+class TokenMatcher:
     """Finds tokens in text."""
 
     def __init__(self, tokens: Collection[str]) -> None:
@@ -57,7 +57,7 @@ class FastBpe:
         self._reference, self._separator_id = reference, max_id + 257  # above the ids of any missing bytes
         separator = [special_token(_SEPARATOR, self._separator_id)] if self._joins else []
         self._content = orjson.dumps(plan.spec | {"added_tokens": added + separator})
-        self._avoided, self._missing_bytes = Spelling(plan.avoided), plan.missing_bytes
+        self._avoided, self._missing_bytes = TokenMatcher(plan.avoided), plan.missing_bytes
         self._disputed_lead_bytes = {end.encode()[0] for span in plan.disputed for end in span.split("-")}
         self._disputed: Any = plan.disputed and re2.compile(f"[{''.join(plan.disputed)}]".encode())
         self._audit_credit = _FIRST_AUDIT_BYTES * _AUDIT_SHARE

@@ -16,12 +16,12 @@ import orjson
 from numpy.typing import DTypeLike
 
 from lmprep_common import UserError
+from lmprep_common.messages import some_of
 from lmprep_common.settings import TokenizerSettings
-from lmprep_common.text.fast_bpe import Batch, FastBpe, Spelling, end_to_end
+from lmprep_common.text.fast_bpe import Batch, FastBpe, TokenMatcher, end_to_end
 from lmprep_common.text.fast_kinds import plan_for_json, plan_for_model
 from lmprep_common.text.reference import Reference
 from lmprep_common.text.tokenizer_files import TokenizerFile, content_of, locate, parse_json, special_token
-from lmprep_common.words import some_of
 
 _ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<end_of_turn>", "<|end|>", "<|return|>")
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
@@ -51,7 +51,7 @@ class Tokenizer(ABC):
     own_markers = Markers()  # what the tokenizer's post-processor would add
     special_tokens = "text"  # or "match": text that spells a special token becomes that token
     special_matches = 0  # how often text has spelt a special token so far
-    _matched = Spelling([])
+    _matched = TokenMatcher([])
     _fast: FastBpe | None = None
 
     def __init__(self, file: TokenizerFile, settings: TokenizerSettings) -> None:
@@ -256,7 +256,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 self._compile(spec)
         model = spec["model"]
         self.unk_id = self.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
-        self._matched = Spelling(self._specials if special_tokens == "match" else [])
+        self._matched = TokenMatcher(self._specials if special_tokens == "match" else [])
         # The library may number the added tokens otherwise than the file does.
         spec["added_tokens"] = [
             {"id": i} | {flag: getattr(token, flag) for flag in special_token("", i).keys() - {"id"}}

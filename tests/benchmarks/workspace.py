@@ -9,7 +9,7 @@ import zstandard
 from huggingface_hub import hf_hub_download
 from measure import compare
 
-from lmprep_common.reading.kinds import compression_of
+from lmprep_common.reading.detect import compression_of
 from lmprep_common.reading.streams import decompressed
 
 HERE = Path(__file__).resolve().parent

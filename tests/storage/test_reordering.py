@@ -5,17 +5,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lmprep_common.storage import reordering
+from lmprep_common.storage import row_order
 from lmprep_common.storage.corpus import ROW, Corpus, placed
 from lmprep_common.storage.disk_array import from_memory
 
 
 @pytest.mark.parametrize("distinct", [1, 7, 2**63])
 def test_sorting_on_disk_is_a_stable_sort(monkeypatch, distinct):
-    monkeypatch.setattr(reordering, "ROWS_IN_MEMORY", 50)
+    monkeypatch.setattr(row_order, "ROWS_IN_MEMORY", 50)
     rows = np.zeros(5000, ROW)
     rows["line"], rows["hash"] = range(5000), np.random.default_rng(0).integers(distinct, size=5000)
-    blocks = reordering.sorted_rows(np.array_split(rows, 30), 5000, lambda block: block["hash"], Path())
+    blocks = row_order.sorted_rows(np.array_split(rows, 30), 5000, lambda block: block["hash"], Path())
     assert np.concatenate(list(blocks)).tolist() == sorted(rows.tolist(), key=lambda row: row[3])
     assert not list(Path().iterdir())
 
@@ -37,8 +37,8 @@ def test_a_shuffle_is_the_same_in_any_memory_and_keeps_documents_whole(monkeypat
     orders = []
     for limit in (1 << 20, 16):
         for name in ("ROWS_IN_MEMORY", "_WINDOW_ROWS"):
-            monkeypatch.setattr(reordering, name, limit)
-        shuffled = reordering.selection(corpus, reordering.shuffled_rows(corpus.rows(), len(rows), Path(), 1))
+            monkeypatch.setattr(row_order, name, limit)
+        shuffled = row_order.selection(corpus, row_order.shuffled_rows(corpus.rows(), len(rows), Path(), 1))
         orders.append(np.concatenate(list(shuffled.rows()))["line"].tolist())
         expected = [sequence for line in orders[-1] for sequence in by_line[line]]
         assert np.array_equal(np.concatenate(list(shuffled.tokens.blocks())), np.concatenate(expected))

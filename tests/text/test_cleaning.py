@@ -6,7 +6,7 @@ import ftfy
 import pytest
 
 from lmprep_common.text import ftfy_shortcut
-from lmprep_common.text.cleaning import Cleaner
+from lmprep_common.text.cleaner import Cleaner
 from support import real_texts
 
 NORMALIZERS = [None, "NFC", "NFKC"]

@@ -1,0 +1,1 @@
+"""Looking at outputs: summaries, checks, passages, dropped documents and the report."""

@@ -1,1 +1,0 @@
-"""Finished tokens: opening, choosing among, exporting, verifying and showing them."""

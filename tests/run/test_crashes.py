@@ -1,0 +1,210 @@
+"""Wherever a job is killed, and whatever then befalls its work folder, the same command gives the clean run's bytes."""
+
+import os
+import random
+import re
+import shutil
+import signal
+import subprocess
+from itertools import count
+from pathlib import Path
+
+import psutil
+import pytest
+
+from crashing import Task
+from support import TINY, copy_of, data_of, made_up_texts, manifest_of, needs, run, wait_until, write_jsonl
+
+JOBS = {
+    "in place": ["prepare_megatron", "input=in", TINY, "shards=true", "batch_bytes=4096", "workers=2"],
+    "two ranks": ["prepare_megatron", "input=in", TINY, "batch_bytes=4096", "workers=0", "world_size=2", "rank=1"],
+    "export": ["export_tokens", "input=tokens", "format=npy", "shuffle=true", "val_fraction=0.3", "workers=0"],
+}
+STAGES = {
+    "tokenized": r"rename .*/plan$",
+    "copied in part": r"rename .*/copy-\w+-2\.",
+    "ready": r"rename out/[^.]",
+    "half published": r"rename out/.*table",
+}
+
+
+def start_of(name):
+    """The job's command, its clean result, and a function that puts `out` back to where that command starts."""
+    for number in range(2):
+        write_jsonl(f"in/{number}.jsonl", made_up_texts(70, number))
+    script, *arguments = JOBS[name]
+    Path("start").mkdir()
+    if name == "export":
+        Task("prepare_megatron", "input=in", TINY, "output_dir=tokens").succeeds()
+    Task(script, *arguments, "rank=null", "output_dir=clean").succeeds()
+    if name == "two ranks":
+        Task(script, *arguments, "rank=0", "output_dir=start").succeeds()
+    return [script, *arguments, "output_dir=out"], data_of("clean")
+
+
+def restore(folder):
+    shutil.rmtree("out", ignore_errors=True)
+    shutil.copytree(folder, "out")
+
+
+def assert_finishes(job, clean, case):
+    printed = Task(*job).succeeds()
+    assert data_of("out") == clean, (case, printed)
+    assert manifest_of("out")["outputs"] == manifest_of("clean")["outputs"], case
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_kill_at_every_rename_and_sync(name):
+    """How often workers sync varies, so the end of the job is counted from its own first event."""
+    (job, clean), last_events = start_of(name), []
+    for at in (".", "draft-"):
+        for later in count():
+            restore("start")
+            task = Task(*job, at=at, later=later)
+            if task.wait() == 0 or (at == "." and "draft-" in "".join(task.events())):
+                break
+            last_events.append(task.events()[-1])
+            assert task.process.exitcode == -signal.SIGKILL, task.log.read_text()
+            visible = {file: data for file, data in data_of("out", may_be_empty=True).items() if file[0] != "."}
+            assert visible.items() <= clean.items() and (
+                visible == clean or not any(Path("out").glob("*manifest.json"))
+            )
+            assert_finishes(job, clean, last_events[-1])
+    missed = [stage for stage, at in STAGES.items() if not any(re.search(at, event) for event in last_events)]
+    assert missed == ["copied in part"] * (name == "in place")
+
+
+def test_a_kill_while_an_older_output_is_replaced_never_mixes_the_two():
+    job, clean = start_of("in place")
+    write_jsonl("older/0.jsonl", ["older"])
+    for number in (1, 2):
+        shutil.copy("older/0.jsonl", f"older/{number}.jsonl")
+    Task(*job, "input=older", "output_dir=start").succeeds()
+    older, job = data_of("start"), [*job, "overwrite=true"]
+    restore("start")
+    (task := Task(*job)).succeeds()
+    first = next(number for number, event in enumerate(task.events()) if "/old/" in event)
+    for event in range(0, len(task.events()) - first, 2):
+        restore("start")
+        assert Task(*job, at="/old/", later=event).wait() == -signal.SIGKILL
+        visible = {file: data for file, data in data_of("out").items() if file[0] != "."}
+        assert visible.items() <= clean.items() or visible.items() <= older.items()
+        assert visible in (clean, older) or not Path("out/corpus.manifest.json").exists()
+        assert_finishes(job, clean, event)
+
+
+def flip(path, generator):
+    data = bytearray(path.read_bytes())
+    data[generator.randrange(len(data))] ^= 1 << generator.randrange(8)
+    path.write_bytes(data)
+
+
+def cut(path, generator):
+    os.truncate(path, generator.randrange(path.stat().st_size))
+
+
+def remove(path, generator):
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("name", "stage"),
+    [("two ranks", "first rank")]
+    + [(name, stage) for name in JOBS for stage in STAGES if (name, stage) != ("in place", "copied in part")],
+)
+def test_damage_to_each_kind_of_file_at_each_stage(name, stage):
+    (job, clean), generator = start_of(name), random.Random(name + stage)
+    restore("start")
+    assert stage == "first rank" or Task(*job, at=STAGES[stage]).wait() == -signal.SIGKILL
+    shutil.copytree("out", "stopped")
+    (work,) = Path("out").glob(".*lmprep-work-*")
+    kinds = {}
+    for path in sorted(work.rglob("*")):
+        kind = re.sub(r"[0-9a-f]{12,}", "*", path.name) if path.is_dir() else path.suffix or path.name
+        kinds.setdefault(kind, []).append(path)
+    assert {".json", "parts", "board"} <= kinds.keys()
+    for kind, paths in kinds.items():
+        restore("stopped")
+        path = generator.choice(paths)
+        damages = [flip, cut, remove] if path.is_file() and path.stat().st_size else [remove]
+        for damage in damages:
+            restore("stopped")
+            damage(path, generator)
+            # Damage to another rank's ledger looks as if that rank had not run.
+            ranks = ["rank=null"] * (kind in ("board", ".finished") or (stage == "first rank" and kind == "parts"))
+            assert_finishes([*job, *ranks], clean, (kind, damage.__name__))
+
+
+def test_only_the_damaged_batches_are_done_again():
+    job, clean = start_of("two ranks")
+    restore("start")
+    part = max(Path("out").glob(".*/parts/*.part"), key=lambda path: path.stat().st_size)
+    part.write_bytes(bytes(100) + part.read_bytes()[100:])
+    printed = Task(*job).succeeds()
+    assert "does not match its checksum" in printed and data_of("out") == clean
+    (total, done), *_ = re.findall(r"Reading ([\d.]+) kB .* resuming with ([\d.]+) kB done", printed)
+    assert 0 < float(total) - float(done) < 4.2
+
+
+@pytest.fixture(params=["one node", "stale lookups"])
+def nodes(request):
+    """The folder `shared` as each of two nodes sees it. Mounted apart, each caches names and sizes for seconds."""
+    Path("shared").mkdir()
+    if request.param == "one node":
+        yield "shared", "shared"
+        return
+    needs(shutil.which("bindfs"), "stale lookups need bindfs, and the right to mount it")
+    for name in "ab":
+        Path(name).mkdir()
+        caches = "entry_timeout=2,negative_timeout=2,attr_timeout=2"
+        needs(not subprocess.run(["bindfs", "-o", caches, "shared", name]).returncode, "bindfs cannot mount")
+    yield "a", "b"
+    for name in "ab":
+        subprocess.run(["umount", "--lazy", Path(name).absolute()], check=True)
+
+
+def is_stopped(task):
+    return psutil.Process(task.process.pid).status() == psutil.STATUS_STOPPED
+
+
+@pytest.mark.parametrize("shards", ["true", "false"])
+def test_a_stopped_task_that_wakes_late_changes_nothing(nodes, shards):
+    """The filter is random, so that any byte of the late task's would show."""
+    write_jsonl("in/0.jsonl", made_up_texts(200))
+    script = copy_of("prepare_megatron", ".", ["if os.urandom(1)[0] < 80:", "    return lm.Drop('chance')"])
+    job = [script, "input=in", TINY, "batch_bytes=4096", "workers=0", f"shards={shards}", "overwrite=true"]
+    moments = ["sync .*part", *STAGES.values(), "rename .*manifest.json", "rename .*/old/"]
+    for number, at in enumerate(at.replace("out/", r"\w+/out\d/") for at in moments):
+        if shards == "true" and "copy-" in at:
+            continue
+        late, other, folder = (
+            f"output_dir={nodes[0]}/out{number}",
+            f"output_dir={nodes[1]}/out{number}",
+            f"shared/out{number}",
+        )
+        Task(*job, late, "append_eod=false").succeeds()  # an older output, for both to replace
+        if shards == "false":
+            Task(*job, late, "world_size=2", "rank=0").succeeds()
+        sleeper = Task(*job, late, at=at, send=signal.SIGSTOP, name="late")
+        wait_until(lambda: is_stopped(sleeper))  # noqa: B023
+        Task(*job, other).succeeds()
+        finished = data_of(folder), manifest_of(folder)
+        sleeper.signal(signal.SIGCONT)
+        sleeper.succeeds()
+        assert (data_of(folder), manifest_of(folder)) == finished, at
+    run("inspect_tokens", "input=shared/out*", "action=verify")
+
+
+def test_live_ranks_on_two_nodes_and_one_that_is_stopped_while_it_leads(nodes):
+    job, clean = start_of("two ranks")
+    ranks = [[*job, f"output_dir={nodes[rank % 2]}/out", "world_size=4", f"rank={rank}"] for rank in range(4)]
+    for rank in ranks[1:]:
+        Task(*rank).succeeds()
+    leader = Task(*ranks[0], at=r"rename .*/copy-\w+-1\.", send=signal.SIGSTOP, name="leader")
+    wait_until(lambda: is_stopped(leader))
+    for task in [Task(*rank, name=f"rank{number}") for number, rank in enumerate(ranks[1:])]:
+        task.succeeds()
+    assert data_of("shared/out") == clean
+    leader.signal(signal.SIGCONT)
+    leader.succeeds()
+    assert data_of("shared/out") == clean

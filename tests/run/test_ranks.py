@@ -1,0 +1,125 @@
+import gzip
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from crashing import Task
+from lmprep_common.reading.batches import ReadOptions
+from lmprep_common.reading.inputs import InputFile
+from lmprep_common.run.work_plan import WorkPlan
+from support import (
+    EOS,
+    TINY,
+    TRACING,
+    copy_of,
+    data_of,
+    h5_ids,
+    ids_of,
+    kill,
+    made_up_texts,
+    megatron_documents,
+    run,
+    split_after,
+    start,
+    traced,
+    wait_until,
+    write_jsonl,
+)
+
+OPTIONS = ReadOptions(max_record_bytes=1 << 28, batch_bytes=1 << 21)
+
+
+def test_sixteen_ranks_at_once_with_random_kills():
+    texts, generator = made_up_texts(1600), random.Random(0)
+    write_jsonl("in/large.jsonl", texts[:1200])
+    for start_at in range(1200, 1600, 40):
+        write_jsonl(f"in/{start_at}.jsonl", texts[start_at : start_at + 40])
+    job = copy_of("pre_tokenize_data", ".", TRACING), "input=in", "tokenizer=t5", "batch_bytes=2048"
+    run(*job, "output_dir=whole")
+    folder, env = Path("out"), {"TRACE": "trace", "PAUSE": 0.01}
+    ranks = [(*job, f"output_dir={folder}", "workers=1", "world_size=16", f"rank={rank}") for rank in range(16)]
+    running = [start(*rank, env=env) for rank in ranks]
+    for rank, moment in zip(generator.sample(range(16), 4), sorted(generator.sample(range(1100), 4)), strict=True):
+        wait_until(lambda: len(traced(env["TRACE"])) > moment)  # noqa: B023
+        kill(running[rank])
+        running[rank] = start(*ranks[rank], env=env)
+    running += [start(*ranks[rank], env=env) for rank in generator.sample(range(16), 2)]  # beside the old task
+    for process in running:
+        printed = process.communicate(timeout=240)[0]
+        assert process.returncode == 0, printed
+    assert data_of(folder) == data_of("whole")
+
+
+def test_a_rank_opens_only_its_own_files_and_one_without_work_succeeds():
+    for number in range(6):
+        write_jsonl(f"in/{number}.jsonl", [f"text {number}"])
+    hook = "import sys\nsys.addaudithook(lambda event, details: event == 'open' and print('opens', details[0]))\n"
+    script = copy_of("prepare_megatron", ".", replace={"def main": f"{hook}\n\ndef main"})
+    for rank, world_size, expected in [(7, 8, 0), (1, 3, 2)]:
+        printed = run(script, "input=in", "output_dir=out", "workers=0", f"rank={rank}", f"world_size={world_size}")
+        assert len({line for line in printed.splitlines() if line.endswith(".jsonl")}) == expected
+
+
+def test_shares_cover_every_segment_once_and_are_even():
+    generator = random.Random(0)
+    for _ in range(20):
+        world_size = generator.randint(1, 40)
+        kinds = [("a.jsonl.zst", "jsonl", generator.randrange(1 << 24)) for _ in range(generator.randrange(200))]
+        kinds += [generator.choice([("a.jsonl", "jsonl", 1 << 33), ("a.parquet", "parquet", 1 << 32)])]
+        plan = WorkPlan([InputFile(name, size, 0, format) for name, format, size in kinds], OPTIONS)
+        shares = [[(s.input, n) for s in share for n in s.segments] for share in plan.shares(world_size)]
+        numbers = sorted(plan.first_segments[input] + segment for share in shares for input, segment in share)
+        assert numbers == list(range(plan.segment_count))
+        loads = [sum(kinds[i][2] * 3 if ".zst" in kinds[i][0] else plan.weight(i) for i, _ in s) for s in shares]
+        assert max(loads) < 1.1 * min(loads)
+
+
+def test_opens_grow_with_the_ranks_and_not_with_their_square():
+    write_jsonl("in.jsonl", made_up_texts(600))
+    hook = "import sys\nsys.addaudithook(lambda event, details: event == 'open' and print('opens', details[0]))\n"
+    script = copy_of("prepare_megatron", ".", replace={"def main": f"{hook}\n\ndef main"})
+    job = script, "input=in.jsonl", TINY, "output_dir=out", "batch_bytes=1024", "workers=0", "world_size=24"
+    opened = [
+        re.findall(r"opens .*\.(ledger|part|notes)$", Task(*job, f"rank={n}").succeeds(), re.M) for n in range(24)
+    ]
+    assert max(map(len, opened[8:-1])) <= 6 and 24 <= opened[-1].count("ledger") <= 3 * 24
+    assert megatron_documents("out/corpus_text_document")
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "is_copied"),
+    [
+        ("prepare_megatron", [], False),
+        ("prepare_megatron", ["json_keys=[text,title]"], False),
+        ("prepare_megatron", ["shards=true", "world_size=4", "-m"], False),
+        ("preprocess_pile", ["world_size=2", "-m"], False),
+        ("prepare_megatron", ["world_size=4", "-m"], True),
+    ],
+)
+def test_a_file_that_one_rank_holds_is_written_in_place(script, options, is_copied):
+    """From inputs that workers read themselves, and one so large that they are fed."""
+    texts = made_up_texts(900)
+    for name, some in {
+        "a.jsonl": texts[:300],
+        "b.jsonl.gz": texts[300:700],
+        "c.jsonl.gz": texts[700:710],
+        "d.jsonl": texts[710:],
+        "e.jsonl": [],
+    }.items():
+        path = write_jsonl(f"in/{name}", [{"text": text, "title": text[:9]} for text in some])
+        path.write_bytes(gzip.compress(path.read_bytes()) if name.endswith("gz") else path.read_bytes())
+    printed = run(script, "input=in", "output_dir=out", "batch_bytes=1024", "workers=3", "ftfy=false", *options)
+    prefixes = [path.with_suffix("") for path in sorted(Path("out").glob("*text*.idx"))]
+    found = [ids for prefix in prefixes for ids in megatron_documents(prefix)] or split_after(h5_ids("out"))
+    assert found == [[*ids_of(text), EOS] for text in texts] and ("copied" in printed) == is_copied
+    assert "FAILED" not in run("inspect_tokens", "input=out", "action=verify")
+    if "shards=true" in options:
+        from lmprep_common.loaders import TokenDataset
+
+        assert [prefix.name for prefix in prefixes] == [f"corpus_0000{n}_text_document" for n in range(4)]
+        assert f"--data-path {' '.join(str(prefix.absolute()) for prefix in prefixes)}\n" in printed
+        assert len(TokenDataset("out", 1)) == sum(map(len, found)) - 1
+        run("export_tokens", "input=out", "format=megatron", "output_dir=one")
+        assert megatron_documents("one/corpus_text_document") == found
