@@ -18,6 +18,7 @@ from numpy.typing import DTypeLike
 from lmprep_common import UserError
 from lmprep_common.messages import some_of
 from lmprep_common.settings import TokenizerSettings
+from lmprep_common.storage.manifest import TokenizerFacts
 from lmprep_common.text.fast_bpe import Batch, FastBpe, TokenMatcher, end_to_end
 from lmprep_common.text.fast_kinds import plan_for_json, plan_for_model
 from lmprep_common.text.reference import Reference
@@ -167,6 +168,13 @@ class Tokenizer(ABC):
                 raise UserError(f"tokenizer.eos_token={token} is not in the vocabulary of {self.name}.")
             return token_id
         return self._own_id("eos")
+
+    def facts(self) -> TokenizerFacts:
+        return TokenizerFacts(**self.describe())
+
+    def count_special_tokens(self, texts: list[Any]) -> np.ndarray:
+        matcher = TokenMatcher([token.content for token in self.added_tokens.values() if token.special])
+        return np.fromiter(map(matcher.count, texts), np.int64, len(texts))
 
     def describe(self) -> dict[str, Any]:
         """For the manifest."""
