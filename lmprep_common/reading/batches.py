@@ -25,6 +25,19 @@ class ReadOptions:
     strip_lines: bool = False
     record_keys: tuple[str, ...] = ()  # if any, a document's text is the JSON of these fields
 
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any], batch_bytes: int = 2 << 20) -> "ReadOptions":
+        """The options with which to read a finished job's input again. `stored` is its `Recipe.reading`."""
+        values = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+        return cls(batch_bytes=batch_bytes, skip_bad=True, **values)  # type: ignore[arg-type]
+
+    def stored(self) -> dict[str, Any]:
+        """The options that decide which documents a file holds, for the manifest's `Recipe.reading`."""
+        stored = {name: getattr(self, name) for name in ("max_record_bytes", "keys", "join_lists", "strip_lines")}
+        if self.record_keys:
+            stored["record_keys"] = self.record_keys
+        return stored
+
     @property
     def too_large(self) -> BadRecord:
         return BadRecord("record too large", f"over max_record_bytes={self.max_record_bytes}")
@@ -41,6 +54,13 @@ class Batch:
     last: bool = False
     unread: Any = None  # a table's other columns
     lines_in_segment: int = 0  # before this batch, where `lines_before` is None
+    file: Any = None
+    segment: int = 0
+    is_range: bool = False
+
+    @property
+    def is_shard(self) -> bool:
+        return self.kind == "shard"
 
     @property
     def size(self) -> int:
@@ -55,7 +75,7 @@ class Batch:
 def plain_range(raw: IO[bytes], format: str, start: int, size: int, options: ReadOptions) -> Batch:
     """The records from the first cut after `start` to the first cut after the range's end."""
     end = min(start + options.batch_bytes, size)
-    batch = Batch(format, b"", None if start else 0, stored_bytes=end - start)
+    batch = Batch(format, b"", None if start else 0, stored_bytes=end - start, is_range=True)
     raw.seek(start)
     if not start or _seek_cut(raw, format, end, options):
         first = raw.tell()

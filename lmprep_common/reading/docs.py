@@ -1,16 +1,20 @@
 """One batch of documents, as it passes from step to step."""
 
-import dataclasses
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.reading.records import Fields, column
+from lmprep_common.reading.digest import BatchDigest, batch_digest
+from lmprep_common.reading.fields import NO_FIELDS, Fields, column
+
+# A batch's texts, all as strings or all as valid UTF-8.
+RawTexts = list[str] | list[bytes]
 
 
 class Drop(NamedTuple):
@@ -20,19 +24,55 @@ class Drop(NamedTuple):
 
 
 class Dropped(NamedTuple):
+    """The documents that one call of `drop` or `reject` took out."""
+
     numbers: np.ndarray
     reason: str
     details: Sequence[str] | None
     is_bad: bool
 
 
+class BadLine(NamedTuple):
+    """A record that gave no document. Its line counts from 1 within the batch."""
+
+    line: int
+    reason: str
+    detail: str
+
+
+def _no_numbers() -> np.ndarray:
+    return np.empty(0, np.uint64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AsRead:
+    """What a batch held before any step saw it. The arrays hold a uint64 for each document, by its number."""
+
+    lines: np.ndarray = field(default_factory=_no_numbers)  # counted from 1 within the batch
+    hashes: np.ndarray = field(default_factory=_no_numbers)  # of the texts
+    bad: Sequence[BadLine] = ()
+    text_bytes: int = 0
+    surrogates_replaced: int = 0
+
+    @property
+    def record_count(self) -> int:
+        return len(self.lines) + len(self.bad)
+
+    def digest(self) -> BatchDigest:
+        """This batch's part of its file's `SourceDigest`."""
+        return batch_digest(self.hashes, self.lines)
+
+
 @dataclass
 class Docs:
     """A step may change `texts` and drop documents. It may not add or reorder any."""
 
-    texts: list[str]
+    # Built-in steps that can take UTF-8 use this in place of `texts`, which saves a fifth of a job's time.
+    raw_texts: RawTexts
     numbers: np.ndarray  # of each document, in the batch as it was read
     records: Sequence[Fields]  # by those numbers
+    as_read: AsRead = field(default_factory=AsRead)
+    texts_are_json: bool = False  # each text is the JSON of its record's `ReadOptions.record_keys`
     dropped: tuple[Dropped, ...] = ()
     counts: Counter[str] = field(default_factory=Counter)  # a step's own are shown in the summary
     # Once they are encoded:
@@ -42,13 +82,41 @@ class Docs:
     sequences: np.ndarray | None = None  # how many each has, unless that is one for all
     sequence_lengths: np.ndarray | None = None
 
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> "Docs":
+        """Documents that come from no file, and so have no fields, lines or hashes."""
+        return cls(list(texts), np.arange(len(texts)), [NO_FIELDS] * len(texts))
+
     def __len__(self) -> int:
         return len(self.numbers)
 
     @property
+    def texts(self) -> list[str]:
+        """Each document's text. A step may change this list, or replace it."""
+        if len(self.raw_texts) and isinstance(self.raw_texts[0], bytes):
+            self.raw_texts = list(map(bytes.decode, cast(list[bytes], self.raw_texts)))
+        return cast(list[str], self.raw_texts)
+
+    @texts.setter
+    def texts(self, texts: Sequence[str]) -> None:
+        self.raw_texts = texts if isinstance(texts, list) else list(texts)
+
+    @property
     def fields(self) -> Sequence[Fields]:
         """Each document's whole record."""
-        return self.records if len(self) == len(self.records) else [self.records[n] for n in self.numbers.tolist()]
+        if len(self) == len(self.records):
+            return self.records
+        return [self.records[number] for number in self.numbers.tolist()]
+
+    @property
+    def lines(self) -> np.ndarray:
+        """Each document's line, counted from 1 within the batch."""
+        return self.as_read.lines[self.numbers]
+
+    @property
+    def hashes(self) -> np.ndarray:
+        """The hash of each document's text as it was read."""
+        return self.as_read.hashes[self.numbers]
 
     def column(self, path: str) -> list[Any]:
         """Each record's value at a name or dotted path, or None where it has none."""
@@ -59,27 +127,50 @@ class Docs:
         return self._without(mask, reason, details, is_bad=False)
 
     def reject(self, mask: Any, reason: str, details: Sequence[str]) -> "Docs":
-        """The same for bad records, which fail the job unless on_bad_record=skip."""
+        """Like `drop`, but for bad records, which fail the job unless on_bad_record=skip."""
         return self._without(mask, reason, details, is_bad=True)
 
+    def copy(self) -> "Docs":
+        """A copy with a list of texts of its own. The arrays and the counts are shared."""
+        same = copy.copy(self)
+        same.raw_texts = self.raw_texts.copy()
+        return same
+
     def only(self, kept: np.ndarray) -> "Docs":
-        """A copy with some of the documents. The others are not counted as dropped."""
-        some = dataclasses.replace(self, texts=list(compress(self.texts, kept.tolist())), numbers=self.numbers[kept])
+        """A copy with the documents for which `kept` is true. The others are not counted as dropped."""
+        some = copy.copy(self)
+        some.raw_texts = cast(RawTexts, list(compress(self.raw_texts, kept.tolist())))
+        some.numbers = self.numbers[kept]
         if self.ids is not None and self.lengths is not None:
-            ids = np.repeat(kept, self.lengths) if self.lengths[~kept].any() else slice(None)
-            some.ids, some.lengths = self.ids[ids], self.lengths[kept]
-            some.mask = None if self.mask is None else self.mask[ids]
+            some.lengths = self.lengths[kept]
+            if self.lengths[~kept].any():  # most that go are empty, and then the ids need no copy
+                kept_ids = np.repeat(kept, self.lengths)
+                some.ids = self.ids[kept_ids]
+                if self.mask is not None:
+                    some.mask = self.mask[kept_ids]
         if self.sequences is not None and self.sequence_lengths is not None:
             some.sequences = self.sequences[kept]
             some.sequence_lengths = self.sequence_lengths[np.repeat(kept, self.sequences)]
         return some
 
     def _without(self, mask: Any, reason: str, details: Sequence[str] | None, is_bad: bool) -> "Docs":
-        gone = np.array(mask if hasattr(mask, "__len__") else list(mask), bool)
+        if not hasattr(mask, "__len__"):
+            mask = list(mask)
+        gone = np.array(mask, bool)
         if gone.shape != (len(self),):
             raise UserError(f"drop() needs true or false for each of {len(self)} documents, but got {gone.size}.")
         if not gone.any():
             return self
         rest = self.only(~gone)
-        rest.dropped = (*self.dropped, Dropped(self.numbers[gone], str(reason), details, is_bad))
+        dropped = Dropped(numbers=self.numbers[gone], reason=str(reason), details=details, is_bad=is_bad)
+        rest.dropped = (*self.dropped, dropped)
         return rest
+
+
+def _init_with_texts(self: Docs, *given: Any, texts: Any = None, _init: Any = Docs.__init__, **named: Any) -> None:
+    _init(self, *given, **named)  # REMOVE: for dataclasses.replace(docs, texts=...)
+    if texts is not None:
+        self.raw_texts = texts
+
+
+Docs.__init__ = _init_with_texts  # type: ignore[method-assign]  # REMOVE

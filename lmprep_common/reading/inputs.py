@@ -6,6 +6,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from lmprep_common import OUTPUTS_DIR, UserError
 from lmprep_common.messages import counted, some_of
@@ -13,7 +14,6 @@ from lmprep_common.reading import remote, side_files
 from lmprep_common.reading.detect import compression_of, format_of
 from lmprep_common.reading.files import InputFile, describe
 from lmprep_common.reading.urls import is_url, without_secrets
-from lmprep_common.settings import JobSettings
 
 __all__ = ["InputFile", "compression_of", "describe", "expand", "find_inputs", "format_of", "patterns_of"]
 
@@ -26,14 +26,22 @@ def patterns_of(given: object) -> list[str]:
 
 
 def find_inputs(
-    settings: JobSettings, format_for: Callable[[str], str | None], files_filter: str | None = None
+    given_input: Any,
+    format_for: Callable[[str], str | None],
+    files_filter: str | None = None,
+    *,
+    output_dir: str | None = None,
+    download_from: str | None = None,
+    key: str = "input",
 ) -> list[InputFile]:
     """Every file that `input` names, once and sorted. `format_for` gives None for a file that the script cannot use."""
-    never_entered = {os.path.realpath(settings.output_dir), os.path.realpath(OUTPUTS_DIR / "logs")}
+    if hasattr(given_input, "output_dir"):  # REMOVE
+        given_input, output_dir, download_from = given_input.input, given_input.output_dir, given_input.download_from
+    never_entered = {os.path.realpath(output_dir or OUTPUTS_DIR / "logs"), os.path.realpath(OUTPUTS_DIR / "logs")}
     left_out: list[str] = []
     inputs: list[InputFile] = []
     given: dict[str, str] = {}
-    for pattern in patterns_of(settings.input):
+    for pattern in patterns_of(given_input):
         objects = {}
         if is_url(pattern):
             if given.setdefault(url := without_secrets(pattern), pattern) != pattern:
@@ -49,7 +57,9 @@ def find_inputs(
         usable = list(formats) if found == [pattern] else side_files.data_among(found, formats, pattern)
         left_out += set(found).difference(usable)
         if not usable:
-            raise UserError(_nothing_found(pattern, files_filter, left_out, settings.download_from))
+            raise UserError(
+                _nothing_found(pattern, files_filter, left_out, download_from).replace(" input=", f" {key}=")
+            )
         for path in usable:
             if objects:
                 inputs.append(InputFile(path, objects[path][0], 0, formats[path], objects[path][1]))

@@ -18,8 +18,10 @@ from lmprep_common import UserError
 from lmprep_common.messages import some_of
 from lmprep_common.reading import fast_json, tables
 from lmprep_common.reading.batches import BY_LINE, BY_ROW, BadRecord, Batch, ReadOptions, decode
-from lmprep_common.reading.files import translate_read_errors
-from lmprep_common.reading.segments import shard_batches
+from lmprep_common.reading.digest import SourceDigest as SourceDigest  # REMOVE
+from lmprep_common.reading.docs import AsRead, BadLine, Docs
+from lmprep_common.reading.files import InputFile, translate_read_errors
+from lmprep_common.reading.segments import count_lines_before, read_segment, segment_count, shard_batches
 
 Fields = Mapping[str, Any]
 
@@ -67,19 +69,6 @@ class _LazyFields(Sequence[Fields]):
 
     def __iter__(self) -> Iterator[Fields]:
         return iter(self._records)
-
-
-@dataclass
-class SourceDigest:
-    """The sum of hash * (2 * line + 1) over a file: it changes when any text changes or moves."""
-
-    value: int = 0
-    lines: int = 0
-
-    def add(self, digest: tuple[int, int], line_count: int) -> None:
-        hashes, hashes_by_line = digest
-        self.value = (self.value + 2 * hashes_by_line + (2 * self.lines + 1) * hashes) % 2**64
-        self.lines += line_count
 
 
 class Records:
@@ -341,3 +330,72 @@ def _parse_json(data: bytes) -> Any:
 
 def _type_name(value: Any) -> str:
     return _JSON_TYPES.get(type(value), f"of type {type(value).__name__}")
+
+
+class ParsedBatch:
+    def __init__(self, batch: Batch, options: ReadOptions) -> None:
+        self._old, self.batch, self._options = Records(batch, batch.file.path, options), batch, options
+
+    @property
+    def line_count(self) -> int:
+        return self._old.line_count
+
+    def member(self, line: int) -> str:
+        return self._old.member(line)
+
+    def place(self, line: int) -> str:
+        before = self.batch.lines_before
+        if before is None:
+            before = count_lines_before(self.batch.file, self.batch.segment, self._options)
+        return self._old.place(line, before)
+
+    def select(self, key: str, as_utf8: bool = False) -> Docs:
+        found = self._old.select(key, as_utf8)
+        bad = [BadLine(line, *record) for line, record in found.bad]
+        as_read = AsRead(
+            lines=found.lines,
+            hashes=found.hashes,
+            bad=bad,
+            text_bytes=found.text_bytes,
+            surrogates_replaced=found.surrogates_replaced,
+        )
+        return Docs(found.texts, np.arange(len(found.texts)), found.fields, as_read, bool(self._options.record_keys))
+
+
+@dataclass
+class Record:
+    line: int
+    value: Any
+    _batch: Batch
+    _line_in_batch: int
+    _before: int
+    _records: Records
+
+    @property
+    def is_csv_row(self) -> bool:
+        return self._batch.kind in ("csv", "tsv")
+
+    def place(self, name: str | None = None) -> str:
+        place = self._records.place(self._line_in_batch, self._before)
+        return place if name is None else name + place.removeprefix(self._batch.file.path)
+
+    def text(self, key: str) -> str | BadRecord:
+        one = Records(Batch(self._batch.kind, b""), "", self._records._options)
+        one._values = [(1, self.value)]
+        found = one._select_one_by_one(key)
+        return found.texts[0] if found.texts else found.bad[0][1]
+
+
+def records_of(file: InputFile, options: ReadOptions, max_bytes: float = float("inf")) -> Iterator[Record]:
+    lines = 0
+    for segment in range(segment_count(file, options.batch_bytes)):
+        at_start = lines
+        for batch in read_segment(file, segment, options):
+            records = Records(batch, file.path, options)
+            before = at_start if batch.lines_before is None else batch.lines_before
+            for line, value in records.values():
+                yield Record(lines + line, value, batch, line, before, records)
+            lines += records.line_count
+            max_bytes -= batch.size
+            if max_bytes < 0:
+                return

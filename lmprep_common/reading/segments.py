@@ -71,9 +71,10 @@ def read_segment(file: InputFile, segment: int, options: ReadOptions) -> Iterato
                 require_unchanged(file)
                 yield held
             held = batch
+            held.file, held.segment = file, segment
         require_unchanged(file)
     held = held or Batch("members", [])
-    held.last = True
+    held.last, held.file, held.segment = True, file, segment
     yield held
 
 
