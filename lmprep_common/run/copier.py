@@ -35,13 +35,13 @@ def check(plan: CopyPlan, run: Run) -> None:
         return b""
 
     tasks = _tasks(plan.checks, 4 * plan.world_size, _LEAST_CHECK_BYTES)
-    run.board.share(f"check-{plan.folder.name}", len(tasks), work, run.workers, lambda _: None)
+    run.claims.share(f"check-{plan.folder.name}", len(tasks), work, run.workers, lambda _: None)
 
 
 def copy(plan: CopyPlan, job: Job, run: Run) -> tuple[Callable[[], np.ndarray], int]:
     """Gives the way to every piece's checksum, and how many bytes this rank did."""
     stage, tasks = f"copy-{plan.folder.name}", _tasks(plan.pieces, 16 * plan.world_size, _LEAST_TASK_BYTES)
-    roots, old_result = functools.cache(lambda: job.roots(run, plan.state)), run.board.old_results(stage)
+    roots, old_result = functools.cache(lambda: job.backing_arrays(run, plan.state)), run.claims.old_results(stage)
 
     def work(task: int) -> bytes:
         ranges, earlier = tasks[task][["file", "offset", "size"]].tolist(), old_result(task)
@@ -69,7 +69,7 @@ def copy(plan: CopyPlan, job: Job, run: Run) -> tuple[Callable[[], np.ndarray], 
             done_bytes += int(tasks[task]["size"].sum())
             mine.update(removable.keys() & {task})
         if mine and time.monotonic() - looked_at > 0.001 * run.world_size:
-            safe, looked_at = min(run.board.left(stage, range(len(tasks))), default=len(tasks)), time.monotonic()
+            safe, looked_at = min(run.claims.left(stage, range(len(tasks))), default=len(tasks)), time.monotonic()
             for task in [task for task in mine if task < safe]:
                 mine.remove(task)
                 for path in removable[task]:
@@ -77,12 +77,12 @@ def copy(plan: CopyPlan, job: Job, run: Run) -> tuple[Callable[[], np.ndarray], 
                         (run.output.work / path).unlink()
 
     def checksums() -> np.ndarray:
-        results = b"".join(run.board.result(stage, task) for task in range(len(tasks)))
+        results = b"".join(run.claims.result(stage, task) for task in range(len(tasks)))
         if len(results) != 4 * len(plan.pieces):
             raise CorruptDataError("The checksums of the copied pieces are damaged.")
         return np.frombuffer(results, "<u4")
 
-    run.board.share(stage, len(tasks), work, run.workers, did)
+    run.claims.share(stage, len(tasks), work, run.workers, did)
     return checksums, done_bytes
 
 

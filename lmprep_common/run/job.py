@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from lmprep_common import UserError
 from lmprep_common.formats.format import Format
 from lmprep_common.reading.inputs import InputFile
 from lmprep_common.run.claims import TaskClaims
+from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.layout import Layout
 from lmprep_common.settings import RunSettings
@@ -21,51 +23,72 @@ class UnresumableError(UserError):
     """None of the job's work is worth resuming, and keeping it would only block the corrected command."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Run:
     """One start of one rank."""
 
     settings: RunSettings
     output: OutputFolder
-    board: TaskClaims
+    claims: TaskClaims
     rank: int
     world_size: int
     workers: int
     verify_all: bool = False  # damage was found, so nothing stored is taken on trust
-    text_bytes: int = 0
+    text_bytes: int = 0  # that this run has read
 
 
 class Job(ABC):
+    """The methods stand in the order in which they are called."""
+
     inputs: list[InputFile]
     format: Format
 
     @abstractmethod
     def patterns(self) -> list[str]:
-        """Globs for the files that a trainer would take for this job's."""
+        """Gives globs for the files that a trainer would take for this job's."""
 
     @abstractmethod
     def describe(self, manifest: Manifest, folder: Path) -> None:
-        """Adds what is known before any work. It may refuse the folder."""
+        """Adds to the manifest what is known before any work. It may refuse the folder."""
 
-    @abstractmethod
-    def disk_bytes(self, settings: RunSettings, is_rough: bool) -> tuple[int, int]:
-        """To expect of the output, and at the peak. A rough figure is quick, runs no script code, and errs upward."""
+    def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:  # REMOVE the body: it becomes abstract
+        """Says what to expect of the job, and writes nothing to its folder."""
+        output, peak = self.disk_bytes(settings, effort is Effort.ROUGH)
+        estimate: Any = Estimate(output_bytes=output, peak_bytes=peak)
+        estimate.report = self.dry_run
+        return estimate
 
-    @abstractmethod
-    def dry_run(self, settings: RunSettings) -> str: ...
+    def disk_bytes(self, settings: RunSettings, is_rough: bool) -> tuple[int, int]:  # REMOVE
+        estimate = self.estimate(settings, Effort.ROUGH if is_rough else Effort.QUICK)
+        return estimate.output_bytes, estimate.peak_bytes
+
+    def dry_run(self, settings: RunSettings) -> str:  # REMOVE
+        return self.estimate(settings, Effort.THOROUGH).report(settings)
+
+    def begin(self, run: Run) -> None:  # noqa: B027  # optional
+        """Is called in every rank, once the job has its work folder."""
 
     def do_share(self, run: Run) -> bool:
-        """This rank's work before the layout. False if the job must be left to other ranks."""
+        """Does this rank's work before the layout. Returns False if the end must be left to other ranks."""
         return True
 
     @abstractmethod
     def lay_out(self, run: Run, layout: Layout) -> None:
-        """In one task: gives `layout` its roots and files, and fills in its manifest."""
+        """Gives `layout` its backing arrays and files, and fills in its manifest. One task does this."""
 
-    @abstractmethod
-    def roots(self, run: Run, state: np.ndarray) -> list[DiskArray]:
-        """In any rank: the layout's roots again, from its `state`."""
+    def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:  # REMOVE the body: it becomes abstract
+        """Opens the layout's backing arrays again, in any rank, from the layout's `state`."""
+        return self.roots(run, state)  # type: ignore[attr-defined]
 
-    def remarks(self, manifest: Manifest, folder: Path, settings: RunSettings) -> list[str]:
-        """Lines that follow the summary of the finished output. It may also refuse that output."""
+    def check_finished(self, manifest: Manifest, folder: Path) -> None:  # noqa: B027  # optional
+        """May refuse a finished output that has this job's identity, but that these settings would not have given."""
+
+    def warn_about(self, manifest: Manifest, folder: Path, settings: RunSettings) -> None:
+        """Warns of what may surprise in the finished output. Is called after its summary is printed."""
+        from lmprep_common.messages import warn  # REMOVE the body
+
+        for remark in self.remarks(manifest, folder, settings):
+            warn(remark.removeprefix("warning: "))
+
+    def remarks(self, manifest: Manifest, folder: Path, settings: RunSettings) -> list[str]:  # REMOVE
         return []

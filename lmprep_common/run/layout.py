@@ -85,6 +85,14 @@ class Layout:
         self._writer = Writer()
         self._new_file(None)
 
+    @property
+    def backing_arrays(self) -> list[DiskArray]:
+        return self.roots
+
+    @backing_arrays.setter
+    def backing_arrays(self, arrays: list[DiskArray]) -> None:
+        self.roots = arrays
+
     def add_part(self, path: Path, ranges: Sequence[tuple[int, int, int]], *span: int | bool) -> None:
         """`span` is its root, start and stop, and whether it holds exactly that, in order, with room for a header."""
         root, start, stop, is_whole = span
@@ -121,6 +129,8 @@ class Layout:
             stream.masks = masks or files  # without files of its own, it lies in those of the tokens
         self.manifest.streams.append(stream)
         return stream
+
+    add_token_set = add_stream
 
     def add_tokenizer(self, prefix: str, content: bytes) -> None:
         assert self.manifest.tokenizer

@@ -17,7 +17,7 @@ from lmprep_common.run.job import Job, Run, UnresumableError
 from lmprep_common.run.layout import CopyPlan, Layout
 from lmprep_common.run.pool import usable_cpus
 from lmprep_common.run.publisher import publish
-from lmprep_common.run.summary import summary
+from lmprep_common.run.summary import Summary, as_text
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.disk_array import close_files
 from lmprep_common.storage.files import CorruptDataError
@@ -41,7 +41,14 @@ def run_job(job: Job, settings: RunSettings, output: OutputFolder) -> None:
             output.claim()
             rank, world_size = (0, 1) if settings.rank is None else (settings.rank, settings.world_size)
             workers = usable_cpus() if settings.workers is None else settings.workers
-            run = Run(settings, output, TaskClaims(output.work / "board", world_size), rank, world_size, workers)
+            run = Run(
+                settings=settings,
+                output=output,
+                claims=TaskClaims(output.work / "board", world_size),
+                rank=rank,
+                world_size=world_size,
+                workers=workers,
+            )
             if _plan_folder(output) or job.do_share(run):
                 _finish(job, run)
         except UnresumableError:
@@ -59,10 +66,9 @@ def run_job(job: Job, settings: RunSettings, output: OutputFolder) -> None:
         rate = f"{format_bytes(size)} of text in {seconds:.1f} s, {size / 1e6 / seconds:.1f} MB/s"
         heading = f"Finished. This run took {rate if size else f'{seconds:.1f} s'}."
     output.clean_up()
-    remarks = job.remarks(manifest, output.folder, settings)
-    log.info("%s\n%s", heading, summary(manifest, output.folder, job.format))
-    for remark in remarks:
-        log.log(logging.WARNING if remark.startswith("warning") else logging.INFO, "%s", remark)
+    job.check_finished(manifest, output.folder)
+    log.info("%s\n%s", heading, as_text(Summary.of_output(manifest, output.folder, job.format).lines(), indent="  "))
+    job.warn_about(manifest, output.folder, settings)
 
 
 def _finish(job: Job, run: Run) -> None:
@@ -71,7 +77,7 @@ def _finish(job: Job, run: Run) -> None:
     for repairs in range(_MOST_REPAIRS + 1):
         folder = None
         try:
-            run.board.lead("layout", lambda: _lay_out(job, run), lambda: bool(_plan_folder(output)))
+            run.claims.lead("layout", lambda: _lay_out(job, run), lambda: bool(_plan_folder(output)))
             if folder := _plan_folder(output):
                 return _carry_out(CopyPlan.load(folder), job, run)
         except (CorruptDataError, FileNotFoundError) as error:
@@ -116,6 +122,6 @@ def _carry_out(plan: CopyPlan, job: Job, run: Run) -> None:
         if not run.output.finished():
             publish(plan, checksums(), run.output)
 
-    run.board.lead(f"publish-{plan.folder.name}", work, lambda: _plan_folder(run.output) != plan.folder)
+    run.claims.lead(f"publish-{plan.folder.name}", work, lambda: _plan_folder(run.output) != plan.folder)
     if not run.output.finished():
         raise CorruptDataError("Another task gave up the plan.")

@@ -1,72 +1,205 @@
-"""What a job prints of its finished output."""
+"""What an output holds, as it is printed at the end of a job, by a dry run and by inspect_tokens.py."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from lmprep_common.formats.format import Format
 from lmprep_common.messages import counted, format_bytes, some_of
-from lmprep_common.storage.manifest import Decontamination, Manifest, Packing, Share, Upstream
+from lmprep_common.storage.manifest import (
+    Counts,
+    Decontamination,
+    Manifest,
+    MarkerIds,
+    Packing,
+    Recipe,
+    Share,
+    Upstream,
+)
+
+_LABEL_WIDTH = 11
+_MOST_STEP_COUNTS = 20
 
 
-def summary(manifest: Manifest, folder: Path, format: Format) -> str:
-    lines, sizes = [f"folder     {folder}"], {output.name: output.size for output in manifest.outputs}
-    for number, stream in enumerate(manifest.streams):
-        counts, files = stream.counts, stream.files
-        names = ", ".join(files) if len(files) <= 2 else f"{files[0]} ... {files[-1]} ({len(files):,} files)"
-        repeated = f", {counts.repeated:,} repeated" * bool(counts.repeated)
-        lines.append(f"data       {names or 'none'}, {format_bytes(sum(sizes[name] for name in files))}")
-        lines.append(f"documents  {counts.read:,} read{repeated}, {counts.written:,} written{counts.drops()}")
-        if counts.text_bytes and ((recipe := manifest.recipes[number]).ftfy or recipe.normalizer):
-            means = " and ".join(filter(None, ["ftfy" * recipe.ftfy, recipe.normalizer]))
-            was_counted = manifest.inputs[0].format is not None  # not by release 0.1
-            changed = f", which changed {counted(counts.cleaned, 'document')}" * was_counted
-            lines.append(f"cleaning   {means}{changed}")
-        if counts.text_bytes and (check := manifest.recipes[number].decontaminated):
-            lines.append(f"checked    {_checked(check)}")
+class Line(NamedTuple):
+    """One printed line. An empty label continues the line above."""
+
+    label: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.label:<{_LABEL_WIDTH - 1}} {self.text}"
+
+
+@dataclass(kw_only=True)
+class TokenSetSummary:
+    """The facts of one set of token files. Those that are not known are left at their defaults, and not printed."""
+
+    counts: Counts
+    dtype: str
+    name: str | None = None  # worth giving only where no file names tell the sets apart
+    files: list[str] | None = None
+    size_bytes: int = 0  # of those files
+    has_boundaries: bool = True  # another tool's files may not say where documents end
+    holds_tokens: bool = True  # or else text
+    tokenizer: str | None = None
+    markers: MarkerIds | None = None
+    recipe: Recipe | None = None  # only if this very job read the text
+    packing: Packing | None = None
+    trainer: str | None = None  # what to give the trainer
+
+    def lines(self) -> Iterator[Line]:
+        counts = self.counts
+        if self.name:
+            yield Line("split", self.name)
+        if self.files is not None:
+            yield Line("data", f"{_first_and_last(self.files)}, {format_bytes(self.size_bytes)}")
+        if self.has_boundaries:
+            repeated = f", {counts.repeated:,} repeated" if counts.repeated else ""
+            yield Line("documents", f"{counts.read:,} read{repeated}, {counts.written:,} written{counts.drops()}")
+        if self.recipe:
+            yield from _recipe_lines(self.recipe, counts)
         if counts.noted:
-            lines.append(f"counted    {some_of([f'{count:,} {name}' for name, count in counts.noted.items()], 20)}")
-        if manifest.tokenizer or format.holds_tokens:
-            tokenizer = manifest.tokenizer.name if manifest.tokenizer else "an unknown tokenizer"
-            lines.append(f"tokens     {counts.tokens:,} as {stream.dtype}, by {tokenizer}")
-            lines += [f"markers    {stream.markers}"] if stream.markers else []
-        lines += packing_lines(stream.packing)
+            step_counts = [f"{count:,} {name}" for name, count in counts.noted.items()]
+            yield Line("counted", some_of(step_counts, _MOST_STEP_COUNTS))
+        if self.holds_tokens:
+            yield Line("tokens", f"{counts.tokens:,} as {self.dtype}, by {self.tokenizer or 'an unknown tokenizer'}")
+            if self.markers:
+                yield Line("markers", str(self.markers))
+        if self.packing:
+            yield from _packing_lines(self.packing)
         if counts.unknown_tokens:
-            lines.append(f"unknown    {counts.unknown_tokens / counts.tokens:.2%} of the tokens")
-        if stream.format == format.name and files:
-            paths = [folder.absolute() / name for name in files]
-            lines.append(f"trainer    {format.trainer_line(paths, format.path_of(paths))}")
-    return "\n".join(f"  {line}" for line in [*lines, *mix_lines(manifest.mix), *lineage_lines(manifest.lineage, 5)])
+            yield Line("unknown", f"{counts.unknown_tokens / counts.tokens:.2%} of the tokens")
+        if self.trainer:
+            first, *others = self.trainer.splitlines()
+            yield Line("trainer", first)
+            for text in others:
+                yield Line("", text)
 
 
-def mix_lines(shares: list[Share]) -> list[str]:
-    table, whole = [("source", "available", "asked", "got", "weight", "share", "epochs")], sum(s.weight for s in shares)
-    for each in shares:
-        tokens = f"{each.available:,}", f"{each.asked:,}", f"{each.got:,}"
-        table.append((each.name, *tokens, f"{each.weight / whole:.2%}", f"{each.share:.2%}", f"{each.epochs:.3f}"))
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]
-    return [f"{'mix' * (not number):<11}{line}" for number, line in enumerate(lines) if shares]
+@dataclass(kw_only=True)
+class Summary:
+    """An output, or what is expected of one. `before` and `after` are lines that only one kind of caller has."""
+
+    token_sets: list[TokenSetSummary]
+    mix: list[Share] = field(default_factory=list)
+    lineage: list[Upstream] = field(default_factory=list)
+    most_lineage: int = 5  # how many of the earlier jobs are named
+    before: list[Line] = field(default_factory=list)
+    after: list[Line] = field(default_factory=list)
+
+    @classmethod
+    def of_output(cls, manifest: Manifest, folder: Path, format: Format) -> Self:
+        """The summary of a finished output, from its manifest."""
+        sizes = {output.name: output.size for output in manifest.outputs}
+        token_sets = []
+        for number, info in enumerate(manifest.streams):
+            summary = TokenSetSummary(
+                counts=info.counts,
+                dtype=info.dtype,
+                files=info.files,
+                size_bytes=sum(sizes[name] for name in info.files),
+                holds_tokens=bool(manifest.tokenizer) or format.holds_tokens,
+                tokenizer=manifest.tokenizer.name if manifest.tokenizer else None,
+                markers=info.markers,
+                packing=info.packing,
+            )
+            if info.counts.text_bytes:
+                summary.recipe = manifest.recipes[number]
+            if info.format == format.name and info.files:
+                paths = [folder.absolute() / name for name in info.files]
+                summary.trainer = format.trainer_line(paths, format.path_of(paths))
+            token_sets.append(summary)
+        before = [Line("folder", str(folder))]
+        return cls(token_sets=token_sets, mix=manifest.mix, lineage=manifest.lineage, before=before)
+
+    def lines(self) -> Iterator[Line]:
+        yield from self.before
+        for token_set in self.token_sets:
+            yield from token_set.lines()
+        if self.mix:
+            yield from _mix_lines(self.mix)
+        yield from _lineage_lines(self.lineage, self.most_lineage)
+        yield from self.after
 
 
-def lineage_lines(lineage: list[Upstream], most: int | None = None) -> list[str]:
-    lines = []
-    for job in lineage[:most]:
-        checked = f"; checked {_checked(job.decontaminated)}" if job.decontaminated else ""
-        lines.append(f"from       {Path(job.manifest).parent}, by {job.script.name}{job.total().drops()}{checked}")
-    return lines + [f"from       {counted(len(lineage) - len(lines), 'more job')}"] * (len(lineage) > len(lines))
+def as_text(lines: Iterable[Line], indent: str = "") -> str:
+    return "\n".join(f"{indent}{line}" for line in lines)
 
 
-def _checked(check: Decontamination) -> str:
-    too_short = f", {check.too_short:,} of them too short to match" * bool(check.too_short)
-    return f"for {check.ngram} words in a row of {counted(check.items, 'evaluation item')}{too_short}"
+def _first_and_last(files: list[str]) -> str:
+    if len(files) > 2:
+        return f"{files[0]} ... {files[-1]} ({len(files):,} files)"
+    return ", ".join(files) or "none"
 
 
-def packing_lines(packing: Packing | None) -> list[str]:
-    if not packing:
-        return []
-    size, left_over = packing.rows * packing.length, packing.padding % packing.length
-    return [
-        f"packed     {packing.rows:,} rows of {packing.length:,}: {packing.padding:,} tokens of padding "
-        f"({packing.padding / size:.3%}), {counted(packing.cuts, 'cut')} in documents longer than a row",
-        f"           concatenation would give {left_over:,} tokens of padding and "
+def _recipe_lines(recipe: Recipe, counts: Counts) -> Iterator[Line]:
+    cleaners = []
+    if recipe.ftfy:
+        cleaners.append("ftfy")
+    if recipe.normalizer:
+        cleaners.append(recipe.normalizer)
+    if cleaners:
+        changed = f", which changed {counted(counts.cleaned, 'document')}" if counts.cleaned else ""
+        yield Line("cleaning", " and ".join(cleaners) + changed)
+    if recipe.decontaminated:
+        yield Line("checked", _what_was_checked(recipe.decontaminated))
+
+
+def _what_was_checked(check: Decontamination) -> str:
+    text = f"for {check.ngram} words in a row of {counted(check.items, 'evaluation item')}"
+    if check.too_short:
+        text += f", {check.too_short:,} of them too short to match"
+    return text
+
+
+def _packing_lines(packing: Packing) -> Iterator[Line]:
+    padded_share = packing.padding / (packing.rows * packing.length)
+    yield Line(
+        "packed",
+        f"{packing.rows:,} rows of {packing.length:,}: {packing.padding:,} tokens of padding ({padded_share:.3%}), "
+        f"{counted(packing.cuts, 'cut')} in documents longer than a row",
+    )
+    yield Line(
+        "",
+        f"concatenation would give {packing.padding % packing.length:,} tokens of padding and "
         f"{counted(packing.concatenation_cuts, 'cut')}",
-    ]
+    )
+
+
+def _mix_lines(shares: list[Share]) -> Iterator[Line]:
+    """A table with a row for each source."""
+    total_weight = sum(share.weight for share in shares)
+    table = [["source", "available", "asked", "got", "weight", "share", "epochs"]]
+    for share in shares:
+        tokens = [f"{share.available:,}", f"{share.asked:,}", f"{share.got:,}"]
+        ratios = [f"{share.weight / total_weight:.2%}", f"{share.share:.2%}", f"{share.epochs:.3f}"]
+        table.append([share.name, *tokens, *ratios])
+    name_width, *widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    label = "mix"
+    for name, *cells in table:
+        yield Line(label, "  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]))
+        label = ""
+
+
+def _lineage_lines(lineage: list[Upstream], most: int) -> Iterator[Line]:
+    for job in lineage[:most]:
+        text = f"{Path(job.manifest).parent}, by {job.script.name}{job.total().drops()}"
+        if job.decontaminated:
+            text += f"; checked {_what_was_checked(job.decontaminated)}"
+        yield Line("from", text)
+    if len(lineage) > most:
+        yield Line("from", counted(len(lineage) - most, "more job"))
+
+
+def mix_lines(shares: list[Share]) -> list[str]:  # REMOVE
+    return list(map(str, _mix_lines(shares))) if shares else []
+
+
+def lineage_lines(lineage: list[Upstream], most: int) -> list[str]:  # REMOVE
+    return list(map(str, _lineage_lines(lineage, most)))
+
+
+def packing_lines(packing: Packing | None) -> list[str]:  # REMOVE
+    return list(map(str, _packing_lines(packing))) if packing else []

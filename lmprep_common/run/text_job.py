@@ -15,14 +15,15 @@ from lmprep_common import UserError
 from lmprep_common.formats.format import Format
 from lmprep_common.messages import counted, format_bytes
 from lmprep_common.reading.docs import Docs
-from lmprep_common.run import estimate
 from lmprep_common.run.batch_writer import Homes, Store
+from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.job import Job, Run
 from lmprep_common.run.layout import Layout
 from lmprep_common.run.ledger import Parts, complete_segments
 from lmprep_common.run.pool import Report, run_tasks
 from lmprep_common.run.progress import Progress
 from lmprep_common.run.results import Results
+from lmprep_common.run.sampling import estimate_from_sample
 from lmprep_common.run.work_plan import Span, Task, WorkPlan
 from lmprep_common.settings import RunSettings
 from lmprep_common.steps.pipeline import Pipeline, Reading
@@ -70,11 +71,8 @@ class TextJob(Job):
         manifest.tokenizer = TokenizerFacts(**tokenizer.describe()) if tokenizer else None
         manifest.markers = self.markers
 
-    def disk_bytes(self, settings: RunSettings, is_rough: bool) -> tuple[int, int]:
-        return estimate.Estimate(self.pipeline, self.dtypes, 0, is_rough).disk_bytes(self.format, settings)
-
-    def dry_run(self, settings: RunSettings) -> str:
-        return estimate.dry_run_report(self.pipeline, self.dtypes, self.format, settings)
+    def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:
+        return estimate_from_sample(self.pipeline, self.dtype, self.format, settings, effort)
 
     def do_share(self, run: Run) -> bool:
         """A rank reads other ranks' ledgers only if they may hold some of its work, or all of the rest."""
@@ -83,11 +81,11 @@ class TextJob(Job):
         own, world = f"{run.world_size}-{run.rank}", f"{run.world_size}-"
         ledgers = [name for name in parts.ledgers() if name.startswith(f"{own}.") or not name.startswith(world)]
         self._do(run, plan, parts, shares[run.rank], parts.committed(ledgers))
-        run.board.mark(f"{own}.finished")
+        run.claims.mark(f"{own}.finished")
         others = [f"{world}{rank}" for rank, share in enumerate(shares) if share]
 
         def unfinished() -> list[str]:
-            names = set(run.board.names())
+            names = set(run.claims.names())
             return [rank for rank in others if f"{rank}.finished" not in names]
 
         if not (left := unfinished()):
@@ -104,8 +102,8 @@ class TextJob(Job):
         def has_waited_enough() -> bool:
             return time.monotonic() > deadline or left[0] not in unfinished()
 
-        while left and time.monotonic() < deadline and {f"{rank}.live" for rank in left} <= set(run.board.names()):
-            if not run.board.wait_while_alive(f"{left[0]}.live", has_waited_enough):
+        while left and time.monotonic() < deadline and {f"{rank}.live" for rank in left} <= set(run.claims.names()):
+            if not run.claims.wait_while_alive(f"{left[0]}.live", has_waited_enough):
                 break
             left = unfinished()
         if left := unfinished():
@@ -171,8 +169,8 @@ class TextJob(Job):
         if not pending:
             return []
         own, work_bytes = f"{run.world_size}-{run.rank}", sum(plan.weight(task.input) for task in pending)
-        run.board.mark(f"{own}.finished", False)
-        run.board.mark(f"{own}.live")
+        run.claims.mark(f"{own}.finished", False)
+        run.claims.mark(f"{own}.live")
         workers = run.workers
         if run.settings.workers is None:  # a small job does not fork for every core of a large machine
             workers = min(workers, len(pending) + int(work_bytes // plan.options.batch_bytes))
@@ -204,7 +202,7 @@ class TextJob(Job):
                 done.extend(result[0])
             progress.update(result[1] if result else None)
             if time.monotonic() - beaten_at > 1:
-                run.board.mark(f"{own}.live")
+                run.claims.mark(f"{own}.live")
                 beaten_at = time.monotonic()
 
         with closing(progress), closing(homes):
