@@ -5,8 +5,10 @@ from pathlib import Path
 __version__ = "0.2.0"
 
 _PACKAGE = Path(__file__).resolve().parent
-# A wheel carries conf/ inside the package; a checkout has it alongside.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+# A wheel carries conf/ and scripts/ inside the package; a checkout has them alongside.
+_SHIPPED = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+CONF_DIR = _SHIPPED / "conf"
+SCRIPTS_DIR = _SHIPPED / "scripts"
 SAMPLE_DIR = _PACKAGE / "sample"
 OUTPUTS_DIR = Path("outputs")
 

@@ -1,63 +1,151 @@
-"""The keys that scripts share, with their defaults. The comment on a field, or just above it, is its --help."""
+"""The keys that scripts share, with their defaults. The comment beside a field, or just above it, is its --help.
+
+What a key means to the library is declared on its field, by the functions below, and never follows from its name.
+"""
 
 import json
-from dataclasses import MISSING, asdict, dataclass, field, fields
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from lmprep_common import SAMPLE_DIR, UserError
 from lmprep_common.reading.urls import without_secrets
 
-# These keys say how or where a job runs. All other keys decide what it writes.
-RUN_KEYS = frozenset(
-    {"output_dir", "overwrite", "extend", "rank", "world_size", "workers", "engine", "cluster", "dry_run"}
-    | {"data_root", "download_from", "batch_bytes", "on_bad_record", "log_interval"}
-)
+
+class Role(Enum):
+    """The part that a key plays in deciding whether two jobs are the same job."""
+
+    DATA = auto()  # Its value counts.
+    RUN = auto()  # It says how or where the job runs, and does not count.
+    LOCATION = auto()  # It says where an input or the tokenizer is. The job describes what it finds there.
+    TRACKED = auto()  # It names files, whose contents count.
+    MARKERS = auto()  # It counts only through the ids that it puts around each document.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """All that a field declares about its key."""
+
+    role: Role = Role.DATA
+    choices: tuple[Any, ...] = ()
+    minimum: int | None = None
+    preset: str | None = None  # The preset that a `tokenizer` key starts from.
+    replaces_preset: str | None = None  # The group whose preset the value replaces in the default folder's name.
+    names_entry: bool = False  # In that name, `sources.web.weight=60` is shortened to `web-60`.
 
 
 def one_of(*choices: Any, default: Any = MISSING) -> Any:
-    return field(default=default, metadata={"choices": choices})
+    """Declares a key that takes only these values."""
+    return _declared(default, choices=choices)
 
 
 def at_least(minimum: int, default: Any = MISSING) -> Any:
-    return field(default=default, metadata={"minimum": minimum})
+    """Declares a number with a lower bound."""
+    return _declared(default, minimum=minimum)
+
+
+def run_key(default: Any = MISSING) -> Any:
+    """Declares a key that never changes the output. `default` may itself be a `one_of` or an `at_least`."""
+    return _declared(default, role=Role.RUN)
+
+
+def location(default: Any = MISSING, *, replaces_preset: str | None = None) -> Any:
+    """Declares a key that says where the job's inputs or tokenizer are. They count by themselves, wherever they are."""
+    return _declared(default, role=Role.LOCATION, replaces_preset=replaces_preset)
 
 
 def tracked_file(default: Any = MISSING) -> Any:
-    """A key that names a file, folder or glob, or a list of them, whose content is part of the job's identity."""
-    return field(default=default, metadata={"tracked": True})
+    """Declares a key that names a file, folder or glob, or a list of them. A change to their contents is noticed."""
+    return _declared(default, role=Role.TRACKED)
+
+
+def marker_key(default: Any = MISSING) -> Any:
+    """Declares a key that only chooses the ids around each document. Values that give the same ids are one job."""
+    return _declared(default, role=Role.MARKERS)
+
+
+def main_value(default: Any = MISSING) -> Any:
+    """Declares the field that stands for its whole entry in a folder's name, as a weight does for a mix's source."""
+    return _declared(default, names_entry=True)
 
 
 def preset(name: str | None) -> Any:
-    """The default of the `tokenizer` key: a file of conf/tokenizer/."""
+    """Declares the default of the `tokenizer` key, which is the name of a file in conf/tokenizer/."""
     return field(default_factory=TokenizerSettings, metadata={"preset": name})
 
 
 def sample(name: str) -> str:
-    """The path of an input that ships with lmprep."""
+    """Returns the path of an input that ships with lmprep."""
     return str(SAMPLE_DIR / name)
 
 
-def rule(settings: type, key: str, name: str) -> Any:
-    """What `one_of` or its like said of a key, also if a script has since given the key another default."""
-    declared = (vars(base).get("__dataclass_fields__", {}).get(key) for base in settings.__mro__)
-    return next((each.metadata[name] for each in declared if each and name in each.metadata), None)
+def _declared(default: Any, **rules: Any) -> Any:
+    if isinstance(default, Field):
+        metadata = {**default.metadata, **rules}
+        default.metadata = field(metadata=metadata).metadata
+        return default
+    return field(default=default, metadata=rules)
+
+
+def rules_of(settings_class: type, key: str) -> Rules:
+    """Returns what is declared about `key`. A script that only gives a key another default keeps the key's rules."""
+    declared: dict[str, Any] = {}
+    for base in reversed(settings_class.__mro__):
+        own_fields = vars(base).get("__dataclass_fields__", {})
+        if key in own_fields:
+            declared.update(own_fields[key].metadata)
+    return Rules(**{name: value for name, value in declared.items() if name in Rules.__dataclass_fields__})
+
+
+class Key(NamedTuple):
+    """One key of a settings object. `name` is spelled as on the command line, such as `sources.web.input`."""
+
+    name: str
+    value: Any
+    rules: Rules
+
+
+def keys_of(settings: Any, prefix: str = "") -> Iterator[Key]:
+    """Yields every key of a settings object, with those of the objects inside it."""
+    for each in fields(settings):
+        name = prefix + each.name
+        value = getattr(settings, each.name)
+        rules = rules_of(type(settings), each.name)
+        if rules.role is Role.RUN:
+            yield Key(name, value, rules)
+        elif is_dataclass(value):
+            yield from keys_of(value, f"{name}.")
+        elif isinstance(value, dict) and value and all(map(is_dataclass, value.values())):
+            for entry_name, entry in value.items():
+                yield from keys_of(entry, f"{name}.{entry_name}.")
+        else:
+            yield Key(name, value, rules)
 
 
 def scrubbed(values: dict[str, Any]) -> dict[str, Any]:
-    """As JSON would give them back, and without the credentials in any URL."""
+    """Returns `values` as JSON would give them back, and without the credentials in any URL."""
+    return _without_secrets(json.loads(json.dumps(values, default=str)))
 
-    def scrub(value: Any) -> Any:
-        if isinstance(value, dict | list):
-            return {k: scrub(v) for k, v in value.items()} if isinstance(value, dict) else list(map(scrub, value))
-        return without_secrets(value) if isinstance(value, str) else value
 
-    return scrub(json.loads(json.dumps(values, default=str)))
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    if isinstance(value, str):
+        return without_secrets(value)
+    return value
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turns nested dicts into one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
@@ -68,20 +156,24 @@ class Checked:
     def __post_init__(self) -> None:
         for key in fields(self):
             value = getattr(self, key.name)
-            choices, minimum = (rule(type(self), key.name, name) for name in ("choices", "minimum"))
-            if choices and value not in choices:
-                allowed = ", ".join("null" if choice is None else str(choice) for choice in choices)
+            rules = rules_of(type(self), key.name)
+            if rules.choices and value not in rules.choices:
+                allowed = ", ".join("null" if choice is None else str(choice) for choice in rules.choices)
                 raise UserError(f"{key.name}={value} is not one of: {allowed}.")
-            if minimum is not None and value is not None and not value >= minimum:
-                raise UserError(f"{key.name}={value} must be at least {minimum}.")
+            if rules.minimum is not None and value is not None and not value >= rules.minimum:  # NaN fails too
+                raise UserError(f"{key.name}={value} must be at least {rules.minimum}.")
 
 
 @dataclass(kw_only=True)
 class TokenizerSettings:
-    path: str | None = None  # A tokenizer.json, a SentencePiece .model, a folder, or a Hub id with or without a file.
-    revision: str | None = None  # For a Hub id: a commit, tag or branch; null for the cached or latest main.
-    vocab_file: str | None = None  # GPT-2's vocab.json or BERT's vocab.txt; wins over path.
-    merge_file: str | None = None  # GPT-2's merges.txt.
+    """The keys under `tokenizer`."""
+
+    # A tokenizer.json, a SentencePiece .model, a folder, or a Hub id with or without a file.
+    path: str | None = location(None, replaces_preset="tokenizer")
+    revision: str | None = location(None)  # For a Hub id: a commit, tag or branch; null for the cached or latest main.
+    # GPT-2's vocab.json or BERT's vocab.txt; wins over path.
+    vocab_file: str | None = location(None, replaces_preset="tokenizer")
+    merge_file: str | None = location(None)  # GPT-2's merges.txt.
     lowercase: bool | None = None  # For BERT's vocab.txt; null lower-cases if the vocabulary has no capitals.
     eos_id: int | None = None  # The id that ends a document; wins over eos_token. By default the tokenizer's own.
     eos_token: str | None = None  # The same, by its text.
@@ -89,6 +181,8 @@ class TokenizerSettings:
 
 @dataclass(kw_only=True)
 class ClusterSettings(Checked):
+    """The keys under `cluster`."""
+
     name: str = one_of("local", "slurm", default="local")  # Set by cluster=local or cluster=slurm.
     partition: str | None = None  # Slurm partition; null for the site's default.
     account: str | None = None  # Slurm account.
@@ -97,34 +191,36 @@ class ClusterSettings(Checked):
     mem_gb: int = at_least(1, 8)  # Memory for each task; allow about 1 GB a CPU, and 2 more.
     time_min: int = at_least(1, 240)  # Time limit for each task. One that runs out is requeued and resumes.
     array_parallelism: int = at_least(1, 256)  # The most tasks that run at once.
-    max_requeues: int = at_least(0, 20)  # How often a task may run out of time. Preemptions do not count.
+    # How often a task may run out of time. A preemption counts too if it comes in the last fifth, or the last
+    # 10 minutes, of the time limit.
+    max_requeues: int = at_least(0, 20)
 
 
 @dataclass(kw_only=True)
 class ToolSettings(Checked):
-    """Of the scripts that read finished tokens. Ours carry their tokenizer; other tools' files need these keys."""
+    """The keys of a script that reads finished tokens. Ours carry their tokenizer; other tools' files need one."""
 
-    input: Any  # An output's folder, a token file or prefix, a glob, or [a,list,of,them].
+    # An output's folder, a token file or prefix, a glob, or [a,list,of,them].
+    input: Any = location(replaces_preset="dataset")
     tokenizer: TokenizerSettings = preset(None)
     dtype: str | None = None  # Of another tool's files without a header or index: uint16, uint32 or the like.
 
 
 @dataclass(kw_only=True)
 class RunSettings(Checked):
-    """Of every script that writes an output."""
+    """The keys of every script that writes an output."""
 
-    # Keys to which a copy of a released script gave a meaning of its own, before they became shared.
-    OWN_KEYS: ClassVar[frozenset[str]] = frozenset()
-
-    output_dir: str  # By default a folder under outputs/, named after the script and the settings that change the data.
-    overwrite: bool = False  # Replace an output made from other settings, inputs or code. Matching work is always kept.
-    dry_run: bool = False  # Print the tokens, disk and time to expect; write no data.
-    data_root: str = "${oc.env:LMPREP_DATA,data}"  # The folder under which presets look for their data.
+    # By default a folder under outputs/, named after the script and the settings that change the data.
+    output_dir: str = run_key()
+    # Replace an output made from other settings, inputs or code. Matching work is always kept.
+    overwrite: bool = run_key(False)
+    dry_run: bool = run_key(False)  # Print the tokens, disk and time to expect; write no data.
+    data_root: str = run_key("${oc.env:LMPREP_DATA,data}")  # The folder under which presets look for their data.
     # Worker processes; null for the CPUs this job may use, 0 to run in this process for a debugger.
-    workers: int | None = at_least(0, None)
-    world_size: int = at_least(1, 1)  # How many ranks share the work. -m runs them all.
-    rank: int | None = at_least(0, None)  # Do only this rank's share, counting from 0; null does everything.
-    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    workers: int | None = run_key(at_least(0, None))
+    world_size: int = run_key(at_least(1, 1))  # How many ranks share the work. -m runs them all.
+    rank: int | None = run_key(at_least(0, None))  # Do only this rank's share, counting from 0; null does everything.
+    cluster: ClusterSettings = run_key(field(default_factory=ClusterSettings))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -132,24 +228,29 @@ class RunSettings(Checked):
             raise UserError(f"rank={self.rank} must be below world_size={self.world_size}: ranks count from 0.")
 
     def as_dict(self) -> dict[str, Any]:
+        """Returns all keys as plain data, without secrets."""
         return scrubbed(asdict(self))
 
     def data_settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self.as_dict().items() if key not in RUN_KEYS - self.OWN_KEYS}
+        """Returns the keys that decide what the job writes, as plain data without secrets."""
+        values = self.as_dict()
+        return {key: values[key] for key in values if rules_of(type(self), key).role is not Role.RUN}
 
-    def shared(self, key: str) -> Any:
-        """The value of a key that not every script has."""
-        return None if key in self.OWN_KEYS else getattr(self, key, None)
+    def shared(self, key: str) -> Any:  # REMOVE
+        return getattr(self, key, None)
 
 
 @dataclass(kw_only=True)
 class OutputSettings(RunSettings):
-    input: Any  # An output's folder, a token file or prefix, a glob, or [a,list,of,them].
+    """The keys of a job that finds its input by itself, in place of `lm.read` or `lm.finished`."""
+
+    # An output's folder, a token file or prefix, a glob, or [a,list,of,them].
+    input: Any = location(replaces_preset="dataset")
 
 
 @dataclass(kw_only=True)
 class ExportSettings(RunSettings):
-    """Of the scripts that write finished tokens anew."""
+    """The keys of a script that writes finished tokens anew."""
 
     format: str  # megatron, hdf5, npy, nanogpt, llmc, parquet or olmo.
     prefix: str = "corpus"  # Starts the names of megatron, npy, llmc and parquet files.
@@ -162,34 +263,62 @@ class ExportSettings(RunSettings):
 
 
 @dataclass(kw_only=True)
-class JobSettings(OutputSettings):
-    """Of every script that reads a corpus."""
+class JobSettings(RunSettings):
+    """The keys of every script that reads a corpus."""
 
-    input: Any = sample("documents.jsonl")  # A file, folder, glob, URL or [list,of,them]; taken in sorted order.
-    download_from: str | None = None  # Where to get a preset's corpus; shown when it is missing.
-    extend: bool = False  # Accept new input files for a finished output, and tokenize only those.
-    decontaminate: Any = None  # Files of evaluation items, named as input is. Documents that hold one are dropped.
+    # A file, folder, glob, URL or [list,of,them]; taken in sorted order.
+    input: Any = location(sample("documents.jsonl"), replaces_preset="dataset")
+    download_from: str | None = run_key(None)  # Where to get a preset's corpus; shown when it is missing.
+    extend: bool = run_key(False)  # Accept new input files for a finished output, and tokenize only those.
+    # Files of evaluation items, named as input is. Documents that hold one are dropped.
+    decontaminate: Any = location(None)
     decontaminate_keys: list[str] | None = None  # The keys or dotted paths of an item's text; null for every string.
     ngram: int = at_least(1, 13)  # A document that shares this many words in a row with an item is contaminated.
-    on_bad_record: str = one_of("fail", "skip", default="fail")  # skip counts it and lists its file, line and reason.
+    # fail stops at a record that cannot be read. skip counts it and lists its file, line and reason.
+    on_bad_record: str = run_key(one_of("fail", "skip", default="fail"))
     max_record_bytes: int = at_least(1, 256 << 20)  # A larger record is a bad record.
     # The unit of work and of resuming. Lower it for a slow filter, raise it past a few terabytes.
-    batch_bytes: int = at_least(1024, 2 << 20)
+    batch_bytes: int = run_key(at_least(1024, 2 << 20))
+    # In a log, a progress line once this many more records are done; null for one every 30 seconds.
+    log_interval: int | None = run_key(at_least(1, None))
 
 
 _INPUT_FORMATS = "auto", "jsonl", "parquet", "arrow", "csv", "tsv", "wet", "lines", "blocks", "whole"
 
 
 @dataclass(kw_only=True)
-class TokenSettings(JobSettings):
-    """Of every script that tokenizes."""
+class RecordSettings(JobSettings):
+    """The keys of a script that reads records in any of the input formats."""
 
     # auto (by name and first bytes), jsonl, parquet, arrow, csv, tsv, wet, lines, blocks (between blank lines), whole.
     input_format: str = one_of(*_INPUT_FORMATS, default="auto")
+    # auto, or reference, which turns the fast paths off. The bytes are the same.
+    engine: str = run_key(one_of("auto", "reference", default="auto"))
+
+
+@dataclass(kw_only=True)
+class CleaningSettings(RecordSettings):
+    """The keys of a script that takes a plain text from each record, and may clean it."""
+
     text_key: str = "text"  # The key or column that holds the text, or a dotted path to it.
     ftfy: bool = False  # Repair the text with ftfy.fix_text.
     normalizer: str | None = one_of(None, "NFC", "NFKC", default=None)  # NFC or NFKC. It applies without ftfy too.
+
+
+@dataclass(kw_only=True)
+class TokenizingSettings(RecordSettings):
+    """The keys of a script that tokenizes records other than plain texts, such as conversations."""
+
+    tokenizer: TokenizerSettings = preset("gpt2")
+
+
+# A class of its own, so that its key comes before the tokenizer's. The order of keys is that of a folder's name.
+@dataclass(kw_only=True)
+class _SpecialTokenSettings(CleaningSettings):
     # match: text that spells a special token becomes that token; text: it stays text.
     special_tokens: str = one_of("match", "text", default="match")
-    engine: str = one_of("auto", "reference", default="auto")  # reference turns the fast paths off. Same bytes.
-    tokenizer: TokenizerSettings = preset("gpt2")
+
+
+@dataclass(kw_only=True)
+class TokenSettings(TokenizingSettings, _SpecialTokenSettings):
+    """The keys of a script that cleans and tokenizes plain texts."""

@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lmprep_common import CONF_DIR, OUTPUTS_DIR, UserError
 from lmprep_common.command.errors import message_of
-from lmprep_common.settings import RUN_KEYS, JobSettings, RunSettings, flatten, sample, scrubbed
+from lmprep_common.settings import JobSettings, Role, RunSettings, flatten, rules_of, sample, scrubbed
 from lmprep_common.storage.files import nearest_existing
 
 PRESET_GROUPS = ("dataset", "tokenizer")
@@ -154,7 +154,8 @@ def _readable(path: str) -> str:
 
 
 def _run_keys(config: DictConfig) -> frozenset[str]:
-    return RUN_KEYS - getattr(OmegaConf.get_type(config), "OWN_KEYS", frozenset())
+    settings: Any = OmegaConf.get_type(config)
+    return frozenset(key.name for key in dataclasses.fields(settings) if rules_of(settings, key.name).role is Role.RUN)
 
 
 def _data_values(config: DictConfig) -> dict[str, Any]:

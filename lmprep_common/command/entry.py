@@ -81,7 +81,8 @@ class Command:
         tune_allocators()
         path = Path(self.script_globals["__file__"])
         program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
-        script = Script(path.stem, path.read_text("utf-8"), shlex.join([*program, *map(without_secrets, sys.argv[1:])]))
+        command = shlex.join([*program, *map(without_secrets, sys.argv[1:])])
+        script = Script(path.stem, path.read_text("utf-8"), command, path)
         name = self.config_name or (script.name if script.name.isidentifier() else "script")
         with as_messages():
             types = arguments.key_types(self.settings)

@@ -14,7 +14,7 @@ def script_of(settings: type, build_job: Callable[[Any], Any]) -> Script:
     scope = getattr(build_job, "__globals__", {})
     path = Path(scope.get("__file__") or "")
     if path.is_file() and getattr(build_job, "__qualname__", "") == "build_job":
-        return Script(path.stem, path.read_text("utf-8"), "")
+        return Script(path.stem, path.read_text("utf-8"), "", path)
     keys = [key.name for key in dataclasses.fields(settings)]
     return Script(path.stem or "python", f"{keys}\n{_described(build_job, scope, set())}", "")
 

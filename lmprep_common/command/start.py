@@ -10,11 +10,11 @@ from typing import Any
 
 from lmprep_common import UserError
 from lmprep_common.run.folder import OutputFolder, read_start
-from lmprep_common.run.identity import Script, released_name
+from lmprep_common.run.identity import Script
 from lmprep_common.run.job import Job
 from lmprep_common.run.runner import output_of, run_job
 from lmprep_common.run.text_job import TextJob
-from lmprep_common.settings import JobSettings, RunSettings, TokenSettings, rule
+from lmprep_common.settings import JobSettings, Role, RunSettings, TokenizingSettings, TokenSettings, rules_of
 from lmprep_common.steps.decontamination import decontaminate
 from lmprep_common.storage import manifest as manifests
 
@@ -32,7 +32,7 @@ def start(build_job: Callable[[Any], Job], settings: RunSettings, script: Script
 
 
 def prepare(build_job: Callable[[Any], Job], settings: RunSettings, script: Script) -> tuple[Job, OutputFolder]:
-    if isinstance(settings, TokenSettings) and not settings.tokenizer.revision:
+    if isinstance(settings, TokenizingSettings) and not settings.tokenizer.revision:
         settings.tokenizer.revision = _revision_in_use(settings)
     if not isinstance(job := build_job(settings), Job):
         raise UserError(f"build_job returned {job!r:.40}. It must return what lm.job gives.")
@@ -49,7 +49,7 @@ def prepare(build_job: Callable[[Any], Job], settings: RunSettings, script: Scri
     return job, output
 
 
-def _revision_in_use(settings: TokenSettings) -> str | None:
+def _revision_in_use(settings: TokenizingSettings) -> str | None:
     """The Hub commit with which the job in this folder began, so that all its ranks and restarts use that one."""
     folder = Path(settings.output_dir).expanduser()
     jobs = [started[0] for work in folder.glob(f".*{manifests.WORK_FOLDER}*") if (started := read_start(work))]
@@ -62,11 +62,11 @@ def _revision_in_use(settings: TokenSettings) -> str | None:
 
 def _warn_of_untracked_files(settings: RunSettings, script: Script) -> None:
     """Such a file may also be one that the script writes, so it is not tracked unasked."""
-    shared = {key.name for key in dataclasses.fields(TokenSettings)} - settings.OWN_KEYS | {"prefix", "files_filter"}
+    shared = {key.name for key in dataclasses.fields(TokenSettings)} | {"prefix", "files_filter"}
     for key, value in vars(settings).items():
         texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
         files = [text for text in texts if os.path.isfile(os.path.expanduser(text))]
-        if files and key not in shared and not rule(type(settings), key, "tracked") and not released_name(script.text):
+        if files and key not in shared and rules_of(type(settings), key).role is Role.DATA:
             log.warning(
                 "warning: %s=%s names a file, and a change to that file would go unnoticed. To make it part of the "
                 "job's identity, declare the key as `%s: str = lm.tracked_file(...)`, from lmprep_common.api.",

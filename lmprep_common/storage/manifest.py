@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ import msgspec
 
 from lmprep_common import UserError
 from lmprep_common.storage.files import checksum_of
+from lmprep_common.storage.upgrade import upgrade
 
-# An output states the oldest version whose readers get it right, so most can still be read by release 0.1.
-FORMAT_VERSIONS = (1, 2)
+FORMAT_VERSION = 2  # It rises only when an older reader would misread an output.
 MANIFEST = "manifest.json"
 TABLE = "documents.table"
 DROPPED = "dropped.table"
@@ -22,9 +23,19 @@ BAD_RECORDS = "bad_records.log"
 WORK_FOLDER = "lmprep-work-"  # hidden, and followed by the job's fingerprint
 
 
-# Every field that is added to these classes needs a default: the one that holds for manifests without it.
+class JobKind(StrEnum):
+    """What a job reads."""
+
+    PREPARE = "prepare"  # A corpus.
+    EXPORT = "export"  # Finished tokens. A mix is an export too.
+
+
+# Every field that is added to the classes below needs a default: the one that holds for manifests without it.
+# Where no single value does, upgrade.py fills it in.
 @dataclass
 class MarkerIds:
+    """The ids that stand around each document, such as BOS and EOS."""
+
     before: list[int]
     after: list[int]
 
@@ -32,14 +43,20 @@ class MarkerIds:
         return f"{self.before} before and {self.after} after each document"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ScriptText:
+    """The script that made an output."""
+
     name: str
     text: str
+    shipped_as: str | None = None  # The name of lmprep's own script that this is, if it is one.
+    is_superseded: bool = False  # It shipped with an earlier release, and today's script of that name does its job.
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TokenizerFacts:
+    """The tokenizer that made an output's ids."""
+
     name: str
     library: str
     sha256: str
@@ -51,8 +68,10 @@ class TokenizerFacts:
     file: str = ""  # where the output keeps it
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Input:
+    """One file that a job read. Its name is relative to `Manifest.input_root`."""
+
     name: str
     size: int
     mtime_ns: int
@@ -60,15 +79,17 @@ class Input:
     format: str | None = None
 
 
-@dataclass
+@dataclass  # REMOVE: kw_only
 class Decontamination:
+    """The evaluation items that a job's documents were checked against."""
+
     ngram: int
     items: int
     too_short: int  # of those, with fewer than `ngram` words
     digest: str  # of the items that were read, wherever their files are
 
 
-@dataclass
+@dataclass  # REMOVE: kw_only
 class Recipe:
     """How a source's text became tokens, as plain data, so that `verify` need not run a script."""
 
@@ -86,8 +107,10 @@ class Recipe:
     decontaminated: Decontamination | None = None
 
 
-@dataclass
+@dataclass  # REMOVE: kw_only
 class Source:
+    """One input file that documents came from, and what it gave to a token set."""
+
     path: str
     format: str
     recipe: int | None  # counts in `Manifest.recipes`; None for another tool's tokens
@@ -96,9 +119,9 @@ class Source:
     digest: str | None = None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Counts:
-    """They balance: read + repeated = written + dropped."""
+    """What became of a job's documents. The counts balance: read + repeated = written + dropped."""
 
     read: int = 0
     repeated: int = 0
@@ -119,18 +142,19 @@ class Counts:
         for name, value in vars(other).items():
             own = getattr(self, name)
             if isinstance(value, dict):
-                setattr(self, name, {key: own.get(key, 0) + value.get(key, 0) for key in sorted(own | value)})
+                total = {key: own.get(key, 0) + value.get(key, 0) for key in sorted(own | value)}
             else:
-                setattr(self, name, own + value)
+                total = own + value
+            setattr(self, name, total)
 
     def drops(self) -> str:
-        """To follow other counts in a line."""
+        """Returns the drops by reason, worded to follow other counts in a line."""
         return "".join(f"; {count:,} dropped: {reason}" for reason, count in self.dropped.items())
 
 
-@dataclass
+@dataclass  # REMOVE: kw_only
 class Packing:
-    """Of a stream whose tokens are rows of `length`, each filled with whole documents."""
+    """How a token set was packed into rows of `length` tokens, each filled with whole documents."""
 
     length: int
     rows: int
@@ -142,7 +166,7 @@ class Packing:
     places: str = ""  # the same pieces in the order of their documents
 
 
-@dataclass
+@dataclass  # REMOVE: kw_only
 class TokenSetInfo:
     """Files that are read as one run of tokens. A job has one for each JSON key; an export, one for each split."""
 
@@ -160,20 +184,20 @@ class TokenSetInfo:
     packing: Packing | None = None
 
     @property
-    def format_version(self) -> int:
-        is_sharded = self.format == "megatron" and len(self.files) > 2
-        is_new = self.format in ("parquet", "olmo")
-        return 2 if is_sharded or is_new or self.masks or self.packing or self.counts.repeated else 1
+    def format_version(self) -> int:  # REMOVE
+        return FORMAT_VERSION
 
 
-@dataclass
+@dataclass  # REMOVE: kw_only
 class Output:
+    """One file of an output."""
+
     name: str
     size: int
     crc32: str
 
 
-@dataclass
+@dataclass  # REMOVE: kw_only
 class Share:
     """One source of a mix. The tokens are those of the training split."""
 
@@ -188,7 +212,7 @@ class Share:
     epochs: float = 0.0
 
 
-@dataclass
+@dataclass  # REMOVE: kw_only
 class Upstream:
     """An earlier job whose tokens went into this one, as its manifest described it then."""
 
@@ -202,6 +226,7 @@ class Upstream:
     counts: dict[str, Counts]  # by stream
     decontaminated: Decontamination | None = None  # by this job itself
     mix: list[Share] = field(default_factory=list)
+    kind: JobKind = JobKind.PREPARE
 
     def total(self) -> Counts:
         total = Counts()
@@ -212,17 +237,23 @@ class Upstream:
 
 @dataclass(kw_only=True)
 class Manifest:
-    lmprep_format: int = 1
+    """All that is known of an output. Until the job is finished, it lacks the fields from `mix` on."""
+
+    lmprep_format: int = FORMAT_VERSION
     lmprep_version: str
+    kind: JobKind = JobKind.PREPARE
     command: str
     working_directory: str
     settings: dict[str, Any]
+    # The dotted keys among `settings` that count by what they lead to, such as the inputs, and not by their value.
+    indirect_keys: list[str] = field(default_factory=list)
     versions: dict[str, str]
     tokenizer: TokenizerFacts | None = None
     markers: MarkerIds | None = None
     variant: str | None = None  # of the format, where more than the settings decides it
     tracked: dict[str, str] = field(default_factory=dict)  # by "key: file name", a digest of its content
     script: ScriptText
+    user_steps: int = 0  # how many of the steps over a corpus run the script's own code
     input_root: str
     inputs: list[Input]
     lineage: list[Upstream] = field(default_factory=list)  # every earlier job once, after those that it read
@@ -231,9 +262,11 @@ class Manifest:
     recipes: list[Recipe] = field(default_factory=list)
     streams: list[TokenSetInfo] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
+    is_cleaning_counted: bool = True  # whether `Counts.cleaned` is known
 
 
 def prefixed(*parts: str) -> str:
+    """Joins the parts of a file's name with dots, leaving out those that are empty."""
     return ".".join(filter(None, parts))
 
 
@@ -246,10 +279,12 @@ def encode(record: Manifest | dict[str, Any], indent: int | None = 1) -> bytes:
 def decode(content: bytes, path: Path) -> Manifest:
     try:
         values = json.loads(content)
-        if (version := values["lmprep_format"]) not in FORMAT_VERSIONS:
+        version = values["lmprep_format"]
+        if version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer lmprep. Upgrade to read it.")
+        upgrade(values)
         return msgspec.convert(values, Manifest)
-    except (ValueError, KeyError, TypeError, msgspec.ValidationError):
+    except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError):
         raise UserError(f"{path} is damaged, or is not an lmprep manifest.") from None
 
 
@@ -258,25 +293,30 @@ def load(path: Path) -> Manifest:
 
 
 def missing_or_resized(manifest: Manifest, folder: Path, only: Iterable[Path] | None = None) -> list[str]:
-    problems = []
+    """Describes each file of the output, or each of `only`, that is gone or has another size."""
     sizes = {folder / output.name: output.size for output in manifest.outputs}
-    for path in sizes if only is None else only:
+    paths = sizes.keys() if only is None else only
+    problems = []
+    for path in paths:
         if not path.is_file():
             problems.append(f"{path} is missing")
-        elif (size := path.stat().st_size) != sizes[path]:
+            continue
+        size = path.stat().st_size
+        if size != sizes[path]:
             problems.append(f"{path} has {size:,} bytes, not {sizes[path]:,}")
     return problems
 
 
 def with_wrong_checksum(outputs: Iterable[Output], folder: Path) -> list[str]:
-    """Reads every file that has the right size."""
+    """Reads every file that has the right size, and describes those whose content has changed."""
 
     def problem(output: Output) -> str | None:
         path = folder / output.name
         if not path.is_file() or path.stat().st_size != output.size:
             return None
-        is_right = checksum_of(path, 0, output.size) == int(output.crc32, 16)
-        return None if is_right else f"{path} does not match its checksum"
+        if checksum_of(path, 0, output.size) == int(output.crc32, 16):
+            return None
+        return f"{path} does not match its checksum"
 
     with ThreadPoolExecutor(4) as threads:
-        return list(filter(None, threads.map(problem, outputs)))
+        return [found for found in threads.map(problem, outputs) if found]

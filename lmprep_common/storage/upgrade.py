@@ -1,0 +1,65 @@
+"""Fills in what the manifests of earlier releases lack, as they are loaded. No other file knows of those releases."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+# The SHA-256 of each script's text as releases 0.1 and 0.2 shipped it. The table is history, and never changes.
+_RELEASED_SCRIPTS = Path(__file__).with_name("released_scripts.json")
+_SCRIPT_WITH_A_FILTER = "filter_example"
+
+
+def upgrade(manifest: Json) -> None:
+    """Brings a manifest, as JSON gives it, up to date in place."""
+    if "kind" not in manifest:
+        _upgrade_from_0_2(manifest)
+        if "format" not in manifest["inputs"][0]:
+            _upgrade_from_0_1(manifest)
+
+
+def _upgrade_from_0_2(manifest: Json) -> None:
+    """Adds what both releases left out."""
+    # Only a job that read a corpus had markers of its own. An export has them for each token set.
+    manifest["kind"] = "prepare" if manifest.get("markers") else "export"
+    _mark_if_shipped(manifest["script"])
+    manifest["user_steps"] = int(manifest["script"]["shipped_as"] == _SCRIPT_WITH_A_FILTER)
+    for job in manifest.get("lineage", []):
+        has_read_text = any(counts.get("text_bytes") for counts in job["counts"].values())
+        job["kind"] = "prepare" if has_read_text else "export"
+        _mark_if_shipped(job["script"])
+
+
+def _upgrade_from_0_1(manifest: Json) -> None:
+    """Adds what only release 0.1 left out. It also listed no dropped documents, which nothing can make up for."""
+    manifest["is_cleaning_counted"] = False
+    if manifest["kind"] == "export":
+        for file in manifest["inputs"]:
+            file["format"] = "tokens"
+        return
+    if manifest.get("streams"):
+        for file, source in zip(manifest["inputs"], manifest["streams"][0]["sources"], strict=False):
+            file["format"] = source["format"]
+    if manifest["script"]["shipped_as"]:
+        # A copy could change ids as it wrote them, and nothing noted that. The shipped scripts never did.
+        for recipe in manifest.get("recipes", []):
+            recipe["own_encoding"] = False
+
+
+def _mark_if_shipped(script: Json) -> None:
+    digest = hashlib.sha256(script["text"].encode(errors="backslashreplace")).hexdigest()
+    script["shipped_as"] = _released_names().get(digest)
+    script["is_superseded"] = script["shipped_as"] is not None
+
+
+@functools.cache
+def _released_names() -> dict[str, str]:
+    """Returns the name of each released script, by the digest of its text."""
+    names = {}
+    for name, digests in json.loads(_RELEASED_SCRIPTS.read_bytes()).items():
+        for digest in digests:
+            names[digest] = name
+    return names
