@@ -5,75 +5,99 @@ import io
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Format, folder_of, slices
-from lmprep_common.storage.corpus import Corpus, JobCorpus, Written
+from lmprep_common.formats.contents import Contents
+from lmprep_common.formats.format import FileUnit, Format, paths_in
+from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import DiskArray, OutputFile, from_file, require_unchanged, stamp_of
+from lmprep_common.storage.manifest import Manifest, TokenSetInfo
 
-NAMES = "[0-9]*-[0-9]*.h5"
+_EXPORT_FILE_TOKENS = 10**9
 
 
 @dataclass
 class Hdf5(Format):
-    """`00-00.h5` and so on: one for each input or, with `token_per_file`, for each so many tokens."""
+    """Cerebras's `00-00.h5` and so on: one for each input file or, with `token_per_file`, for each so many tokens.
+
+    Each document needs an EOS. `side_files` are further files to put into the output's folder.
+    """
 
     token_per_file: float | None = None
     side_files: Sequence[OutputFile] = ()
 
     name = "hdf5"
+    series_number = r"\d+-00(?=\.h5$)"
 
-    @property
-    def unit(self) -> str | None:
-        return None if self.token_per_file else "input"
+    @classmethod
+    def for_export(cls, prefix: str, token_per_file: int | None) -> Self:
+        return cls(token_per_file or _EXPORT_FILE_TOKENS)
+
+    def check(self, contents: Contents) -> Self:
+        super().check(contents)
+        if contents.is_export and not self.token_per_file:
+            return replace(self, token_per_file=_EXPORT_FILE_TOKENS)
+        return self
 
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
-        return dtype_for(vocab_size, max_id)
-
-    def header_bytes(self, dtype: np.dtype) -> int:
-        return len(_header(dtype, 1))
+        size = max(vocab_size, max_id)
+        if size < 2**8:
+            return np.dtype("u1")
+        return np.dtype("<u2" if size < 2**16 else "<u4")
 
     def patterns(self, key: str) -> list[str]:
         return ["*.h5"]  # the trainer reads them all
 
+    @property
+    def unit(self) -> FileUnit | None:
+        return None if self.token_per_file else FileUnit.INPUT
+
+    def header_bytes(self, dtype: np.dtype) -> int:
+        return len(_header(dtype, 1))
+
     def write(self, corpus: Corpus) -> Written:
-        if isinstance(corpus, JobCorpus) and not self.token_per_file:
-            pieces = [piece.tokens for piece in corpus.by_input()]
+        if self.token_per_file:
+            pieces = [piece.tokens for piece in corpus.slices(self.token_per_file)]
         else:
-            pieces = slices(corpus, self.token_per_file or 1e9, corpus.tokens)
-        files = (write(folder_of(corpus) + file_name(n, len(pieces)), piece) for n, piece in enumerate(pieces))
-        return Written(self.name, files, corpus.rows(), list(self.side_files))
+            pieces = [piece.tokens for piece in corpus.by_input()]
+        digits = max(2, len(str(len(pieces) - 1)))  # the names must sort as text, which is how the trainer orders them
+        files = (
+            OutputFile(f"{corpus.folder}{number:0{digits}d}-00.h5", [_header(tokens.dtype, len(tokens)), tokens])
+            for number, tokens in enumerate(pieces)
+        )
+        return Written(self.name, files, corpus.rows(), side_files=list(self.side_files))
 
-    @staticmethod
-    def read(path: Path, dtype: str | None) -> DiskArray:
-        return read(path)
+    @classmethod
+    def read(cls, path: Path, dtype: str | None) -> DiskArray:
+        import h5py
 
-    @staticmethod
-    def trainer_line(files: list[Path], path: str) -> str:
-        return f"data_dir: {json.dumps(str(files[0].parent), ensure_ascii=False)}"
+        try:
+            with h5py.File(path, locking=False) as file:
+                data = file["data"]
+                if data.ndim != 1 or data.dtype.kind not in "iu":
+                    raise UserError(f"{path} holds {data.dtype} of shape {data.shape}, not a row of token ids.")
+                stated_dtype = data.dtype
+                count = len(data)
+                offset = data.id.get_offset()
+        except (OSError, KeyError, RuntimeError, ValueError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is not an HDF5 file with a dataset `data`: {error}") from None
+        if offset is None:
+            return _read_chunked(path, stated_dtype, count)
+        return from_file(path, stated_dtype, offset, count)
 
-
-def dtype_for(vocab_size: int, max_id: int) -> np.dtype:
-    size = max(vocab_size, max_id)
-    return np.dtype("u1" if size < 256 else "<u2" if size < 65536 else "<u4")
-
-
-def file_name(number: int, count: int) -> str:
-    """Padded so that the names sort as text, which is how the trainer orders them."""
-    return f"{number:0{max(2, len(str(count - 1)))}d}-00.h5"
-
-
-def write(name: str, tokens: DiskArray) -> OutputFile:
-    return OutputFile(name, [_header(tokens.dtype, len(tokens)), tokens])
+    @classmethod
+    def trainer_lines(cls, manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[str]:
+        data_dir = paths_in(folder, info)[0].parent
+        return [f"data_dir: {json.dumps(str(data_dir), ensure_ascii=False)}"]
 
 
 def _header(dtype: np.dtype, count: int) -> bytes:
-    """h5py lays out the header and the tokens follow as plain bytes, so no HDF5 lock is ever taken."""
+    """The bytes of a file before its tokens. Those follow as plain bytes, so no HDF5 lock is ever taken."""
     import h5py
 
     layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -92,33 +116,22 @@ def _header(dtype: np.dtype, count: int) -> bytes:
     return header.ljust(offset or 0, b"\0")
 
 
-def read(path: Path) -> DiskArray:
-    import h5py
-
-    try:
-        with h5py.File(path, locking=False) as file:
-            data = file["data"]
-            if data.ndim != 1 or data.dtype.kind not in "iu":
-                raise UserError(f"{path} holds {data.dtype} of shape {data.shape}, not a row of token ids.")
-            dtype, count, offset = data.dtype, len(data), data.id.get_offset()
-    except (OSError, KeyError, RuntimeError, ValueError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is not an HDF5 file with a dataset `data`: {error}") from None
-    if offset is not None:
-        return from_file(path, dtype, offset, count)
+def _read_chunked(path: Path, dtype: np.dtype, count: int) -> DiskArray:
+    """Another tool's chunked or compressed data has no one offset, so it is read through h5py."""
     stamp = stamp_of(path)
 
-    def read_chunks(_: int, start: int, stop: int) -> np.ndarray:
+    def read(_: int, start: int, stop: int) -> np.ndarray:
         try:
-            return _chunked(path, os.getpid(), stamp)[start:stop]
+            return _open_dataset(path, os.getpid(), stamp)[start:stop]
         except OSError as error:
             raise UserError(f"{path} is damaged: {error}") from None
 
-    return DiskArray(dtype, [count], read_chunks)
+    return DiskArray(dtype, [count], read)
 
 
 @functools.lru_cache(maxsize=32)
-def _chunked(path: Path, pid: int, stamp: tuple[int, ...]) -> Any:
-    """Chunked or compressed data needs h5py, whose handles must not be used across a fork."""
+def _open_dataset(path: Path, pid: int, stamp: tuple[int, ...]) -> Any:
+    """Opens the file once in each process: `pid` is in the cache's key, as h5py's handles must not cross a fork."""
     import h5py
 
     require_unchanged(path, stamp)

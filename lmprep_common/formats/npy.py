@@ -1,4 +1,4 @@
-"""NumPy's .npy, one-dimensional, or a table of packed rows."""
+"""NumPy's .npy: one-dimensional, or a table of packed rows. The bookkeeping tables are such files too."""
 
 import glob
 import io
@@ -8,21 +8,24 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Format, folder_of, slices
-from lmprep_common.storage.corpus import Corpus, JobCorpus, Written, regrouped, slice_bounds
+from lmprep_common.formats.format import Format, RowStyle, Separator, paths_in
+from lmprep_common.storage.corpus import Corpus, Slice, Written
 from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, from_file
+from lmprep_common.storage.manifest import Manifest, TokenSetInfo
 from lmprep_common.storage.row_order import permutation, selection, shuffled_rows
 
 
 @dataclass
 class Npy(Format):
-    """`{prefix}_slice_{n}.npy`, each closed by the document that brings it to `token_per_file`; or one `{prefix}.npy`.
+    """`{prefix}_slice_{n}.npy`, each closed by the document that brings it to `token_per_file`.
 
-    With `shuffle_seed`, the inputs are taken in shuffled order, and each slice is shuffled within itself.
+    With `token_per_file=None` there is one `{prefix}.npy`. With `shuffle_seed`, the input files are taken in shuffled
+    order, and each slice is shuffled within itself. A loss mask goes into a `.mask` beside each file.
     """
 
     prefix: str = "corpus"
@@ -30,78 +33,100 @@ class Npy(Format):
     shuffle_seed: int | None = None
 
     name = "npy"
-    holds_rows = "padded"
+    separator = Separator.WANTED
+    holds_rows = RowStyle.PADDED
     mask_bytes = 1
+    series_number = r"(?<=_slice_)\d+(?=\.npy$)"
+
+    @classmethod
+    def for_export(cls, prefix: str, token_per_file: int | None) -> Self:
+        return cls(prefix, token_per_file or cls.token_per_file)
+
+    def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
+        largest = max(vocab_size - 1, max_id)
+        if largest < 2**15:
+            return np.dtype("<i2")
+        return np.dtype("<u2" if largest < 2**16 else "<u4")
+
+    def patterns(self, key: str) -> list[str]:
+        return [glob.escape(self.prefix) + ending for ending in (".npy", "_slice_*.npy", ".mask", "_slice_*.mask")]
 
     @property
     def variant(self) -> str:
         return "slices" if self.token_per_file else "one file"
 
-    def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
-        return dtype_for(vocab_size, max_id)
-
-    def patterns(self, key: str) -> list[str]:
-        return [glob.escape(self.prefix) + ending for ending in (".npy", "_slice_*.npy", ".mask", "_slice_*.mask")]
-
     def write(self, corpus: Corpus) -> Written:
-        size, seed, stem = self.token_per_file or math.inf, self.shuffle_seed, folder_of(corpus) + self.prefix
-        if seed is None:
-            ordered = [corpus]
-            pieces, masks = (slices(corpus, size, array) for array in (corpus.tokens, corpus.mask))
+        size = self.token_per_file or math.inf
+        pieces: Iterable[Corpus | Slice]
+        if self.shuffle_seed is None:
+            pieces = corpus.slices(size)
+            rows: Iterable[np.ndarray] = corpus.rows()
         else:
-            if isinstance(corpus, JobCorpus):
-                corpus = corpus.of_inputs(permutation(corpus.input_count, "files", seed))
-            bounds = [documents for documents, _ in slice_bounds(corpus.rows(), size)]
-            groups = zip(regrouped(corpus.rows(), bounds), np.diff(bounds).tolist(), strict=True)
-            ordered = [selection(corpus, shuffled_rows(rows, count, corpus.scratch, seed)) for rows, count in groups]
-            pieces, masks = [each.tokens for each in ordered], [each.mask for each in ordered if each.mask is not None]
-        names = [f"{stem}_slice_{n}" for n in range(len(pieces))] if self.token_per_file else [stem]
-        files = [
-            write(f"{name}.npy", piece, self.pack and self.pack[0]) for name, piece in zip(names, pieces, strict=True)
-        ]
-        mask_files = [OutputFile(f"{name}.mask", [mask]) for name, mask in zip(names, masks, strict=False)]
-        return Written(self.name, files, (rows for piece in ordered for rows in piece.rows()), masks=mask_files)
+            pieces = _shuffled_slices(corpus, size, self.shuffle_seed)
+            rows = chain.from_iterable(piece.rows() for piece in pieces)
+        row_length = corpus.row_length or (self.pack and self.pack[0])  # REMOVE self.pack
+        files = []
+        masks = []
+        for number, piece in enumerate(pieces):
+            stem = corpus.folder + self.prefix
+            if self.token_per_file:
+                stem += f"_slice_{number}"
+            count = len(piece.tokens)
+            shape = (count // row_length, row_length) if row_length else count
+            files.append(write_chunks(f"{stem}.npy", piece.tokens.dtype, shape, [piece.tokens]))
+            if piece.mask is not None:
+                masks.append(OutputFile(f"{stem}.mask", [piece.mask]))
+        return Written(self.name, files, rows, masks=masks)
 
-    @staticmethod
-    def read(path: Path, dtype: str | None) -> DiskArray:
+    @classmethod
+    def read(cls, path: Path, dtype: str | None) -> DiskArray:
         return read(path)
 
-    @staticmethod
-    def path_of(files: list[Path]) -> str:
-        return str(files[0]).rpartition("_slice_")[0] if "_slice_" in files[0].name else Format.path_of(files)
+    @classmethod
+    def read_packed(cls, path: Path) -> DiskArray:
+        return read(path, dimensions=2)
 
-    @staticmethod
-    def trainer_line(files: list[Path], path: str) -> str:
-        _, *row = _mapped(files[0]).shape
-        options = f"{row[0] - 1}, document_boundaries=True" if row else "2048"
-        return f"TokenDataset({path!r}, sequence_length={options})"
+    @classmethod
+    def path_of(cls, files: list[Path]) -> str:
+        if "_slice_" in files[0].name:
+            return str(files[0]).rpartition("_slice_")[0]
+        return super().path_of(files)
 
-
-def dtype_for(vocab_size: int, max_id: int) -> np.dtype:
-    largest = max(vocab_size - 1, max_id)
-    return np.dtype("<i2" if largest < 2**15 else "<u2" if largest < 2**16 else "<u4")
-
-
-def write(name: str, tokens: DiskArray, row: int | None = None) -> OutputFile:
-    return write_chunks(name, tokens.dtype, (len(tokens) // row, row) if row else len(tokens), tokens.chunks())
+    @classmethod
+    def trainer_lines(cls, manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[str]:
+        path = cls.path_of(paths_in(folder, info))
+        if info.packing:  # a row holds a sample and its last label
+            return [f"TokenDataset({path!r}, sequence_length={info.packing.length - 1}, document_boundaries=True)"]
+        return [f"TokenDataset({path!r}, sequence_length=2048)"]
 
 
-def write_chunks(name: str, dtype: np.dtype, count: int | tuple[int, int], chunks: Iterable[Chunk]) -> OutputFile:
-    header, shape = io.BytesIO(), count if isinstance(count, tuple) else (count,)
-    description = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+def _shuffled_slices(corpus: Corpus, token_per_file: float, seed: int) -> list[Corpus]:
+    corpus = corpus.of_inputs(permutation(corpus.input_count, "files", seed))
+    slices = corpus.slices(token_per_file)
+    shuffled = []
+    for piece, rows in zip(slices, corpus.rows_by_slice(slices), strict=True):
+        shuffled.append(selection(corpus, shuffled_rows(rows, piece.documents, corpus.scratch, seed)))
+    return shuffled
+
+
+def write_chunks(name: str, dtype: np.dtype, shape: int | tuple[int, int], chunks: Iterable[Chunk]) -> OutputFile:
+    """A .npy file whose values are `chunks`, laid end to end."""
+    description = {
+        "descr": np.lib.format.dtype_to_descr(dtype),
+        "fortran_order": False,
+        "shape": shape if isinstance(shape, tuple) else (shape,),
+    }
+    header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, description)
     return OutputFile(name, chain([header.getvalue()], chunks))
 
 
 def read(path: Path, dimensions: int = 1) -> DiskArray:
-    mapped = _mapped(path)
+    """The values of a .npy file of ids, or the rows of a bookkeeping table, laid end to end."""
+    try:
+        mapped = np.lib.format.open_memmap(path, "r")
+    except (ValueError, SyntaxError, tokenize.TokenError) as error:
+        raise UserError(f"{path} is not a whole .npy file: {error}") from None
     if mapped.ndim != dimensions or mapped.dtype.kind not in "iuV":
         raise UserError(f"{path} holds {mapped.dtype} of shape {mapped.shape}, not a row of token ids.")
     return from_file(path, mapped.dtype, mapped.offset, mapped.size)
-
-
-def _mapped(path: Path) -> np.memmap:
-    try:
-        return np.lib.format.open_memmap(path, "r")
-    except (ValueError, SyntaxError, tokenize.TokenError) as error:
-        raise UserError(f"{path} is not a whole .npy file: {error}") from None

@@ -4,66 +4,90 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
-from lmprep_common.formats.format import Format, folder_of, rows_by_slice, slices
-from lmprep_common.storage.corpus import Corpus, Written, placed
+from lmprep_common.formats.format import Format, paths_in
+from lmprep_common.messages import warn
+from lmprep_common.storage.corpus import Corpus, Written, with_offsets
 from lmprep_common.storage.disk_array import OutputFile
-from lmprep_common.storage.manifest import Manifest
+from lmprep_common.storage.manifest import Manifest, TokenSetInfo
 
-IDS, MASK = "token_ids_part_", "labels_mask_part_"
+IDS_STEM = "token_ids_part_"
+MASK_STEM = "labels_mask_part_"
 
 
 @dataclass
 class Olmo(Format):
-    """`token_ids_part_0000.npy` and so on, each with its documents' bounds and, if there is one, its mask."""
+    """OLMo-core's `token_ids_part_0000.npy` and so on, each closed by the document that brings it to `token_per_file`.
+
+    Beside each lie its documents' bounds and, if there is one, its loss mask. Each document needs an EOS.
+    """
 
     token_per_file: float = 1e9
 
     name = "olmo"
     mask_bytes = 1
-    separator = "required"
+    series_number = r"(?<=_part_)\d+(?=\.npy$)"
+
+    @classmethod
+    def for_export(cls, prefix: str, token_per_file: int | None) -> Self:
+        return cls(token_per_file or cls.token_per_file)
 
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
         return np.min_scalar_type(max(vocab_size - 1, max_id))
 
     def patterns(self, key: str) -> list[str]:
-        return [f"{IDS}*", f"{MASK}*"]
+        return [f"{IDS_STEM}*", f"{MASK_STEM}*"]
 
     def write(self, corpus: Corpus) -> Written:
-        folder, size = folder_of(corpus), self.token_per_file
-        files, masks = (
-            [OutputFile(f"{folder}{stem}{n:04d}.npy", [part]) for n, part in enumerate(slices(corpus, size, array))]
-            for stem, array in ((IDS, corpus.tokens), (MASK, corpus.mask))
-        )
-        by_file = enumerate(rows_by_slice(corpus, size))
-        bounds = [OutputFile(f"{folder}{IDS}{n:04d}.csv.gz", _bounds(rows)) for n, rows in by_file]
-        return Written(self.name, files, corpus.rows(), bounds, masks)
+        slices = corpus.slices(self.token_per_file)
+        files = []
+        bounds = []
+        masks = []
+        for number, (piece, rows) in enumerate(zip(slices, corpus.rows_by_slice(slices), strict=True)):
+            files.append(OutputFile(f"{corpus.folder}{IDS_STEM}{number:04d}.npy", [piece.tokens]))
+            bounds.append(OutputFile(f"{corpus.folder}{IDS_STEM}{number:04d}.csv.gz", _bounds_as_csv(rows)))
+            if piece.mask is not None:
+                masks.append(OutputFile(f"{corpus.folder}{MASK_STEM}{number:04d}.npy", [piece.mask]))
+        return Written(self.name, files, corpus.rows(), side_files=bounds, masks=masks)
 
-    def warnings(self, manifest: Manifest) -> list[str]:
-        eos, markers = manifest.tokenizer and manifest.tokenizer.eos_id, manifest.streams[0].markers
-        if not (any(recipe.chat for recipe in manifest.recipes) and markers and markers.after[-1:] == [eos]):
-            return []
-        return [
-            f"OLMo-core's packing ends a document at every id {eos}. If the template has it after each turn, "
-            "export with tokenizer.eos_id set to another token, and give OLMo-core the same."
-        ]
+    @classmethod
+    def foreign_masks(cls, files: list[Path]) -> list[Path]:
+        masks = [path.with_name(MASK_STEM + path.name.removeprefix(IDS_STEM)) for path in files]
+        return [path for path in masks if path.exists()]
 
-    @staticmethod
-    def trainer_line(files: list[Path], path: str) -> str:
-        ids, mask = (str(files[0].parent / f"{stem}*.npy") for stem in (IDS, MASK))
-        masks = f", label_mask_paths=[{mask!r}]" * mask_of(files[0]).exists()
-        return f"NumpyFSLDatasetConfig(paths=[{ids!r}]{masks}, expand_glob=True, tokenizer=..., sequence_length=...)"
+    @classmethod
+    def trainer_lines(cls, manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[str]:
+        parent = paths_in(folder, info)[0].parent
+        paths = f"paths=[{str(parent / f'{IDS_STEM}*.npy')!r}]"
+        if info.masks:
+            paths += f", label_mask_paths=[{str(parent / f'{MASK_STEM}*.npy')!r}]"
+        return [f"NumpyFSLDatasetConfig({paths}, expand_glob=True, tokenizer=..., sequence_length=...)"]
+
+    def warn_about(self, manifest: Manifest) -> None:
+        eos = manifest.tokenizer and manifest.tokenizer.eos_id
+        markers = manifest.streams[0].markers
+        if any(recipe.chat for recipe in manifest.recipes) and markers and markers.after[-1:] == [eos]:
+            warn(
+                f"OLMo-core's packing ends a document at every id {eos}. If the template has it after each turn, "
+                "export with tokenizer.eos_id set to another token, and give OLMo-core the same."
+            )
 
 
-def mask_of(path: Path) -> Path:
-    return path.with_name(MASK + path.name.removeprefix(IDS))
-
-
-def _bounds(blocks: Iterator[np.ndarray]) -> Iterator[bytes]:
+def _bounds_as_csv(blocks: Iterator[np.ndarray]) -> Iterator[bytes]:
+    """A gzip file with a line "start,end" for each document."""
     packer = zlib.compressobj(1, wbits=31)  # gzip, without the time
-    for rows in placed(blocks):
+    for rows in with_offsets(blocks):
         pairs = np.stack([rows["start"], rows["start"] + rows["length"]], axis=1)
-        yield packer.compress(b"%d,%d\n" * len(rows) % tuple(pairs.ravel().tolist()))
+        template = b"%d,%d\n" * len(rows)
+        yield packer.compress(template % tuple(pairs.ravel().tolist()))
     yield packer.flush()
+
+
+MASK = MASK_STEM  # REMOVE
+
+
+def mask_of(path: Path) -> Path:  # REMOVE
+    return path.with_name(MASK_STEM + path.name.removeprefix(IDS_STEM))

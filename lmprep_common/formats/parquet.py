@@ -7,90 +7,131 @@ offset, as in the other formats, and a shuffle of these files does not decode a 
 import glob
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Format, folder_of, rows_by_slice
+from lmprep_common.formats.format import Format, RowStyle, Separator, paths_in
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import DiskArray, OutputFile, from_file, read_ahead
+from lmprep_common.storage.manifest import Manifest, TokenSetInfo
 
-_IGNORED = -100  # the label that PyTorch's loss skips
-_GROUP_TOKENS, _GROUP_ROWS = 1 << 20, 1 << 14  # pyarrow starts another page after 20,000 rows
+_IGNORED_LABEL = -100  # PyTorch's loss skips it
+_GROUP_TOKENS = 1 << 20
+_GROUP_ROWS = 1 << 14  # pyarrow starts another page after 20,000 rows
+_NUMBER_GLOB = "[0-9][0-9][0-9][0-9][0-9]*"
+_VALUE_BYTES = 4
+
+
+class _ListColumn(NamedTuple):
+    """A column of one row group, in which each row holds a list."""
+
+    lengths: np.ndarray
+    values: np.ndarray  # of all lists, end to end
 
 
 @dataclass
 class Parquet(Format):
-    """`{prefix}_00000.parquet` and so on: `input_ids`; with a mask, `labels`; when packed, `seq_lengths`."""
+    """`{prefix}_00000.parquet` and so on, each closed by the document that brings it to `token_per_file`.
+
+    The columns are `input_ids`; `labels`, if there is a loss mask; and `seq_lengths`, if the rows are packed.
+    """
 
     prefix: str = "corpus"
     token_per_file: float = 1e8
 
     name = "parquet"
-    holds_rows = "ragged"
-    mask_bytes = 4
-    separator = "optional"
+    separator = Separator.OPTIONAL
+    holds_rows = RowStyle.RAGGED
+    mask_bytes = _VALUE_BYTES
+    series_number = r"\d{5}(?=\.parquet$)"
+
+    @classmethod
+    def for_export(cls, prefix: str, token_per_file: int | None) -> Self:
+        return cls(prefix, token_per_file or cls.token_per_file)
 
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
         return np.dtype("<i4")
 
     def patterns(self, key: str) -> list[str]:
-        return [f"{glob.escape(self.prefix)}_{'[0-9]' * 5}*.parquet"]
+        return [f"{glob.escape(self.prefix)}_{_NUMBER_GLOB}.parquet"]
 
     def write(self, corpus: Corpus) -> Written:
-        tokens, mask = read_ahead(corpus.tokens), None if corpus.mask is None else read_ahead(corpus.mask)
-
-        def groups(blocks: Iterator[np.ndarray]) -> Iterator[dict[str, tuple[np.ndarray, np.ndarray]]]:
-            for block in blocks:
-                full = np.flatnonzero(np.diff(block["start"] // _GROUP_TOKENS)) + 1
-                for rows in np.split(block, np.union1d(full, np.arange(_GROUP_ROWS, len(block), _GROUP_ROWS))):
-                    span = int(rows["start"][0]), int(rows["start"][-1] + rows["length"][-1])
-                    columns = {"input_ids": (rows["length"], ids := tokens.read(*span))}
-                    if mask is not None:
-                        columns["labels"] = rows["length"], np.where(mask.read(*span), ids, _IGNORED)
-                    if self.pack:
-                        lengths = corpus.sequence_lengths.gather(rows["first_sequence"], rows["sequences"])
-                        columns["seq_lengths"] = rows["sequences"], lengths
-                    yield columns
-
-        stem, slices = folder_of(corpus) + self.prefix, rows_by_slice(corpus, self.token_per_file)
-        files = (OutputFile(f"{stem}_{n:05d}.parquet", _encoded(groups(rows))) for n, rows in enumerate(slices))
+        if self.pack:  # REMOVE
+            corpus = replace(corpus, row_length=self.pack[0])
+        mask = None if corpus.mask is None else read_ahead(corpus.mask)
+        buffered = replace(corpus, tokens=read_ahead(corpus.tokens), mask=mask)
+        files = (
+            OutputFile(f"{corpus.folder}{self.prefix}_{number:05d}.parquet", _file_bytes(buffered, rows))
+            for number, rows in enumerate(corpus.rows_by_slice(corpus.slices(self.token_per_file)))
+        )
         return Written(self.name, files, corpus.rows())
 
-    @staticmethod
-    def read(path: Path, dtype: str | None) -> DiskArray:
-        return _column(path, 0)
+    @classmethod
+    def read(cls, path: Path, dtype: str | None) -> DiskArray:
+        return _read_column(path, 0)
 
-    @staticmethod
-    def read_mask(path: Path) -> DiskArray:
-        labels = _column(path, 1)
-        return DiskArray("u1", [len(labels)], lambda _, start, stop: labels.read(start, stop) != _IGNORED)
+    @classmethod
+    def read_mask(cls, path: Path) -> DiskArray:
+        labels = _read_column(path, 1)
+        return DiskArray("u1", [len(labels)], lambda _, start, stop: labels.read(start, stop) != _IGNORED_LABEL)
 
-    @staticmethod
-    def trainer_line(files: list[Path], path: str) -> str:
-        pattern = glob.escape(str(files[0]).rpartition("_")[0]) + "_[0-9][0-9][0-9][0-9][0-9]*.parquet"
-        return f"load_dataset('parquet', data_files={pattern if len(files) > 1 else str(files[0])!r})"
+    @classmethod
+    def trainer_lines(cls, manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[str]:
+        data_files = str(paths_in(folder, info)[0])
+        if len(info.files) > 1:
+            data_files = f"{glob.escape(data_files.rpartition('_')[0])}_{_NUMBER_GLOB}.parquet"
+        return [f"load_dataset('parquet', data_files={data_files!r})"]
 
 
-def _encoded(groups: Iterator[dict[str, tuple[np.ndarray, np.ndarray]]]) -> Iterator[bytes]:
-    """A group gives, for each column, the lengths of its lists and their values."""
+def _row_groups(blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Cuts blocks of ROW into the rows of each group."""
+    for block in blocks:
+        cuts_by_tokens = np.flatnonzero(np.diff(block["start"] // _GROUP_TOKENS)) + 1
+        cuts_by_rows = np.arange(_GROUP_ROWS, len(block), _GROUP_ROWS)
+        yield from np.split(block, np.union1d(cuts_by_tokens, cuts_by_rows))
+
+
+def _columns(corpus: Corpus, rows: np.ndarray) -> dict[str, _ListColumn]:
+    start = int(rows["start"][0])
+    stop = int(rows["start"][-1] + rows["length"][-1])
+    ids = corpus.tokens.read(start, stop)
+    columns = {"input_ids": _ListColumn(rows["length"], np.ascontiguousarray(ids, "<i4"))}
+    if corpus.mask is not None:
+        labels = np.where(corpus.mask.read(start, stop), ids, _IGNORED_LABEL)
+        columns["labels"] = _ListColumn(rows["length"], np.ascontiguousarray(labels, "<i4"))
+    if corpus.row_length:
+        lengths = corpus.sequence_lengths.gather(rows["first_sequence"], rows["sequences"])
+        columns["seq_lengths"] = _ListColumn(rows["sequences"], np.ascontiguousarray(lengths, "<i4"))
+    return columns
+
+
+def _file_bytes(corpus: Corpus, blocks: Iterator[np.ndarray]) -> Iterator[bytes]:
+    """The file of these blocks of ROW, a row group at a time."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    sink, writer = io.BytesIO(), None
-    for columns in groups:
-        values = [np.ascontiguousarray(flat, "<i4") for _, flat in columns.values()]
-        offsets = [np.append(0, np.cumsum(lengths)).astype(np.int32) for lengths, _ in columns.values()]
-        table = pa.table(list(map(pa.ListArray.from_arrays, offsets, values)), list(columns))
-        writer = writer or pq.ParquetWriter(
-            sink, table.schema, compression="none", use_dictionary=False, data_page_size=2**31 - 1
-        )
+    sink = io.BytesIO()
+    writer = None
+    for rows in _row_groups(blocks):
+        columns = _columns(corpus, rows)
+        arrays = {}
+        for name, column in columns.items():
+            offsets = np.append(0, np.cumsum(column.lengths)).astype(np.int32)
+            arrays[name] = pa.ListArray.from_arrays(offsets, column.values)
+        table = pa.table(arrays)
+        if writer is None:
+            writer = pq.ParquetWriter(
+                sink, table.schema, compression="none", use_dictionary=False, data_page_size=2**31 - 1
+            )
         writer.write_table(table)
         data = sink.getvalue()
-        sink.truncate(sink.seek(0))  # pyarrow keeps its own count of what it wrote
-        if values[0].data not in data:
+        sink.seek(0)
+        sink.truncate()  # pyarrow keeps its own count of what it wrote
+        if columns["input_ids"].values.data not in data:
             raise RuntimeError(f"pyarrow {pa.__version__} did not write a column as one plain page")
         yield data
     assert writer
@@ -98,7 +139,7 @@ def _encoded(groups: Iterator[dict[str, tuple[np.ndarray, np.ndarray]]]) -> Iter
     yield sink.getvalue()
 
 
-def _column(path: Path, number: int) -> DiskArray:
+def _read_column(path: Path, number: int) -> DiskArray:
     import pyarrow.parquet as pq
 
     try:
@@ -107,10 +148,11 @@ def _column(path: Path, number: int) -> DiskArray:
         raise UserError(f"{path} is damaged: {error}") from None
     pages = [metadata.row_group(group).column(number) for group in range(metadata.num_row_groups)]
     ends = [page.data_page_offset + page.total_compressed_size for page in pages]
-    counts, content = [page.statistics.num_values for page in pages], from_file(path, "u1")
+    counts = [page.statistics.num_values for page in pages]
+    content = from_file(path, "u1")
 
     def read(page: int, start: int, stop: int) -> np.ndarray:
-        first = ends[page] - 4 * counts[page]
-        return content.read(first + 4 * start, first + 4 * stop).view("<i4")
+        first = ends[page] - _VALUE_BYTES * counts[page]
+        return content.read(first + _VALUE_BYTES * start, first + _VALUE_BYTES * stop).view("<i4")
 
     return DiskArray("<i4", counts, read)

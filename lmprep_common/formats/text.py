@@ -3,14 +3,18 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Format
-from lmprep_common.storage.corpus import Corpus, JobCorpus, Written
+from lmprep_common.formats.contents import Contents
+from lmprep_common.formats.format import FileUnit, Format, Separator
+from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import OutputFile
+from lmprep_common.storage.manifest import Manifest, TokenSetInfo
 from lmprep_common.storage.row_order import permutation, selection, shuffled_rows
 
 LISTING = "metadata.list"
@@ -18,10 +22,10 @@ LISTING = "metadata.list"
 
 @dataclass
 class Text(Format):
-    """A file for each input, or for each shard inside one, and `metadata.list`, which names them.
+    """A text file for each input, or for each shard inside an archive, and `metadata.list`, which names them.
 
-    `file_name` gets the shard's name, and must give one that matches the glob `pattern`. With `shuffle_seed`, each
-    file's documents are shuffled, and so is the list.
+    It takes the bytes that `lm.encode_with(function)` gives. `file_name` gets the shard's name, and must return one
+    that matches the glob `pattern`. With `shuffle_seed`, each file's documents are shuffled, and so is the list.
     """
 
     file_name: Callable[[str], str]
@@ -29,11 +33,16 @@ class Text(Format):
     shuffle_seed: int | None = None
 
     name = "text"
+    separator = Separator.OPTIONAL
     holds_tokens = False
 
-    @property
-    def unit(self) -> str | None:
-        return "member" if self.shuffle_seed is None else None
+    def check(self, contents: Contents) -> Self:
+        if contents.is_export or contents.vocabulary:
+            raise UserError(
+                "lm.Text holds text, not a tokenizer's ids. Give it bytes, from lm.encode_with(function) without a "
+                "tokenizer, or choose another format."
+            )
+        return super().check(contents)
 
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
         return np.dtype(np.uint8)
@@ -41,22 +50,32 @@ class Text(Format):
     def patterns(self, key: str) -> list[str]:
         return [self.pattern, LISTING]
 
-    def write(self, corpus: Corpus) -> Written:
-        assert isinstance(corpus, JobCorpus)
-        shards: dict[str, Corpus] = {}
-        for shard, part in corpus.by_member():
-            if (name := self.file_name(shard)) in shards:
-                raise UserError(f"Two shards would become {name}. Is {shard} there both packed and unpacked?")
-            shards[name] = part
-        names = sorted(shards)
-        if (seed := self.shuffle_seed) is not None:
-            for name, each in shards.items():
-                shards[name] = selection(each, shuffled_rows(each.rows(), each.documents, each.scratch, name, seed))
-            names = [names[number] for number in permutation(len(names), seed)]
-        files = [OutputFile(name, [shards[name].tokens]) for name in names]
-        listing = OutputFile(LISTING, ["".join(f"{name}\n" for name in names).encode()])
-        return Written(self.name, files, (rows for name in names for rows in shards[name].rows()), [listing])
+    @property
+    def unit(self) -> FileUnit | None:
+        return FileUnit.MEMBER if self.shuffle_seed is None else None
 
-    @staticmethod
-    def trainer_line(files: list[Path], path: str) -> str:
-        return f"metadata_files: {json.dumps(str(files[0].parent / LISTING), ensure_ascii=False)}"
+    def write(self, corpus: Corpus) -> Written:
+        shards = self._shards_by_file_name(corpus)
+        names = sorted(shards)
+        if self.shuffle_seed is not None:
+            for name, shard in shards.items():
+                order = shuffled_rows(shard.rows(), shard.documents, shard.scratch, name, self.shuffle_seed)
+                shards[name] = selection(shard, order)
+            names = [names[number] for number in permutation(len(names), self.shuffle_seed)]
+        files = [OutputFile(name, [shards[name].tokens]) for name in names]
+        rows = chain.from_iterable(shards[name].rows() for name in names)
+        listing = OutputFile(LISTING, ["".join(f"{name}\n" for name in names).encode()])
+        return Written(self.name, files, rows, side_files=[listing])
+
+    @classmethod
+    def trainer_lines(cls, manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[str]:
+        return [f"metadata_files: {json.dumps(str(folder.absolute() / LISTING), ensure_ascii=False)}"]
+
+    def _shards_by_file_name(self, corpus: Corpus) -> dict[str, Corpus]:
+        shards = {}
+        for member, shard in corpus.by_member():
+            name = self.file_name(member)
+            if name in shards:
+                raise UserError(f"Two shards would become {name}. Is {member} there both packed and unpacked?")
+            shards[name] = shard
+        return shards

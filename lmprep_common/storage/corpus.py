@@ -1,9 +1,10 @@
-"""Tokens with their documents: what a script's writer is given, and what it hands back."""
+"""Tokens with their documents: what a format is given to write, and what it hands back."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from itertools import pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,35 +22,93 @@ PLACE_ROW = np.dtype([("start", "<i8"), ("place", "<i8"), ("length", "<u4")])
 PIECE_ROW = np.dtype([("row", "<u8"), *PLACE_ROW.descr])
 
 
+@dataclass(kw_only=True)
+class Inputs:
+    """The input files that a corpus's documents came from, in whose order they still are."""
+
+    count: int
+    select: Callable[[Sequence[int]], "Corpus"]  # the documents of some inputs, by their numbers, in the order given
+    # The documents of each input with its name; of an archive, those of each member that is a file of documents.
+    members: Callable[[], Iterator[tuple[str, "Corpus"]]]
+
+
+class Slice(NamedTuple):
+    """Whole documents that follow one another in a corpus."""
+
+    documents: int
+    tokens: DiskArray
+    mask: DiskArray | None
+
+
 @dataclass
 class Corpus:
+    """Encoded documents, laid end to end. The tokens stay on disk, and are read only if somebody asks for them."""
+
     tokens: DiskArray
     sequence_lengths: DiskArray  # a document is one sequence, unless it was split into sentences
     documents: int
-    rows: Callable[[], Iterator[np.ndarray]]  # blocks of ROW
+    rows: Callable[[], Iterator[np.ndarray]]  # gives blocks of ROW
     scratch: Path = Path()  # a folder for temporary files
     _: KW_ONLY
     mask: DiskArray | None = None  # a byte for each token: 1 where the loss falls
     key: str = "text"  # the JSON key that the text came from
     split: str = ""  # train or val, if there are both
+    row_length: int | None = None  # if each "document" is a packed row, whose sequences are the documents in it
+    inputs: Inputs | None = None  # without them, the whole corpus counts as one input
 
+    @property
+    def folder(self) -> str:
+        """What starts the names of its files: "train/" or "val/" for a split, and otherwise nothing."""
+        return f"{self.split}/" if self.split else ""
 
-@dataclass(kw_only=True)
-class JobCorpus(Corpus):
-    """The encoded documents of one key, in input order."""
+    @property
+    def has_sentences(self) -> bool:
+        return len(self.sequence_lengths) > self.documents
 
-    # The corpus of some inputs, by their numbers, in the order given.
-    of_inputs: Callable[[Sequence[int]], "JobCorpus"]
-    # The same for each member of an archive that is a file of documents itself, with its name.
-    by_member: Callable[[], Iterator[tuple[str, "JobCorpus"]]]
-    input_count: int = 0
+    @property
+    def full_mask(self) -> DiskArray:
+        """The loss mask, also of plain text, which is trained on throughout."""
+        return constant(1, len(self.tokens)) if self.mask is None else self.mask
 
-    def by_input(self) -> Iterator["JobCorpus"]:
+    @property
+    def input_count(self) -> int:
+        return self.inputs.count if self.inputs else 1
+
+    def of_inputs(self, numbers: Sequence[int]) -> "Corpus":
+        """The documents of some inputs, in the order given."""
+        return self.inputs.select(numbers) if self.inputs else self
+
+    def by_input(self) -> Iterator["Corpus"]:
+        """The documents of each input in turn."""
         return (self.of_inputs([number]) for number in range(self.input_count))
+
+    def by_member(self) -> Iterator[tuple[str, "Corpus"]]:
+        """The name and documents of each input; of an archive, those of each member that is a file of documents."""
+        return self.inputs.members() if self.inputs else iter([(self.key, self)])
+
+    def slices(self, token_per_file: float) -> list[Slice]:
+        """Cuts the corpus after each document that brings a slice to `token_per_file` tokens."""
+        slices = []
+        for start, stop in pairwise(_slice_bounds(self.rows(), token_per_file)):
+            tokens = self.tokens.part(start.tokens, stop.tokens)
+            mask = None if self.mask is None else self.mask.part(start.tokens, stop.tokens)
+            slices.append(Slice(stop.documents - start.documents, tokens, mask))
+        return slices
+
+    def rows_by_slice(self, slices: Sequence[Slice]) -> Iterator[Iterator[np.ndarray]]:
+        """The blocks of ROW of each slice. Those of one must be used up before those of the next are begun."""
+        bounds = list(accumulate((piece.documents for piece in slices), initial=0))
+        return regrouped(self.rows(), bounds)
+
+
+def JobCorpus(*, of_inputs, by_member, input_count, **fields):  # type: ignore  # REMOVE
+    return Corpus(**fields | {"inputs": Inputs(count=input_count, select=of_inputs, members=by_member)})
 
 
 @dataclass
 class Written:
+    """The files that a format makes of a corpus."""
+
     format: str
     files: Iterable[OutputFile]
     rows: Iterable[np.ndarray]  # the documents, in the order written
@@ -58,28 +117,32 @@ class Written:
 
 
 def joined_corpora(parts: Sequence[Corpus]) -> Corpus:
-    """If any has a mask, the others are trained on throughout."""
+    """The parts, end to end. If any has a mask, the others are trained on throughout."""
     if len(parts) == 1:
         return parts[0]
-    masks = [constant(1, len(part.tokens)) if part.mask is None else part.mask for part in parts]
+    mask = None
+    if any(part.mask is not None for part in parts):
+        mask = concatenate([part.full_mask for part in parts])
     return Corpus(
-        concatenate([part.tokens for part in parts]),
-        concatenate([part.sequence_lengths for part in parts]),
-        sum(part.documents for part in parts),
-        lambda: placed(rows for part in parts for rows in part.rows()),
-        parts[0].scratch,
-        mask=concatenate(masks) if any(part.mask is not None for part in parts) else None,
+        tokens=concatenate([part.tokens for part in parts]),
+        sequence_lengths=concatenate([part.sequence_lengths for part in parts]),
+        documents=sum(part.documents for part in parts),
+        rows=lambda: with_offsets(chain.from_iterable(part.rows() for part in parts)),
+        scratch=parts[0].scratch,
+        mask=mask,
     )
 
 
 def constant(value: int, count: int) -> DiskArray:
+    """An array that holds one value `count` times, and takes no room."""
     dtype = np.min_scalar_type(value)
     return DiskArray(dtype, [count], lambda _, start, stop: np.full(stop - start, value, dtype))
 
 
-def placed(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+def with_offsets(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Sets `start` and `first_sequence` in blocks of ROW whose documents lie end to end."""
-    tokens = sequences = 0
+    tokens = 0
+    sequences = 0
     for rows in blocks:
         lengths = rows["length"].astype(np.int64)
         rows["start"] = tokens + np.cumsum(lengths) - lengths
@@ -89,27 +152,44 @@ def placed(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         yield rows
 
 
-def slice_bounds(blocks: Iterable[np.ndarray], token_per_file: float) -> list[tuple[int, int]]:
-    """The documents and tokens before each slice, and in all. A slice closes with the document that fills it."""
-    bounds = [(0, 0)]
-    documents = tokens = 0
+placed = with_offsets  # REMOVE
+
+
+class _Position(NamedTuple):
+    """How much of a corpus lies before a point."""
+
+    documents: int
+    tokens: int
+
+
+def _slice_bounds(blocks: Iterable[np.ndarray], token_per_file: float) -> list[_Position]:
+    """Where each slice starts, and where the last one ends."""
+    bounds = [_Position(0, 0)]
+    documents = 0
+    tokens = 0
     for rows in blocks:
         ends = tokens + np.cumsum(rows["length"], dtype=np.int64)
-        while (last := int(np.searchsorted(ends, bounds[-1][1] + token_per_file))) < len(rows):
-            bounds.append((documents + last + 1, int(ends[last])))
-        documents, tokens = documents + len(rows), tokens + int(rows["length"].sum(dtype=np.int64))
-    return bounds + [(documents, tokens)] * (documents > bounds[-1][0])
+        while (last := int(np.searchsorted(ends, bounds[-1].tokens + token_per_file))) < len(rows):
+            bounds.append(_Position(documents + last + 1, int(ends[last])))
+        documents += len(rows)
+        tokens += int(rows["length"].sum(dtype=np.int64))
+    if documents > bounds[-1].documents:
+        bounds.append(_Position(documents, tokens))
+    return bounds
 
 
 def regrouped(blocks: Iterable[np.ndarray], bounds: Sequence[int]) -> Iterator[Iterator[np.ndarray]]:
     """The rows between each two of `bounds`, which start at 0. Each group must be used up before the next."""
-    source, rest = iter(blocks), np.empty(0, ROW)
+    source = iter(blocks)
+    rest = np.empty(0, ROW)
 
     def group(count: int) -> Iterator[np.ndarray]:
         nonlocal rest
         while count:
-            rest = rest if len(rest) else next(source)
-            taken, rest = rest[:count], rest[count:]
+            if not len(rest):
+                rest = next(source)
+            taken = rest[:count]
+            rest = rest[count:]
             count -= len(taken)
             yield taken
 
@@ -117,7 +197,7 @@ def regrouped(blocks: Iterable[np.ndarray], bounds: Sequence[int]) -> Iterator[I
 
 
 def with_columns(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A copy in another row type. Columns that `rows` lacks are zero."""
+    """A copy of `rows` in another row type. Columns that `rows` lacks are zero."""
     converted = np.zeros(len(rows), dtype)
     for name in set(dtype.names or ()) & set(rows.dtype.names or ()):
         converted[name] = rows[name]
