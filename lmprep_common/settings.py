@@ -33,6 +33,7 @@ class Rules:
     preset: str | None = None  # The preset that a `tokenizer` key starts from.
     replaces_preset: str | None = None  # The group whose preset the value replaces in the default folder's name.
     names_entry: bool = False  # In that name, `sources.web.weight=60` is shortened to `web-60`.
+    is_placed_by_script: bool = False  # In that name, the key stands where the script declares it, if it does.
 
 
 def one_of(*choices: Any, default: Any = MISSING) -> Any:
@@ -220,6 +221,8 @@ class RunSettings(Checked):
     workers: int | None = run_key(at_least(0, None))
     world_size: int = run_key(at_least(1, 1))  # How many ranks share the work. -m runs them all.
     rank: int | None = run_key(at_least(0, None))  # Do only this rank's share, counting from 0; null does everything.
+    # With cluster=slurm: queue the tasks, print the array's id and the status command, and exit.
+    detach: bool = run_key(False)
     cluster: ClusterSettings = run_key(field(default_factory=ClusterSettings))
 
     def __post_init__(self) -> None:
@@ -258,6 +261,8 @@ class ExportSettings(RunSettings):
     shuffle: bool = False  # Shuffle the documents across the whole corpus.
     dedup: bool = False  # Keep only the first of the documents that have the same source text and tokens.
     pack: int | None = at_least(2, None)  # For parquet and npy: shuffled rows of this many tokens, of whole documents.
+    # With pack, for a conversation that is longer than a row: fail, drop, or truncate, which keeps its start.
+    on_too_long: str = one_of("fail", "drop", "truncate", default="fail")
     random_seed: int = 1234  # Seeds every shuffle and draw, but never the choice of val.
     token_per_file: int | None = at_least(1, None)  # null for 1e9, or 1e8 for llmc and parquet. Megatron has one file.
 
@@ -315,10 +320,15 @@ class TokenizingSettings(RecordSettings):
 # A class of its own, so that its key comes before the tokenizer's. The order of keys is that of a folder's name.
 @dataclass(kw_only=True)
 class _SpecialTokenSettings(CleaningSettings):
-    # match: text that spells a special token becomes that token; text: it stays text.
-    special_tokens: str = one_of("match", "text", default="match")
+    # What becomes of text that spells a special token. match: that token. text: it stays text. auto: it stays text,
+    # but the job stops if over 1% of the documents do so, since those were probably marked on purpose.
+    special_tokens: str = one_of("auto", "match", "text", default="match")
 
 
 @dataclass(kw_only=True)
 class TokenSettings(TokenizingSettings, _SpecialTokenSettings):
     """The keys of a script that cleans and tokenizes plain texts."""
+
+    # Start each document with the tokenizer's BOS. null does as the tokenizer does: yes where it starts a text with
+    # BOS and ends it with nothing, as Llama, Mistral and Gemma do.
+    add_bos_token: bool | None = marker_key(_declared(None, is_placed_by_script=True))

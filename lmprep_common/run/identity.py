@@ -122,7 +122,7 @@ def fingerprint(job: Manifest) -> str:
         "settings": _compared_settings(job, job.indirect_keys),
         "variant": job.variant,
         "tracked": job.tracked,
-        "inputs": job.inputs,
+        "inputs": [[file.name, file.size, file.mtime_ns, file.version, file.format] for file in job.inputs],
         "versions": job.versions,
     }
     text = json.dumps(facts, sort_keys=True, default=vars)

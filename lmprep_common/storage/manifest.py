@@ -45,10 +45,16 @@ class MarkerIds:
 
 @dataclass(kw_only=True)
 class ScriptText:
-    """The script that made an output."""
+    """The user's code that made an output, and the small files that it read."""
 
     name: str
     text: str
+    # The text of each module that it imports from outside installed packages, by its path from the folder that
+    # imports start at, such as "filters/quality.py". None if that was not recorded.
+    helpers: dict[str, str] | None = None
+    packages: dict[str, str] = field(default_factory=dict)  # the version of each installed package that it imports
+    files: dict[str, str] = field(default_factory=dict)  # the text of those in `Manifest.tracked` that are small
+    is_file: bool = True  # False for code from a notebook, whose `text` is only a description
     shipped_as: str | None = None  # The name of lmprep's own script that this is, if it is one.
     is_superseded: bool = False  # It shipped with an earlier release, and today's script of that name does its job.
 
@@ -77,6 +83,7 @@ class Input:
     mtime_ns: int
     version: str = ""
     format: str | None = None
+    crc32: str | None = None  # of a local file's bytes as stored, in 8 hex digits; known once the job is finished
 
 
 @dataclass  # REMOVE: kw_only
@@ -210,6 +217,8 @@ class Share:
     got: int = 0
     share: float = 0.0  # of all that was got
     epochs: float = 0.0
+    val_documents: int | None = None  # what it gave to validation; None if that was not recorded
+    val_tokens: int | None = None
 
 
 @dataclass  # REMOVE: kw_only
@@ -227,6 +236,14 @@ class Upstream:
     decontaminated: Decontamination | None = None  # by this job itself
     mix: list[Share] = field(default_factory=list)
     kind: JobKind = JobKind.PREPARE
+    # What a rebuild needs. These are empty if they were not recorded.
+    arguments: list[str] = field(default_factory=list)
+    working_directory: str = ""
+    indirect_keys: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    tokenizer: TokenizerFacts | None = None
+    inputs: list[Input] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
 
     def total(self) -> Counts:
         total = Counts()
@@ -242,7 +259,8 @@ class Manifest:
     lmprep_format: int = FORMAT_VERSION
     lmprep_version: str
     kind: JobKind = JobKind.PREPARE
-    command: str
+    command: str  # of this job alone, also if it was a point of a sweep
+    arguments: list[str] = field(default_factory=list)  # the key=value words of that command
     working_directory: str
     settings: dict[str, Any]
     # The dotted keys among `settings` that count by what they lead to, such as the inputs, and not by their value.
@@ -251,7 +269,7 @@ class Manifest:
     tokenizer: TokenizerFacts | None = None
     markers: MarkerIds | None = None
     variant: str | None = None  # of the format, where more than the settings decides it
-    tracked: dict[str, str] = field(default_factory=dict)  # by "key: file name", a digest of its content
+    tracked: dict[str, str] = field(default_factory=dict)  # by "key=file", a digest of its content
     script: ScriptText
     user_steps: int = 0  # how many of the steps over a corpus run the script's own code
     input_root: str
