@@ -1,17 +1,17 @@
-"""All that a script needs: `import lmprep_common.api as lm`. docs/copying.md describes these names."""
+"""All that a script needs: `import lmprep_common.api as lm`. docs/api.md describes these names.
 
+The names for exporting, inspecting and chat are imported when a script first uses them, so that a script which only
+tokenizes text loads none of that code.
+"""
+
+import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lmprep_common import UserError
-from lmprep_common.chat.records import chat_keys
-from lmprep_common.chat.step import chat
 from lmprep_common.command import original_flags
 from lmprep_common.command.arguments import OriginalFlags
 from lmprep_common.command.entry import main, run, tool
-from lmprep_common.export.job import ExportJob, finished, format_of
-from lmprep_common.export.mix import Mix, MixSource
-from lmprep_common.export.selection import Rows, budget, dedup, hold_out, shuffle
 from lmprep_common.formats.flat import LlmC, NanoGpt
 from lmprep_common.formats.format import Format
 from lmprep_common.formats.hdf5 import Hdf5
@@ -20,23 +20,27 @@ from lmprep_common.formats.npy import Npy
 from lmprep_common.formats.olmo import Olmo
 from lmprep_common.formats.parquet import Parquet
 from lmprep_common.formats.text import Text
-from lmprep_common.inspect import actions as inspecting
-from lmprep_common.inspect import report
 from lmprep_common.reading.docs import Docs, Drop
-from lmprep_common.reading.records import Fields
+from lmprep_common.reading.fields import Fields
 from lmprep_common.run.job import Job
 from lmprep_common.run.text_job import TextJob
 from lmprep_common.settings import (
+    CleaningSettings,
     ExportSettings,
     JobSettings,
     OutputSettings,
+    RecordSettings,
     RunSettings,
     TokenizerSettings,
+    TokenizingSettings,
     TokenSettings,
     ToolSettings,
     at_least,
+    location,
+    marker_key,
     one_of,
     preset,
+    run_key,
     sample,
     tracked_file,
 )
@@ -44,16 +48,55 @@ from lmprep_common.steps.builtin import Step, clean, each, encode, encode_with
 from lmprep_common.steps.decontamination import decontaminate
 from lmprep_common.steps.pipeline import Reading, is_one_file, read
 from lmprep_common.storage.disk_array import OutputFile
-from lmprep_common.text.tokenizer import Tokenizer, load_tokenizer
-from lmprep_common.tokens.documents import Documents
+from lmprep_common.text.loading import load_tokenizer
+from lmprep_common.text.tokenizer import Tokenizer
 from lmprep_common.tokens.opened import Tokens, open
 
+if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr__`
+    from lmprep_common.chat.records import chat_keys
+    from lmprep_common.chat.step import chat
+    from lmprep_common.export.job import finished, format_of
+    from lmprep_common.export.mix import Mix, MixSource
+    from lmprep_common.export.selection import Rows, budget, dedup, hold_out, shuffle
+    from lmprep_common.inspect import actions as inspecting
+    from lmprep_common.inspect import report
 
-def job(source: Reading | list[Documents], steps: Sequence[Any], format: Format) -> Job:
-    """From `read`, the steps take `Docs`, and one of them encodes. From `finished`, they take `Rows`."""
-    return TextJob(source, steps, format) if isinstance(source, Reading) else ExportJob(source, steps, format)
+_NAMES_ON_USE = {
+    "chat.records": ("chat_keys",),
+    "chat.step": ("chat",),
+    "export.job": ("finished", "format_of"),
+    "export.mix": ("Mix", "MixSource"),
+    "export.selection": ("Rows", "budget", "dedup", "hold_out", "shuffle"),
+}
+_MODULES_ON_USE = {"inspecting": "inspect.actions", "report": "inspect.report"}
 
 
-def tokenizer(settings: TokenSettings, need_pad: bool = False) -> Tokenizer:
-    """With `need_pad`, a tokenizer that has no pad id gains one, after its largest id."""
-    return load_tokenizer(settings.tokenizer, settings.special_tokens, settings.engine, need_pad)
+def job(source: Any, steps: Sequence[Any], format: Format) -> Job:
+    """Joins a source, its steps and an output format into a job.
+
+    After `read`, the steps take `Docs`, and one of them encodes. After `finished`, they take `Rows`.
+    """
+    if isinstance(source, Reading):
+        return TextJob(source, steps, format)
+    from lmprep_common.export.job import ExportJob
+
+    return ExportJob(source, steps, format)
+
+
+def tokenizer(settings: TokenizingSettings, need_pad: bool = False) -> Tokenizer:
+    """Loads the tokenizer that the keys name. With `need_pad`, one without a pad id gains one, after its largest."""
+    special_tokens = settings.special_tokens if isinstance(settings, TokenSettings) else "match"
+    return load_tokenizer(settings.tokenizer, special_tokens, settings.engine, need_pad)
+
+
+def _import_on_use(name: str) -> Any:
+    if name in _MODULES_ON_USE:
+        return importlib.import_module(f"lmprep_common.{_MODULES_ON_USE[name]}")
+    for module, names in _NAMES_ON_USE.items():
+        if name in names:
+            return getattr(importlib.import_module(f"lmprep_common.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+    __getattr__ = _import_on_use

@@ -6,7 +6,17 @@ import importlib
 import hydra
 from omegaconf import OmegaConf
 
-for module in ("lmprep_common.api", "gigatoken", "h5py", "ftfy", "jinja2", "sentencepiece", "tokenizers"):
+for module in (
+    "lmprep_common.api",
+    "lmprep_common.export.job",
+    "lmprep_common.inspect.actions",
+    "gigatoken",
+    "h5py",
+    "ftfy",
+    "jinja2",
+    "sentencepiece",
+    "tokenizers",
+):
     importlib.import_module(module)
 
 # Hydra finds its plugins, and its grammars fill their caches, on first use.
