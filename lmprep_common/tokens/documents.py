@@ -1,4 +1,5 @@
 """The documents of finished tokens: from our document table, a Megatron index, or the separators."""
+# REMOVE: token_set.py and finding.py replace this file.
 
 import functools
 import random

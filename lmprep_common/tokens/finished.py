@@ -1,4 +1,5 @@
 """Finds and opens finished token files: ours by their manifest, other tools' by their names."""
+# REMOVE: token_set.py and finding.py replace this file.
 
 import functools
 import os

@@ -1,4 +1,5 @@
 """A finished output as a sequence of documents, for Python code."""
+# REMOVE: token_set.py and finding.py replace this file.
 
 import functools
 import operator

@@ -1,0 +1,241 @@
+"""Finds finished token files: ours by their manifest, other tools' by their names."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from lmprep_common import UserError
+from lmprep_common.formats import flat, hdf5, megatron, npy, olmo, parquet, text
+from lmprep_common.formats.format import Format
+from lmprep_common.reading.inputs import expand, patterns_of
+from lmprep_common.settings import TokenizerSettings
+from lmprep_common.storage import manifest as manifests
+from lmprep_common.tokens.foreign import ForeignTokenSet, PartialTokenSet
+from lmprep_common.tokens.given_tokenizer import GivenTokenizer
+from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.tokens.token_set import TokenSet
+
+PathName = str | os.PathLike[str]
+
+SPLIT_FOLDERS = ("train", "val")  # of an export, whose manifest lies above them
+
+FORMATS: dict[str, type[Format]] = {
+    kind.name: kind
+    for kind in (megatron.Megatron, hdf5.Hdf5, npy.Npy, flat.NanoGpt, flat.LlmC, parquet.Parquet, olmo.Olmo, text.Text)
+}
+_FORMATS_BY_SUFFIX = {".h5": "hdf5", ".hdf5": "hdf5", ".idx": "megatron", ".bin": "megatron", ".npy": "npy"}
+_BARE_DTYPES = "uint8", "uint16", "uint32", "int32", "int64"
+_SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:id|idation)?(?![a-z])")
+
+
+class UnfinishedError(UserError):
+    """The path leads to a job that has begun and has no manifest yet. `work` is its work folder."""
+
+    def __init__(self, work: Path) -> None:
+        super().__init__(
+            f"The job in {work.parent} is not finished. inspect_tokens.py action=summary says what is missing."
+        )
+        self.work = work
+
+
+class Finder:
+    """Opens the token sets at any number of paths, and reads each folder's manifests once.
+
+    A path is a folder, a manifest, a token file, or the prefix that some files share. `tokenizer` is for files that
+    carry none, and `dtype` for those without a header.
+    """
+
+    def __init__(self, tokenizer: TokenizerSettings | None = None, dtype: str | None = None) -> None:
+        self._given = GivenTokenizer.of(tokenizer)
+        self._dtype = dtype
+        self._by_folder: dict[Path, list[OwnTokenSet]] = {}
+
+    def all_at(self, path: PathName) -> list[TokenSet]:
+        found = self._find(_absolute(path))
+        for token_set in found:
+            if isinstance(token_set, OwnTokenSet):
+                token_set.require_given_tokenizer_fits()
+        return found
+
+    def one_at(self, path: PathName) -> TokenSet:
+        """The only set at `path`, for callers that must not mix, say, training and validation data."""
+        found = self.all_at(path)
+        if len(found) > 1:
+            names = ", ".join(token_set.path for token_set in found)
+            raise UserError(f"{path} holds several sets of tokens. Name one: {names}.")
+        return found[0]
+
+    def of_manifest(self, path: Path) -> list[OwnTokenSet]:
+        manifest = manifests.load(path)
+        if not manifest.streams:
+            raise UserError(f"{path} is damaged.")
+        token_sets = []
+        for info in manifest.streams:
+            if info.format not in FORMATS:
+                raise UserError(f"{path} has the format {info.format}, which only its own script can read.")
+            token_sets.append(OwnTokenSet(path, manifest, info, FORMATS[info.format], self._given))
+        return token_sets
+
+    def ours_in(self, folder: Path) -> list[OwnTokenSet]:
+        """The sets of the manifests in `folder` or, if it is a split's folder, those of its export that lie in it."""
+        if folder not in self._by_folder:
+            ours = []
+            for path in _manifests_in(folder):
+                ours += self.of_manifest(path)
+            if not ours and folder.name in SPLIT_FOLDERS:
+                ours = [each for each in self.ours_in(folder.parent) if each.files[0].parent == folder]
+            self._by_folder[folder] = ours
+        return self._by_folder[folder]
+
+    def _find(self, path: Path) -> list[TokenSet]:
+        if path.is_file() and path.name.endswith(manifests.MANIFEST):
+            return list(self.of_manifest(path))
+        if path.is_dir():
+            return self._in_folder(path)
+        if not path.parent.is_dir():
+            raise UserError(f"There is nothing at {path}.")
+        return self._by_name(path)
+
+    def _in_folder(self, folder: Path) -> list[TokenSet]:
+        ours = self.ours_in(folder)
+        _require_finished(folder, ours)
+        if ours:
+            return list(ours)
+        return [self._foreign(list(folder.iterdir()), folder)]
+
+    def _by_name(self, path: Path) -> list[TokenSet]:
+        """`path` is a file or a prefix."""
+        ours = self.ours_in(path.parent)
+        named: list[TokenSet] = [token_set for token_set in ours if _is_named_by(token_set, path)]
+        if named:
+            return named
+        for whole in ours:
+            if path in whole.files:
+                return [self._part_of(whole, path)]
+        _require_finished(path.parent, ours)
+        is_pair = _FORMATS_BY_SUFFIX.get(path.suffix) == "megatron" or not path.exists()
+        prefix = path.with_suffix("") if path.exists() else path
+        candidates = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")] if is_pair else [path]
+        return [self._foreign([file for file in candidates if file.exists()], path)]
+
+    def _part_of(self, whole: OwnTokenSet, path: Path) -> TokenSet:
+        if whole.info.packing:
+            raise UserError(f"{path} is only a part of a packed output. Name all of it: {whole.path}.")
+        stem = path.stem
+        return PartialTokenSet(whole, [file for file in whole.files if file.stem == stem], self._given)
+
+    def _foreign(self, candidates: list[Path], named: Path) -> TokenSet:
+        format, files = _detect(candidates, named, self._dtype)
+        return ForeignTokenSet(FORMATS[format], files, self._dtype, self._given)
+
+
+def find_token_sets(
+    path: PathName, tokenizer: TokenizerSettings | None = None, dtype: str | None = None
+) -> list[TokenSet]:
+    """All the sets at a folder, a manifest, a token file or a prefix. The rest is only for other tools' files."""
+    return Finder(tokenizer, dtype).all_at(path)
+
+
+def find_token_set(path: PathName, tokenizer: TokenizerSettings | None = None, dtype: str | None = None) -> TokenSet:
+    """Opens an output's folder, a token file or a prefix. The rest is only for other tools' files."""
+    return Finder(tokenizer, dtype).one_at(path)
+
+
+def token_sets_of(manifest_path: PathName) -> list[OwnTokenSet]:
+    """The sets of one finished job, in the order of its keys or splits."""
+    return Finder().of_manifest(_absolute(manifest_path))
+
+
+def paths_of(given: Any) -> list[str]:
+    """The paths that an `input` key names, absolute and sorted. A prefix is kept although no file has that name.
+
+    Our own files are replaced by the path of their set, since its table and checksums are for all of them.
+    """
+    paths = set()
+    for pattern in patterns_of(given):
+        paths.update(_absolute(path) for path in expand(pattern) or [pattern])
+    finder = Finder()
+    for folder in {path.parent for path in paths if path.is_file()}:
+        for token_set in finder.ours_in(folder):
+            named = paths.intersection(token_set.files)
+            if not named:
+                continue
+            if {path.stem for path in named} != {path.stem for path in token_set.files}:
+                raise UserError(f"{min(named)} is only a part of an output. Name all of it: {token_set.path}.")
+            paths -= named
+            paths.add(Path(token_set.path))
+    return sorted(str(path) for path in paths)
+
+
+def _absolute(path: PathName) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _manifests_in(folder: Path) -> list[Path]:
+    """Our manifests. Another tool may have a manifest.json too."""
+    found = sorted(folder.glob(f"*{manifests.MANIFEST}"))
+    marked = [path for path in found if b'"lmprep_format"' in path.read_bytes()]
+    if not marked and any(folder.glob(f"*{manifests.TABLE}")):
+        return found  # beside our table they must be ours, so loading will say that they are damaged
+    return marked
+
+
+def _is_named_by(token_set: OwnTokenSet, path: Path) -> bool:
+    """Whether `path` is the set's own path, its job's prefix, or its only file or pair."""
+    if str(path) == token_set.path or Path(f"{path}.{manifests.MANIFEST}") == token_set.manifest_path:
+        return True
+    return len(token_set.token_files) == 1 and path in token_set.files
+
+
+def _require_finished(folder: Path, ours: list[OwnTokenSet]) -> None:
+    """Refuses a folder whose files would otherwise pass for all the tokens, or for another tool's."""
+    places = [folder]
+    if folder.name in SPLIT_FOLDERS:
+        places.append(folder.parent)
+    for place in places:
+        for work in place.glob(f".*{manifests.WORK_FOLDER}*"):
+            prefix = work.name.removeprefix(".").rpartition(manifests.WORK_FOLDER)[0]
+            if not (place / f"{prefix}{manifests.MANIFEST}").exists():
+                raise UnfinishedError(work)
+    tables = {path.name for path in folder.glob(f"*{manifests.TABLE}")}
+    orphans = tables - {token_set.info.table for token_set in ours}
+    if orphans:
+        raise UserError(f"{folder} has {min(orphans)} but not its {manifests.MANIFEST}, so it may be a partial copy.")
+
+
+def _detect(
+    candidates: list[Path], named: Path, dtype: str | None
+) -> tuple[str, list[Path]]:  # REMOVE once formats/ detects files
+    files = [path for path in candidates if path.suffix in _FORMATS_BY_SUFFIX and not path.name.startswith(".")]
+    formats = {_FORMATS_BY_SUFFIX[path.suffix] for path in files}
+    if not formats:
+        raise UserError(f"There are no token files at {named}: no manifest, .h5, .npy, or .bin with its .idx.")
+    if len(formats) > 1:
+        raise UserError(f"{named} holds both {' and '.join(sorted(formats))} files. Name the ones to read.")
+    (format,) = formats
+    splits = {found[1]: path.name for path in files if (found := _SPLIT.search(path.stem))}
+    if len(splits) > 1:
+        raise UserError(f"{named} holds several splits, as in {' and '.join(sorted(splits.values()))}. Name one.")
+    if format == "npy":
+        files = [path for path in files if not path.name.startswith(olmo.MASK)] or files
+    with min(files).open("rb") as file:
+        head = file.read(8)
+    is_bare = not head.startswith(b"\x93NUMPY") if format == "npy" else {path.suffix for path in files} == {".bin"}
+    if is_bare:
+        format, like = ("olmo", "OLMo") if format == "npy" else ("nanogpt", "nanoGPT, or Megatron without its .idx")
+        if flat.has_llmc_header(head):
+            raise UserError(f"{min(files)} is an llm.c shard. Those are read only with their lmprep manifest.")
+        if dtype not in _BARE_DTYPES:
+            raise UserError(
+                f"{min(files)} has no header, and its index is missing. If it holds bare ids, as for {like}, "
+                f"give their dtype: one of {', '.join(f'dtype={name}' for name in _BARE_DTYPES)}."
+            )
+    elif format == "megatron":
+        partners = {path.with_suffix(".idx" if path.suffix == ".bin" else ".bin") for path in files}
+        if missing := sorted(partners.difference(files)):
+            raise UserError(f"{missing[0]} is missing.")
+    # HDF5 files and Megatron prefixes sort as text, as in their trainers. Slices are numbered without padding.
+    width = 20 if format in ("npy", "olmo") else 0
+    files.sort(key=lambda path: (re.sub(r"\d+", lambda number: number[0].zfill(width), path.stem), path.suffix))
+    return format, files

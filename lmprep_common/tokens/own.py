@@ -1,0 +1,195 @@
+"""A token set that lmprep wrote, and that its manifest describes."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from lmprep_common import UserError
+from lmprep_common.formats import npy
+from lmprep_common.formats.format import Format
+from lmprep_common.run.identity import released_name  # REMOVE once storage/upgrade.py fills in own_encoding
+from lmprep_common.settings import TokenizerSettings
+from lmprep_common.storage import manifest as manifests
+from lmprep_common.storage.corpus import ROW, placed, with_columns
+from lmprep_common.storage.disk_array import DiskArray
+from lmprep_common.storage.manifest import Manifest, MarkerIds, Output, Recipe, TokenizerFacts, TokenSetInfo
+from lmprep_common.text.comparison import require_one_tokenizer
+from lmprep_common.text.loading import open_tokenizer
+from lmprep_common.text.tokenizer import Tokenizer
+from lmprep_common.text.tokenizer_files import TokenizerFile
+from lmprep_common.tokens.given_tokenizer import GivenTokenizer
+from lmprep_common.tokens.packed import PackedRows
+from lmprep_common.tokens.rows import ROWS_AT_ONCE
+from lmprep_common.tokens.starts import DocumentStarts
+from lmprep_common.tokens.token_set import TokenSet
+
+
+class OwnTokenSet(TokenSet):
+    """One of the sets in a manifest. It has a document table and, as a rule, carries its tokenizer."""
+
+    is_ours = True
+    manifest: Manifest
+
+    def __init__(
+        self, manifest_path: Path, manifest: Manifest, info: TokenSetInfo, format: type[Format], given: GivenTokenizer
+    ) -> None:
+        super().__init__(format, [manifest_path.parent / name for name in info.files], info.dtype, given)
+        self.manifest_path = manifest_path
+        self.manifest = manifest
+        self._info = info
+
+    @property
+    def info(self) -> TokenSetInfo:
+        return self._info
+
+    @functools.cached_property
+    def path(self) -> str:
+        return self.format.path_of(self.files)
+
+    @property
+    def folder(self) -> Path:
+        return self.manifest_path.parent
+
+    @functools.cached_property
+    def recipes(self) -> list[Recipe]:
+        is_shipped = released_name(self.manifest.script.text) not in (None, "export_tokens", "mix_tokens")  # REMOVE
+        recipes = self.manifest.recipes
+        return [replace(r, own_encoding=False) if is_shipped and r.own_encoding is None else r for r in recipes]
+
+    @functools.cached_property
+    def mask_files(self) -> list[Path]:
+        return [self.folder / name for name in self.info.masks]
+
+    # Checks
+
+    def bulk_checksums(self) -> dict[Path, Output]:
+        bulk = {*self.token_files, *self.mask_files}
+        return {path: output for path, output in self._outputs.items() if path in bulk}
+
+    def problems_outside_bulk(self) -> list[str]:
+        unread = set()
+        for info in self.manifest.streams:
+            unread.update(self.folder / name for name in [*info.files, *info.masks])
+        unread -= set(self.files) - set(self.token_files)  # this set's indexes are read now
+        read_now = [output for path, output in self._outputs.items() if path not in unread]
+        problems = manifests.missing_or_resized(self.manifest, self.folder)
+        return problems + manifests.with_wrong_checksum(read_now, self.folder)
+
+    def size_problems(self, files: list[Path]) -> list[str]:
+        """A clause for each of `files` that is missing, or differs in size from what the manifest says."""
+        # Only these files are handed over, since a loader may ask for each of thousands in turn.
+        only_these = replace(self.manifest, outputs=[self._outputs[path] for path in files])
+        return manifests.missing_or_resized(only_these, self.folder)
+
+    def _require_intact(self, files: list[Path]) -> None:
+        problems = self.size_problems(files)
+        if problems:
+            raise UserError(f"The output is damaged: {problems[0]}.")
+
+    @functools.cached_property
+    def _outputs(self) -> dict[Path, Output]:
+        return {self.folder / output.name: output for output in self.manifest.outputs}
+
+    # Packed rows
+
+    @functools.cached_property
+    def packed_rows(self) -> PackedRows | None:
+        if self.info.packing is None:
+            return None
+        return PackedRows(self.folder, self.info.packing)
+
+    def _read_pieces(self) -> list[DiskArray]:
+        if self.info.packing and self.format.holds_rows == "padded":
+            return [npy.read(path, 2) for path in self.files]
+        return super()._read_pieces()
+
+    def _in_document_order(self, stored: DiskArray) -> DiskArray:
+        if self.packed_rows is None:
+            return stored
+        return self.packed_rows.unpacked(stored, self.info.counts.tokens)
+
+    # The tokenizer. An output lacks one if it is text, or an export of files whose tokenizer nobody named.
+
+    def open_tokenizer(self, special_tokens: str = "match") -> Tokenizer | None:
+        if self.manifest.tokenizer is None:
+            return super().open_tokenizer(special_tokens)
+        file = TokenizerFile(self.manifest.tokenizer.name, self.saved_tokenizer)
+        return open_tokenizer(file, TokenizerSettings(), special_tokens, "reference")
+
+    @property
+    def tokenizer_facts(self) -> TokenizerFacts | None:
+        return self.manifest.tokenizer or super().tokenizer_facts
+
+    @property
+    def saved_tokenizer(self) -> bytes:
+        if self.manifest.tokenizer is None:
+            return super().saved_tokenizer
+        return (self.folder / self.manifest.tokenizer.file).read_bytes()
+
+    def require_given_tokenizer_fits(self) -> None:
+        """Refuses `tokenizer.*` keys that contradict the manifest."""
+        if self.manifest.tokenizer and self._given.is_named:
+            other = self._given.tokenizer
+            try:
+                require_one_tokenizer([(self.path, self.saved_tokenizer), (other.name, other.saved)])
+            except UserError:
+                raise UserError(f"{self.path} carries its own tokenizer. Leave out tokenizer={other.name}.") from None
+        if self._given.eos_id is not None and self._given.eos_id != self.eos_id:
+            raise UserError(f"{self.path} ends its documents with {self.eos_id}. Leave out tokenizer.eos_id.")
+
+    # The documents
+
+    def __len__(self) -> int:
+        return self.info.counts.written
+
+    @functools.cached_property
+    def table(self) -> DiskArray:
+        """The document table: a TABLE_ROW for each document."""
+        return npy.read(self.folder / self.info.table)
+
+    def rows(self) -> Iterator[np.ndarray]:
+        return placed(self.table_rows(0, len(self.table)))
+
+    def table_rows(self, first: int, stop: int) -> Iterator[np.ndarray]:
+        """Blocks of ROW for the documents from `first` up to `stop`. Their offsets are not set yet."""
+        sequence_counts = self._sequence_counts
+        for start in range(first, stop, ROWS_AT_ONCE):
+            end = min(start + ROWS_AT_ONCE, stop)
+            rows = with_columns(self.table.read(start, end), ROW)
+            rows["sequences"] = 1 if sequence_counts is None else sequence_counts.read(start, end)
+            yield rows
+
+    @functools.cached_property
+    def indexed_sequences(self) -> DiskArray | None:
+        if not self.index.pairs or self.index.is_retrieval:
+            return None
+        return self.index.sequence_lengths()
+
+    @property
+    def sequence_lengths(self) -> DiskArray:
+        """The lengths of the sequences. Without an index that says otherwise, each document is one."""
+        if self.indexed_sequences is not None:
+            return self.indexed_sequences
+        return DiskArray("<i4", [len(self.table)], lambda _, start, stop: self.table.read(start, stop)["length"])
+
+    @functools.cached_property
+    def starts(self) -> DocumentStarts:
+        return DocumentStarts(self.rows(), len(self.tokens), self.table)
+
+    @functools.cached_property
+    def _sequence_counts(self) -> DiskArray | None:
+        if self.indexed_sequences is None:
+            return None
+        counts = self.index.sequence_counts()
+        if len(counts) != len(self.table):
+            raise UserError(f"{self.path}.idx and its document table disagree on the number of documents.")
+        return counts
+
+    def _markers_of(self, number: int) -> MarkerIds:
+        source = self.table.read(number, number + 1)["source"][0]
+        if self.info.markers is None or self.is_chat[source]:
+            return super()._markers_of(number)
+        return self.info.markers
