@@ -1,0 +1,60 @@
+"""OpenWebText's shards to plain text: one UTF-8 file a shard, with a blank line after each article.
+
+    python scripts/prepare_openwebtext.py dataset=openwebtext
+    python scripts/prepare_openwebtext.py input=openwebtext.tar.xz shuffle=true
+
+It takes the folder of .xz shards, openwebtext.tar.xz or urlsf_subset*.tar as downloaded, or the Hub's Parquet files.
+metadata.list names the files for the text loader. The other scripts read them with input_format=blocks.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import lmprep_common.api as lm
+
+
+@dataclass(kw_only=True)
+class Settings(lm.JobSettings):
+    """A field added here is a new key."""
+
+    input: Any = lm.sample("openwebtext")
+    shuffle: bool = False  # Shuffle the articles in each shard, and the shards in metadata.list.
+    random_seed: int = 1234  # Seeds that shuffle.
+
+
+def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | lm.Drop:
+    """Gets an article. Returns the text to write, or lm.Drop("a reason")."""
+    return text
+
+
+def encode(text: str) -> list[np.ndarray]:
+    """Empty lines go, so that a blank line can end the article. As bytes, only ASCII whitespace is stripped."""
+    lines = filter(None, map(bytes.strip, text.encode().split(b"\n")))
+    return [np.frombuffer(b"\n".join([*lines, b"", b""]), np.uint8)]
+
+
+def format_of(name: str) -> str | None:
+    return {"xz": "tar:auto", "tar": "tar:auto", "parquet": "parquet"}.get(name.lower().rpartition(".")[2])
+
+
+def file_name(shard: str) -> str:
+    """A name inside an archive is not ours to trust, so only the plain characters of its last part are kept."""
+    name = re.sub(r"^urlsf_subset|(\.tar)?\.xz$|\.tar$|\.parquet$", "", shard.rpartition("/")[2], flags=re.IGNORECASE)
+    return f"openwebtext-prepared-{re.sub(r'[^A-Za-z0-9_.-]', '_', name)[:200]}.txt"
+
+
+def build_job(settings: Settings) -> lm.Job:
+    steps = [lm.each(process_document, settings), lm.encode_with(encode)]
+    files = lm.Text(file_name, "openwebtext-prepared-*.txt", settings.random_seed if settings.shuffle else None)
+    return lm.job(lm.read(settings, only=format_of), steps, files)
+
+
+def main() -> None:
+    lm.main(Settings, build_job, lm.original_flags.GLUONNLP)
+
+
+if __name__ == "__main__":
+    main()
