@@ -1,0 +1,111 @@
+"""Which code counts as part of a job. test_stale_outputs.py follows it through whole jobs."""
+
+import importlib.metadata
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from lmprep_common.run.code import code_digest, imports_of_script
+from lmprep_common.run.code_values import describe_values
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(textwrap.dedent(text))
+
+
+def test_helpers_are_found_however_they_are_imported():
+    used = {
+        "top.py": "import chain, top\nimport yaml",
+        "chain.py": "import script",
+        "late.py": "raise SystemExit('finding a helper must not run it')",
+        "named.py": "",
+        "rules/__init__.py": "from . import base",
+        "rules/base.py": "from .deep.inner import limit",
+        "rules/deep/inner.py": "from ..length import x",
+        "rules/length.py": "",
+        "bare/module.py": "",
+    }
+    script = """
+        import importlib, json, numpy.linalg, top
+        import lmprep_common.api as lm
+        from bare import module
+        def step():
+            import late, not_there
+            from rules import a_function
+            importlib.import_module("named")
+            importlib.import_module(name)
+    """
+    write({f"code/{name}": text for name, text in (used | {"script.py": script, "rules/unused.py": ""}).items()})
+    found = imports_of_script(Path("code/script.py"), Path("code/script.py").read_text())
+    assert found.helpers == used
+    assert found.packages == {name: importlib.metadata.version(name) for name in ("numpy", "PyYAML")}
+    assert found.computed == ["script.py, line 9"]
+
+
+def test_only_what_code_does_counts():
+    plain = "def keep(text):\n    return len(text) > 10\n"
+    same = ['"""Doc."""\ndef keep( text ):  # why\n  """Doc."""\n\n  return (len(text)\n     > 0xA)', plain + "\n\n"]
+    other = [plain.replace("10", new) for new in ("11", "10.0", "'10'")] + [plain.replace(">", ">=")]
+    assert {code_digest(text) for text in same} == {code_digest(plain)}
+    assert len({code_digest(text) for text in [plain, *other]}) == 5
+
+
+NOTEBOOK = """
+import collections, dataclasses, functools, re
+import numpy as np
+PATTERN = re.compile("spam")
+WEIGHTS = np.zeros(3)
+COUNTS = collections.Counter(a=1)
+class Base:
+    def score(self, text): return len(text.split(sep=" "))
+@dataclasses.dataclass
+class Filter(Base):
+    least: int = 3
+    @property
+    def most(self): return 100
+    def __call__(self, text): return self.least < self.score(text) < self.most
+chosen = Filter(least=4)
+@functools.cache
+def model(size=1): return {"a", "b"}
+def build_job(settings):
+    return [lambda text: chosen(text) and PATTERN.search(text), WEIGHTS, COUNTS, model, functools.partial(max, 7)]
+"""
+
+
+def described(cells):
+    scope = {"__name__": "__main__"}
+    exec(cells, scope)
+    return describe_values(scope["build_job"])
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ('"spam"', '"spam", re.I'),
+        ("np.zeros", "np.ones"),
+        ("a=1", "a=2"),
+        ("return len(", "return -len("),
+        ("sep=", "maxsplit="),
+        ("return 100", "return 101"),
+        ("least=4", "least=5"),
+        ("size=1", "size=2"),
+        ('"b"', '"c"'),
+        ("max, 7", "min, 7"),
+    ],
+)
+def test_a_change_in_a_notebook_is_noticed(old, new):
+    before, after = described(NOTEBOOK), described(NOTEBOOK.replace(old, new))
+    assert before.obstacle is None and after.obstacle is None and before.text != after.text
+
+
+def test_running_cells_again_or_commenting_them_changes_nothing():
+    commented = NOTEBOOK.replace("(settings):\n", '(settings):\n    """Doc."""\n    # why\n') + "search = open\n"
+    assert described(commented).text == described(NOTEBOOK).text
+
+
+def test_what_cannot_be_described_is_named():
+    cells = "import threading\nlock = threading.Lock()\ndef build_job(settings): return lock"
+    assert "lock" in described(cells).obstacle
