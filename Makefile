@@ -2,16 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 # transformers needs tokenizers 0.2x, so 1.x lies in a folder of its own.
 TOKENIZERS_1 := .venv/tokenizers-1
+PYTEST := $(BIN)/python -m pytest -n 3 --dist loadgroup
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow test-all lint bench
 
 demo: .venv/core.stamp
 	$(BIN)/python scripts/preprocess_pile.py
 
 test: .venv/all.stamp
-	$(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
-	$(if $(ARGS),,PYTHONPATH=$(abspath $(TOKENIZERS_1)) $(BIN)/python -m pytest -n 2 tests/text/test_tokenizer*.py \
-		tests/scripts/test_preprocess_pile.py::test_golden_arrays)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/all.stamp
+	$(PYTEST) -m slow $(ARGS)
+	PYTHONPATH=$(abspath $(TOKENIZERS_1)) $(PYTEST) tests/text/test_tokenizer*.py \
+		tests/scripts/test_preprocess_pile.py::test_golden_arrays
+
+test-all: test test-slow
 
 lint: .venv/all.stamp
 	$(BIN)/ruff check .

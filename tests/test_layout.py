@@ -1,0 +1,66 @@
+"""The library's imports run one way, and a script loads only what it uses."""
+
+import ast
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from support import PREPARING_SCRIPTS, ROOT, TINY
+
+LIBRARY = ROOT / "lmprep_common"
+# Each folder may import those after it. docs/development.md describes them.
+FEATURES = ["loaders", "inspect", "export", "chat", "documents"]
+COMMON = ["command", "run", "tokens", "steps", "formats", "reading", "text", "storage"]
+LIST_MODULES = """
+import atexit, runpy, sys
+from pathlib import Path
+atexit.register(lambda: Path("modules.txt").write_text(" ".join(sys.modules)))
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("script", PREPARING_SCRIPTS)
+def test_an_original_script_loads_only_the_common_module(script):
+    keys = ["output_dir=out", "workers=0"]
+    if script != "prepare_openwebtext":
+        keys.append(TINY)
+    subprocess.run([sys.executable, "-c", LIST_MODULES, ROOT / "scripts" / f"{script}.py", *keys], check=True)
+    modules = Path("modules.txt").read_text().split()
+    folders = {name.split(".")[1] for name in modules if name.startswith("lmprep_common.")}
+    assert "run" in folders and list(Path("out").glob("*manifest.json"))
+    assert folders & set(FEATURES) == set()
+    assert {"torch", "jinja2", "matplotlib", "transformers"} & set(modules) == set()
+
+
+def imported_folders(path):
+    """The library's folders that a module imports, also inside functions."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        else:
+            continue
+        yield from (name.split(".")[1] for name in names if name.startswith("lmprep_common."))
+
+
+def test_imports_run_one_way():
+    order = FEATURES + COMMON
+    upward = {
+        f"{path.relative_to(LIBRARY)} imports {imported}"
+        for position, folder in enumerate(order)
+        for path in (LIBRARY / folder).rglob("*.py")
+        for imported in imported_folders(path)
+        if imported in ["api", *order[:position]]
+    }
+    assert sorted(upward) == []
+
+
+def test_the_wheel_holds_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in LIBRARY.rglob("__init__.py")}
+    assert found | {"lmprep_common.conf", "lmprep_common.scripts"} == set(listed)
