@@ -1,91 +1,81 @@
-"""The tokenizers that gigatoken is trusted with. tests/text/test_tokenizer_fast.py sweeps all code points for each."""
+"""Decides which tokenizers gigatoken is trusted with, and which texts it must still leave to their own library.
 
-import logging
+That library is called the reference. tests/text/test_tokenizer_fast.py sweeps all code points for each kind here.
+"""
+
+import string
 import unicodedata
 from dataclasses import dataclass, field
-from importlib.metadata import version
+from enum import Enum, auto
 from typing import Any
 
 import orjson
 
-from lmprep_common.text.tokenizer_files import special_token
-
-log = logging.getLogger(__name__)
-
-CHECKED_VERSIONS = {"gigatoken": ("0.10.",), "tokenizers": ("0.22.", "0.23.", "1.0."), "sentencepiece": ("0.2.",)}
-# How byte-level vocabularies write each byte.
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + n): b for n, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
-
-# gigatoken splits text by Unicode 17, and every checked `tokenizers` by Unicode 16.
-_NEW_LETTERS = (
-    "88f c5c cdc a7ce-a7cf a7d2 a7d4 a7f1 10940-10959 10ec5-10ec7 11db0-11de9 16ea0-16ed3 16ff2-16ff6 187f8-187ff "
-    "18d09-18df2 1e6c0-1e6ff 2b73a-2b73f 2cea2-2cead 323b0-33479"
+from lmprep_common.text.split_patterns import DISPUTED_BY_PATTERNS, NEW_LETTERS
+from lmprep_common.text.tokenizer_json import (
+    BYTE_OF,
+    Json,
+    character_ranges,
+    normalizers_of,
+    pre_tokenizers_of,
+    special_token,
 )
-_NEW_MARKS = "1acf-1aeb 10efa-10efb 11b60-11b67"
-_NEW_SYMBOLS = (
-    "20c1 2b96 fbc3-fbd2 fd90-fd91 fdc8-fdce 10ed0-10ed8 1ccfa-1ccfc 1ceba-1cef0 1f6d8 1f777-1f77a 1f8d0-1f8d8 "
-    "1fa54-1fa57 1fa8a 1fa8e 1fac8 1facd 1faea 1faef 1fbfa"
-)
-_CONTRACTION, _SPACES = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT4 = _CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_O200K = f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|"
-_O200K += r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
-_DEEPSEEK = (
-    r"\p{N}{1,3}",
-    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"""
-    "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
-)
-_DISPUTED_BY_SPLITS = {
-    (_GPT4,): _NEW_LETTERS,
-    (_GPT4.replace("{1,3}", ""),): _NEW_LETTERS,  # Qwen2's
-    (_O200K,): f"{_NEW_LETTERS} {_NEW_MARKS} 295",
-    _DEEPSEEK: f"{_NEW_LETTERS} {_NEW_MARKS} {_NEW_SYMBOLS}",
-}
-_PREPEND = {"type": "Prepend", "prepend": "▁"}
-_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+from lmprep_common.text.versions import are_checked
+
+_NFC = {"type": "NFC"}
+_PREPEND_SPACE = {"type": "Prepend", "prepend": "▁"}
+_REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+# Gemma's. It does nothing, since the normalizer has left no space.
 _IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+_SPLIT_DIGITS = {"type": "Digits", "individual_digits": True}
+_NEVER_IN_UTF8 = {0xC0, 0xC1, *range(0xF5, 256)}
+_NUMERALS_BEYOND_BASIC_PLANE = "10000-1d3ff 1d7ce-1f1ff 1fbf0-1fbf9"  # with much between them
 
 
-@dataclass
-class Plan:
-    spec: dict[str, Any]  # the tokenizer.json for gigatoken
-    avoided: list[str]  # tokens whose spelling leaves a text to the reference
-    disputed: list[str] = field(default_factory=list)  # and characters that do, as in a character class,
-    missing_bytes: bytes = b""  # and bytes that the vocabulary lacks
+@dataclass(kw_only=True)
+class FastSpec:
+    """A tokenizer as gigatoken gets it. A text that holds any of the rest goes to the reference."""
+
+    tokenizer_json: Json
+    avoided_tokens: list[str] = field(default_factory=list)
+    disputed_characters: list[str] = field(default_factory=list)  # as parts of a character class
+    missing_bytes: bytes = b""  # those that the vocabulary lacks
 
 
-def plan_for_json(spec: dict[str, Any], match_special: bool) -> Plan | None:
-    """None if the tokenizer is left to the reference."""
-    model, normalizers = spec["model"], steps_of(spec.get("normalizer"), "normalizers")
-    splits = steps_of(spec.get("pre_tokenizer"), "pretokenizers")
+class _Handling(Enum):
+    """What is done about one of a tokenizer's added tokens."""
+
+    MATCH = auto()  # gigatoken matches it as the reference does
+    AVOID = auto()  # a text that spells it goes to the reference
+    GIVE_UP = auto()  # normalizing could spell it unseen, so every text goes to the reference
+
+
+def fast_spec_for_json(spec: Json, match_special: bool) -> FastSpec | None:
+    """What gigatoken needs for a tokenizer.json, or None if that is left to the reference."""
+    model = spec["model"]
     has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if "merges" not in model or has_affixes or spec.get("version", "1.0") != "1.0":
         return None
-    plan = Plan(spec | {"added_tokens": []}, [])
+    fast = FastSpec(tokenizer_json=spec | {"added_tokens": []})
     for token in spec["added_tokens"]:
-        is_rewritten = token["normalized"] and normalizers
-        if is_rewritten and (token["special"] if normalizers == [{"type": "NFC"}] else "▁" in token["content"]):
-            return None  # normalizing could spell it unseen
-        is_plain = not (token["single_word"] or token["lstrip"] or token["rstrip"])
-        if is_plain and (match_special or not token["special"]) and not (is_rewritten and model.get("byte_fallback")):
-            plan.spec["added_tokens"].append(token)
-        elif is_rewritten and (normalizers == [{"type": "NFC"}] or " " in token["content"]):
+        handling = _handling_of(token, spec, match_special)
+        if handling is _Handling.GIVE_UP:
             return None
+        if handling is _Handling.MATCH:
+            fast.tokenizer_json["added_tokens"].append(token)
         else:
-            plan.avoided.append(token["content"])
+            fast.avoided_tokens.append(token["content"])
     if model.get("byte_fallback"):
-        is_checked = _is_llama_kind(normalizers, splits) and not model.get("ignore_merges")
+        is_trusted = _is_llama_kind(normalizers_of(spec), pre_tokenizers_of(spec)) and not model.get("ignore_merges")
     else:
-        is_checked = normalizers in ([], [{"type": "NFC"}]) and _settle_byte_level(plan, splits)
-    return plan if is_checked and _are_checked("gigatoken", "tokenizers") else None
+        is_trusted = normalizers_of(spec) in ([], [_NFC]) and _adapt_byte_level(fast)
+    return fast if is_trusted and are_checked("gigatoken", "tokenizers") else None
 
 
-def plan_for_model(content: bytes, model: Any) -> Plan | None:
-    """`model` is the SentencePieceProcessor of `content`."""
-    if not model.is_byte(model.piece_to_id("<0xFF>")) or not _are_checked("gigatoken", "sentencepiece"):
+def fast_spec_for_model(content: bytes, model: Any) -> FastSpec | None:
+    """What gigatoken needs for a SentencePiece model, or None. `model` is the SentencePieceProcessor of `content`."""
+    has_byte_fallback = model.is_byte(model.piece_to_id("<0xFF>"))
+    if not has_byte_fallback or not are_checked("gigatoken", "sentencepiece"):
         return None
     from gigatoken._load.sentencepiece import sentencepiece_to_tokenizer_json
 
@@ -93,67 +83,102 @@ def plan_for_model(content: bytes, model: Any) -> Plan | None:
         spec = orjson.loads(sentencepiece_to_tokenizer_json(content))
     except ValueError:  # not BPE
         return None
-    normalizers = steps_of(spec["normalizer"], "normalizers")
+    normalizers = normalizers_of(spec)
     if not _is_llama_kind(normalizers, []) or any(model.is_unused(list(range(len(model))))):
         return None
-    # SentencePiece never matches control symbols, and matches the user's after normalizing. gigatoken can do the
-    # latter only where no space is prepended, as in Gemma.
-    matched = [
-        t | {"normalized": True} for t in spec["added_tokens"] if not t["special"] and _PREPEND not in normalizers
-    ]
-    avoided = [t["content"] for t in spec["added_tokens"] if t["special"] or _PREPEND in normalizers]
-    if any("▁" in token for token in avoided):
-        return None
-    return Plan(spec | {"added_tokens": matched}, avoided)
+    fast = FastSpec(tokenizer_json=spec | {"added_tokens": []})
+    for token in spec["added_tokens"]:
+        # SentencePiece never matches control symbols, and matches the user's after normalizing. gigatoken can do the
+        # latter only where no space is prepended, as in Gemma.
+        if not token["special"] and _PREPEND_SPACE not in normalizers:
+            fast.tokenizer_json["added_tokens"].append(token | {"normalized": True})
+        elif "▁" in token["content"]:
+            return None
+        else:
+            fast.avoided_tokens.append(token["content"])
+    return fast
 
 
-def characters(codes: str) -> list[str]:
-    return ["-".join(chr(int(code, 16)) for code in span.split("-")) for span in codes.split()]
+def _handling_of(token: Json, spec: Json, match_special: bool) -> _Handling:
+    is_plain = not (token["single_word"] or token["lstrip"] or token["rstrip"])
+    can_match = is_plain and (match_special or not token["special"])
+    normalizers = normalizers_of(spec)
+    if not (token["normalized"] and normalizers):
+        return _Handling.MATCH if can_match else _Handling.AVOID
+    # This token is looked for in the normalized text, where its spelling may be new.
+    is_nfc = normalizers == [_NFC]
+    if is_nfc and token["special"]:
+        return _Handling.GIVE_UP
+    if not is_nfc and "▁" in token["content"]:
+        return _Handling.GIVE_UP
+    if can_match and not spec["model"].get("byte_fallback"):
+        return _Handling.MATCH
+    if is_nfc or " " in token["content"]:
+        return _Handling.GIVE_UP
+    return _Handling.AVOID
 
 
-def _is_llama_kind(normalizers: list[dict], splits: list[dict]) -> bool:
+def _is_llama_kind(normalizers: list[Json], pre_tokenizers: list[Json]) -> bool:
     if normalizers:
-        return normalizers in ([_PREPEND, _REPLACE], [_REPLACE]) and splits in ([], [_IDLE_SPLIT])
+        only_marks_spaces = normalizers in ([_PREPEND_SPACE, _REPLACE_SPACES], [_REPLACE_SPACES])
+        return only_marks_spaces and pre_tokenizers in ([], [_IDLE_SPLIT])
     metaspace = {"type": "Metaspace", "replacement": "▁", "split": False}
-    return any(splits == [metaspace | {"prepend_scheme": scheme}] for scheme in ("first", "always", "never"))
+    return any(pre_tokenizers == [metaspace | {"prepend_scheme": scheme}] for scheme in ("first", "always", "never"))
 
 
-def _settle_byte_level(plan: Plan, steps: list[dict]) -> bool:
-    """Whether the splitting is a checked one. If so, completes the plan."""
-    *splits, last = steps or [{}]
-    if last.get("type") != "ByteLevel" or last.get("add_prefix_space", True):
+def _adapt_byte_level(fast: FastSpec) -> bool:
+    """Completes `fast` for a byte-level tokenizer, and says whether its way of splitting text is a checked one."""
+    spec = fast.tokenizer_json
+    steps = pre_tokenizers_of(spec)
+    if not steps:
         return False
-    vocabulary = plan.spec["model"]["vocab"]
-    if missing := [byte for byte in BYTE_OF if byte not in vocabulary]:  # gigatoken insists on all 256
-        first_free = 1 + max([*vocabulary.values(), *(token["id"] for token in plan.spec["added_tokens"])])
-        fillers = {byte: first_free + n for n, byte in enumerate(missing)}
-        plan.spec["model"] = plan.spec["model"] | {"vocab": vocabulary | fillers}
-        plan.missing_bytes = bytes({BYTE_OF[byte] for byte in missing} - {0xC0, 0xC1, *range(0xF5, 256)})  # not UTF-8
-        if plan.missing_bytes and plan.spec.get("normalizer"):
-            return False
-    if not last.get("use_regex", True):
-        disputed = _DISPUTED_BY_SPLITS.get(tuple(split.get("pattern", {}).get("Regex") for split in splits))
-        plan.disputed = characters(disputed or "")
-        # Keeping only the matches is the same if one pattern matches everything.
-        behaviors = [("Isolated", False)] + [("Removed", True)] * (len(splits) == 1)
-        return bool(disputed) and all((split["behavior"], split["invert"]) in behaviors for split in splits)
-    plan.spec["pre_tokenizer"], plan.disputed = last, characters(_NEW_LETTERS)
-    if splits == [{"type": "Digits", "individual_digits": True}] and set("0123456789") <= vocabulary.keys():
-        # SmolLM2 and StarCoder. gigatoken lacks this step, but an added token cuts the text in the same way.
-        plan.spec["added_tokens"] += [special_token(digit, vocabulary[digit]) for digit in "0123456789"]
-        plan.disputed += [c for c in map(chr, range(0x80, 0x10000)) if unicodedata.category(c)[0] == "N"]
-        plan.disputed += characters("10000-1d3ff 1d7ce-1f1ff 1fbf0-1fbf9")
-        return not plan.spec.get("normalizer")
+    *splits, byte_level = steps
+    if byte_level.get("type") != "ByteLevel" or byte_level.get("add_prefix_space", True):
+        return False
+    has_all_digits = set(string.digits) <= spec["model"]["vocab"].keys()
+    _fill_in_missing_bytes(fast)
+    if fast.missing_bytes and spec.get("normalizer"):
+        return False
+    if not byte_level.get("use_regex", True):
+        return _adapt_own_patterns(fast, splits)
+    spec["pre_tokenizer"] = byte_level
+    fast.disputed_characters = character_ranges(NEW_LETTERS)
+    if splits == [_SPLIT_DIGITS] and has_all_digits and not spec.get("normalizer"):
+        _split_digits_by_added_tokens(fast)
+        return True
     return not splits
 
 
-def steps_of(component: dict[str, Any] | None, key: str) -> list[dict]:
-    return component.get(key, [component]) if component else []
+def _fill_in_missing_bytes(fast: FastSpec) -> None:
+    """gigatoken insists on all 256 bytes. Those that the vocabulary lacks get ids that no text will reach."""
+    spec = fast.tokenizer_json
+    vocabulary = spec["model"]["vocab"]
+    missing = [character for character in BYTE_OF if character not in vocabulary]
+    if not missing:
+        return
+    added_ids = [token["id"] for token in spec["added_tokens"]]
+    first_free_id = max([*vocabulary.values(), *added_ids]) + 1
+    fillers = {character: token_id for token_id, character in enumerate(missing, first_free_id)}
+    spec["model"] = spec["model"] | {"vocab": vocabulary | fillers}
+    fast.missing_bytes = bytes({BYTE_OF[character] for character in missing} - _NEVER_IN_UTF8)
 
 
-def _are_checked(*libraries: str) -> bool:
-    for library in libraries:
-        if not version(library).startswith(CHECKED_VERSIONS[library]):
-            log.warning("%s %s is unchecked, so text is encoded without gigatoken, slowly.", library, version(library))
-            return False
-    return True
+def _adapt_own_patterns(fast: FastSpec, splits: list[Json]) -> bool:
+    """The same as `_adapt_byte_level`, for a tokenizer that splits by other patterns than GPT-2's."""
+    patterns = tuple(split.get("pattern", {}).get("Regex") for split in splits)
+    if patterns not in DISPUTED_BY_PATTERNS:
+        return False
+    fast.disputed_characters = character_ranges(DISPUTED_BY_PATTERNS[patterns])
+    behaviors = [("Isolated", False)]
+    if len(splits) == 1:  # keeping only the matches is the same, if one pattern matches everything
+        behaviors.append(("Removed", True))
+    return all((split["behavior"], split["invert"]) in behaviors for split in splits)
+
+
+def _split_digits_by_added_tokens(fast: FastSpec) -> None:
+    """SmolLM2 and StarCoder keep digits apart. gigatoken lacks that step, but an added token cuts text alike."""
+    vocabulary = fast.tokenizer_json["model"]["vocab"]
+    fast.tokenizer_json["added_tokens"] += [special_token(digit, vocabulary[digit]) for digit in string.digits]
+    beyond_ascii = map(chr, range(0x80, 0x10000))
+    fast.disputed_characters += [character for character in beyond_ascii if unicodedata.category(character)[0] == "N"]
+    fast.disputed_characters += character_ranges(_NUMERALS_BEYOND_BASIC_PLANE)

@@ -9,9 +9,10 @@ import orjson
 import tokenizers
 
 from lmprep_common import UserError
-from lmprep_common.text.fast_kinds import BYTE_OF, characters, steps_of
+from lmprep_common.storage.manifest import MarkerIds
+from lmprep_common.text.tokenizer_json import BYTE_OF, MATCHING_FLAGS, Json, character_ranges, normalizers_of
 
-_IS_OLD = tokenizers.__version__.startswith("0.")
+IS_BEFORE_1 = tokenizers.__version__.startswith("0.")
 # The NFC of 0.2x stops at Unicode 9. It knows neither these marks, nor how some scripts of the second plane compose.
 _NEWER_MARKS = (
     "7fd 897-89f 8ca-8d3 9fe c3c d3b-d3c eba 1715 1abf-1aeb 1df6-1dfa a82c 105c0-11fff 16100-16fff 1e000-1e6ff"
@@ -19,82 +20,127 @@ _NEWER_MARKS = (
 
 
 class Reference:
-    """Never truncates or pads, and starts no threads, which would not survive the workers' fork."""
+    """A tokenizer.json in the library. `content` is the file, and `spec` its parsed form.
 
-    def __init__(self, content: bytes, spec: dict[str, Any], name: str, match_special: bool) -> None:
-        self._name, self._as_text, self._has_byte_fallback = name, not match_special, spec["model"].get("byte_fallback")
-        self._has_old_nfc = _IS_OLD and {"type": "NFC"} in steps_of(spec.get("normalizer"), "normalizers")
+    It never truncates or pads, and starts no threads, which would not survive the workers' fork.
+    """
+
+    def __init__(self, content: bytes, spec: Json, name: str, match_special: bool) -> None:
+        self._name = name
+        self._special_stays_text = not match_special
+        self._has_byte_fallback = spec["model"].get("byte_fallback")
+        self._has_old_nfc = IS_BEFORE_1 and {"type": "NFC"} in normalizers_of(spec)
         try:
-            library: Any = tokenizers.Tokenizer.from_str(content.decode())
-            if _IS_OLD:
-                library.no_truncation()
-                library.no_padding()
-            else:
-                tokenizers.set_max_threads(1)
-                library.truncation = library.padding = None
-                library = library.compile()
-            self.marked, self.bare = (library.encode("a", add_special_tokens=add).ids for add in (True, False))
+            self.library = _load(content)
+            self.own_markers = _markers_of(self.library)  # what the post-processor adds
         except Exception as error:  # 0.2x raises nothing more specific
-            is_newer = _IS_OLD and spec.get("version", "1.0") != "1.0"
-            cause = f"its format, {spec['version']}, needs `pip install 'tokenizers>=1'`." if is_newer else error
+            cause = str(error)
+            if IS_BEFORE_1 and spec.get("version", "1.0") != "1.0":
+                cause = f"its format, {spec['version']}, needs `pip install 'tokenizers>=1'`."
             raise UserError(f"The tokenizer {name} does not load: {cause}") from None
-        if _IS_OLD:  # a post-processor would trim the offsets
-            library.encode_special_tokens, library.post_processor = self._as_text, None
-        self.library = library
-        self.added_tokens = library.get_added_tokens_decoder() if _IS_OLD else library.added_tokens
+        if IS_BEFORE_1:
+            self.library.encode_special_tokens = self._special_stays_text
+            self.library.post_processor = None  # it would trim the offsets
+        self.added_tokens = _added_tokens_of(self.library)  # as in a tokenizer.json
+        self._added_ids = {token["id"] for token in self.added_tokens}
 
     def encode(self, text: str) -> np.ndarray:
-        if _IS_OLD:
-            return np.array(self.library.encode(self._renormalized(text), add_special_tokens=False).ids, np.int64)
-        encoding = self.library.encode(text, add_special_tokens=False, encode_special_tokens=self._as_text)
+        if IS_BEFORE_1:
+            encoding = self.library.encode(self._with_newer_nfc(text), add_special_tokens=False)
+            return np.array(encoding.ids, np.int64)
+        encoding = self.library.encode(text, add_special_tokens=False, encode_special_tokens=self._special_stays_text)
         return np.from_dlpack(encoding.ids_dlpack)
 
     def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        if _IS_OLD and self._renormalized(text) == text:
+        if IS_BEFORE_1 and self._with_newer_nfc(text) == text:
             encoding = self.library.encode(text, add_special_tokens=False)
             return np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64).reshape(-1, 2)
         ids = self.encode(text)
-        return ids, self._align(ids.tolist(), text)
+        return ids, self._offsets_of(ids.tolist(), text)
 
-    def _renormalized(self, text: str) -> str:
+    def token_bytes(self, token_id: int) -> bytes:
+        """The UTF-8 that a BPE token stands for."""
+        token = self.library.id_to_token(token_id)
+        if token_id in self._added_ids:
+            return token.encode()
+        if not self._has_byte_fallback and all(character in BYTE_OF for character in token):
+            return bytes(BYTE_OF[character] for character in token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace("▁", " ").encode()
+
+    def _with_newer_nfc(self, text: str) -> str:
+        """Normalizes a text beforehand, if the NFC of 0.2x could get it wrong."""
         if not self._has_old_nfc or text.isascii() or not _newer_marks().search(text):
             return text
-        return _nfc().decode(_nfc().encode(text)).decode()
+        normalizer = _nfc_tokenizer()
+        return normalizer.decode(normalizer.encode(text)).decode()
 
-    def _align(self, ids: list[int], text: str) -> np.ndarray:
-        """1.x gives no offsets. From the end, since only then is a prepended space told from one of the text."""
-        data, spans = text.encode(), []
+    def _offsets_of(self, ids: list[int], text: str) -> np.ndarray:
+        """Works out the offsets, which 1.x does not give.
+
+        It goes from the end, since only then is a space that the tokenizer prepends told from one of the text.
+        """
+        data = text.encode()
         end = len(data)
+        first_and_last_bytes = []
         for token_id in reversed(ids):
             piece = self.token_bytes(token_id)
             if not data.endswith(piece, 0, end):
                 piece = piece.removeprefix(b" ")
             if not data.endswith(piece, 0, end):
                 break
-            spans.append((end - len(piece), end - bool(piece)))
-            end -= len(piece)
-        if end or len(spans) < len(ids):
-            way_out = "Set normalizer=NFC" + ("." if _IS_OLD else ", or `pip install 'tokenizers<1'`.")
-            raise UserError(f"{self._name} rewrites the text {text[:60]!r}, so its tokens have no offsets. {way_out}")
-        character_at = np.cumsum(np.frombuffer(data + b" ", np.uint8) & 0xC0 != 0x80) - 1
-        return character_at[np.array(spans[::-1], np.int64).reshape(-1, 2)] + [0, 1]
+            start = end - len(piece)
+            first_and_last_bytes.append((start, max(start, end - 1)))
+            end = start
+        if end or len(first_and_last_bytes) < len(ids):
+            way_out = "Set normalizer=NFC" if IS_BEFORE_1 else "Set normalizer=NFC, or `pip install 'tokenizers<1'`"
+            raise UserError(f"{self._name} rewrites the text {text[:60]!r}, so its tokens have no offsets. {way_out}.")
+        starts_character = np.frombuffer(data + b" ", np.uint8) & 0xC0 != 0x80
+        character_of_byte = np.cumsum(starts_character) - 1
+        offsets = character_of_byte[np.array(first_and_last_bytes[::-1], np.int64).reshape(-1, 2)]
+        offsets[:, 1] += 1
+        return offsets
 
-    def token_bytes(self, token_id: int) -> bytes:
-        token = self.library.id_to_token(token_id)
-        if token_id in self.added_tokens:
-            return token.encode()
-        if not self._has_byte_fallback and all(character in BYTE_OF for character in token):
-            return bytes(map(BYTE_OF.__getitem__, token))
-        return bytes.fromhex(token[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", token) else token.replace("▁", " ").encode()
+
+def _load(content: bytes) -> Any:
+    library: Any = tokenizers.Tokenizer.from_str(content.decode())
+    if IS_BEFORE_1:
+        library.no_truncation()
+        library.no_padding()
+        return library
+    tokenizers.set_max_threads(1)
+    library.truncation = None
+    library.padding = None
+    return library.compile()
+
+
+def _markers_of(library: Any) -> MarkerIds:
+    marked = library.encode("a", add_special_tokens=True).ids
+    bare = library.encode("a", add_special_tokens=False).ids
+    for start in range(len(marked) + 1):
+        end = start + len(bare)
+        if marked[start:end] == bare:
+            return MarkerIds(before=marked[:start], after=marked[end:])
+    raise ValueError("its post-processor changes the ids of the text")
+
+
+def _added_tokens_of(library: Any) -> list[Json]:
+    tokens = library.get_added_tokens_decoder() if IS_BEFORE_1 else library.added_tokens
+    entries = []
+    for token_id, token in tokens.items():
+        entry = {key: getattr(token, key) for key in ("content", "special", *MATCHING_FLAGS)}
+        entries.append({"id": token_id} | entry)
+    return entries
 
 
 @functools.cache
 def _newer_marks() -> re.Pattern[str]:
-    return re.compile(f"[{''.join(characters(_NEWER_MARKS))}]")
+    return re.compile(f"[{''.join(character_ranges(_NEWER_MARKS))}]")
 
 
 @functools.cache
-def _nfc() -> Any:
+def _nfc_tokenizer() -> Any:
     """A tokenizer of bare bytes. gigatoken's NFC is that of 1.x, whereas Python's depends on Python's version."""
     import gigatoken
 
