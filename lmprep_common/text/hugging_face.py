@@ -66,6 +66,8 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @property
     def adds_bos(self) -> bool:
+        if self.own_markers.after:
+            return False
         return bool(self.own_markers.before or self._declared("add_bos_token"))
 
     def _compile(self, spec: Json) -> None:

@@ -34,6 +34,8 @@ def open_tokenizer(
 ) -> Tokenizer:
     """Opens a file that is already at hand. The other arguments are as for `load_tokenizer`."""
     _refuse_other_formats(file)
+    if special_tokens == "auto":  # The ids are those of "text". It is for the job to stop if many documents spell one.
+        special_tokens = "text"
     options = LoadOptions(special_tokens=special_tokens, use_fast_paths=engine == "auto", need_pad=need_pad)
     tokenizer: Tokenizer
     if _STARTS_AS_JSON.match(file.content.removeprefix(codecs.BOM_UTF8)):

@@ -56,6 +56,8 @@ class SentencePieceTokenizer(Tokenizer):
 
     @property
     def adds_bos(self) -> bool:
+        if self._declared("add_eos_token"):
+            return False
         declared = self._declared("add_bos_token")
         if declared is not None:
             return bool(declared)

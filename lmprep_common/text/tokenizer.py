@@ -1,6 +1,7 @@
 """The one interface that every tokenizer has, whichever library is behind it."""
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,12 @@ from lmprep_common.text.repository import content_of
 from lmprep_common.text.token_matcher import TokenMatcher
 from lmprep_common.text.tokenizer_files import TokenizerFile
 
+# The names under which models end a chat's turn, and those under which they end a text, the likeliest first.
+_END_OF_TURN = re.compile(
+    r"im_end|eo[tm](_id)?\b|end_?of_?(turn|message)|<turn\|>|<\|(end|return|user)\|>", re.IGNORECASE
+)
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<EOS_TOKEN>", "[EOS]", "<｜end▁of▁sentence｜>")
+
 
 class Role(StrEnum):
     """What a marker is for. The values are as in the keys of a tokenizer's configuration."""
@@ -36,7 +43,7 @@ class AddedToken(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    special_tokens: str  # with "match", text that spells a special token becomes that token; else it stays text
+    special_tokens: str  # with "match", text that spells a special token becomes that token; with "text" it does not
     use_fast_paths: bool
     need_pad: bool  # a tokenizer that has no pad id gains one, after its largest id
 
@@ -58,6 +65,7 @@ class Tokenizer(ABC):
         self.added_tokens: Mapping[int, AddedToken] = {}
         self.own_markers = MarkerIds(before=[], after=[])  # what the tokenizer's post-processor would add
         self.special_tokens = "text"  # as in `LoadOptions`
+        self._special_ids: dict[str, int] = {}
         self._special_spellings = TokenMatcher([])
         self._fast: FastBpe | None = None
 
@@ -111,7 +119,13 @@ class Tokenizer(ABC):
     @property
     @abstractmethod
     def adds_bos(self) -> bool:
-        """Whether the tokenizer's own convention starts a text with BOS."""
+        """Whether the tokenizer starts a text with BOS and ends it with nothing, as Llama, Mistral and Gemma do."""
+
+    def start_ids(self, add_bos_token: bool | None = None) -> list[int]:
+        """The ids that start a document, for a value of the key `add_bos_token`. None does as the tokenizer does."""
+        if add_bos_token is None:
+            add_bos_token = self.adds_bos
+        return [self.bos_id] if add_bos_token else []
 
     @property
     def bos_id(self) -> int:
@@ -124,6 +138,18 @@ class Tokenizer(ABC):
         if chosen is None:
             return self._own_id(Role.EOS)
         return chosen
+
+    @property
+    def declared_eos_id(self) -> int:
+        """The user's choice, or else the EOS that the tokenizer's files name, even if that ends a chat's turn."""
+        chosen = self.chosen_eos_id()
+        if chosen is None:
+            return self._own_id(Role.EOS)
+        return chosen
+
+    def end_of_text_ids(self) -> list[int]:
+        """The special tokens whose names say that they end a text, the likeliest first. It needs no configuration."""
+        return [self._special_ids[token] for token in _ENDS_OF_TEXT if token in self._special_ids]
 
     def chosen_eos_id(self) -> int | None:
         """The id that the keys tokenizer.eos_id and tokenizer.eos_token give, if either is set."""

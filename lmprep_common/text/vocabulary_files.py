@@ -20,10 +20,7 @@ _BERT_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 def build_tokenizer_json(vocabulary: Path, merges: Path | None, lowercase: bool | None, declared: Json) -> bytes:
     """`declared` is the configuration that came with the files. Without `merges`, the vocabulary is BERT's."""
-    if merges:
-        parts = _gpt2_parts(vocabulary, merges, declared)
-    else:
-        parts = _bert_parts(vocabulary, lowercase, declared)
+    parts = _gpt2_parts(vocabulary, merges, declared) if merges else _bert_parts(vocabulary, lowercase, declared)
     known = {token["content"] for token in parts["added_tokens"]}
     parts["added_tokens"] += [token for token in _declared_tokens(declared) if token["content"] not in known]
     return orjson.dumps({"version": "1.0", "truncation": None, "padding": None} | parts)
