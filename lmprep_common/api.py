@@ -50,7 +50,8 @@ from lmprep_common.steps.pipeline import Reading, is_one_file, read
 from lmprep_common.storage.disk_array import OutputFile
 from lmprep_common.text.loading import load_tokenizer
 from lmprep_common.text.tokenizer import Tokenizer
-from lmprep_common.tokens.opened import Tokens, open
+from lmprep_common.tokens.finding import find_token_set as open
+from lmprep_common.tokens.token_set import TokenSet as Tokens
 
 if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr__`
     from lmprep_common.chat.records import chat_keys

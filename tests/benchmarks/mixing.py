@@ -6,7 +6,7 @@ import shutil
 
 from measure import measure
 from scale import one_liners
-from workspace import baseline, megabytes_of, released, require, script
+from workspace import baseline, megabytes_of, require, script
 
 
 def evaluation_items(texts, count, planted):
@@ -48,7 +48,7 @@ def decontaminate(space):
 
 
 def mix(space):
-    """Beside a shuffled export of the same documents, by release 0.1's script."""
+    """Beside a shuffled export of the same documents."""
     sources = range(100)
     space.write("in.jsonl", one_liners(200_000))
     measure(script("prepare_megatron", "input=in.jsonl", "output_dir=tokens/0"), folder=space.folder)
@@ -56,7 +56,7 @@ def mix(space):
         shutil.copytree(space.folder / "tokens/0", space.folder / f"tokens/{source}")
     keys = {"input": "tokens/{}".format, "weight": lambda source: 100 + source, "max_epochs": lambda _: 2}
     given = [f"sources.s{source}.{key}={value(source)}" for source in sources for key, value in keys.items()]
-    exporting = released(space, "export_tokens", "input=tokens/*", "format=megatron", "shuffle=true")
+    exporting = script("export_tokens", "input=tokens/*", "format=megatron", "shuffle=true")
     total = sum(file.stat().st_size // 2 for file in space.folder.glob("tokens/*/*.bin"))
     export, mixed = space.compare(
         1,
@@ -65,5 +65,5 @@ def mix(space):
     )
     require("repeated" in mixed.printed, "nothing was repeated")
     yield "20 million documents from 100 sources", "Seconds", "Ratio", "Largest process, MB"
-    for name, taken in (("Shuffled export of release 0.1", export), ("Shuffled mix", mixed)):
+    for name, taken in (("Shuffled export", export), ("Shuffled mix", mixed)):
         yield name, f"{taken.seconds:.1f}", f"{taken.seconds / export.seconds:.2f}", round(taken.process_mb)

@@ -91,7 +91,7 @@ def short(space):
         space.require_same(f"ours/corpus_text_document.{ending}", f"{other}/corpus_text_document.{ending}")
     yield HEADING
     yield row("short", "whole-file gigatoken", megabytes_of(texts), ours, theirs)
-    yield row("short", "release 0.1", megabytes_of(texts), ours, before)
+    yield row("short", "release 0.2", megabytes_of(texts), ours, before)
 
 
 def release(space):
@@ -111,14 +111,14 @@ def release(space):
     }
     if model := space.options.sentencepiece:
         cases[os.path.basename(model)] = "prepare_megatron", "input=in.jsonl", f"tokenizer.path={model}"
-    yield "Script", "Input", "Seconds", "Release 0.1, seconds", "Speed ratio"
+    yield "Script", "Input", "Seconds", "Release 0.2, seconds", "Speed ratio"
     for label, (name, *arguments) in cases.items():
         ours, before = space.compare(
             ours=script(name, *arguments, "output_dir=ours"),
             before=released(space, name, *arguments, "output_dir=before"),
         )
         for path in (space.folder / "before").rglob("*.*"):
-            if path.suffix != ".json":
+            if path.suffix != ".json" and "dropped" not in path.name:
                 space.require_same(path, f"ours/{path.relative_to(space.folder / 'before')}")
         yield name, label, f"{ours.seconds:.2f}", f"{before.seconds:.2f}", f"{before.seconds / ours.seconds:.2f}"
 

@@ -50,7 +50,7 @@ def main():
     parser.add_argument("--tokenizer", type=os.path.abspath, help="megatron: a second BPE tokenizer.json")
     parser.add_argument("--datatrove", type=os.path.abspath, help="megatron: the python of an environment with it")
     parser.add_argument("--sentencepiece", type=os.path.abspath, help="release: a byte-fallback BPE .model")
-    parser.add_argument("--release", type=os.path.abspath, help="the python of an environment with release 0.1")
+    parser.add_argument("--release", type=os.path.abspath, help="the python of an environment with release 0.2")
     options = parser.parse_args()
     for name in options.only:
         with tempfile.TemporaryDirectory(prefix="lmprep-bench-") as folder:

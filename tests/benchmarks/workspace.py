@@ -5,12 +5,10 @@ import json
 import sys
 from pathlib import Path
 
+import fsspec
 import zstandard
 from huggingface_hub import hf_hub_download
 from measure import compare
-
-from lmprep_common.reading.detect import compression_of
-from lmprep_common.reading.streams import decompressed
 
 HERE = Path(__file__).resolve().parent
 
@@ -18,8 +16,8 @@ HERE = Path(__file__).resolve().parent
 class Workspace:
     def __init__(self, folder, options):
         self.folder, self.options = folder, options
-        with options.corpus.open("rb") as file:
-            lines = decompressed(file, compression_of(options.corpus.name)).read().splitlines()
+        with fsspec.open(options.corpus, compression="infer") as file:
+            lines = file.read().splitlines()
         self.lines = [line + b"\n" for line in lines if line.strip()]
         self.texts = [json.loads(line)["text"] for line in self.lines]
         self.megabytes = megabytes_of(self.texts)  # of the corpus, once
@@ -63,7 +61,7 @@ def script(name, *arguments):
 def released(space, name, *arguments):
     if not space.options.release:
         raise SystemExit("This section needs --release.")
-    return space.options.release, HERE.parent / "released" / "0.1" / "scripts" / f"{name}.py", *arguments
+    return space.options.release, HERE.parent / "released" / "0.2" / "scripts" / f"{name}.py", *arguments
 
 
 def baseline(name, *arguments, python=sys.executable):
