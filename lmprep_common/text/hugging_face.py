@@ -24,8 +24,8 @@ class HuggingFaceTokenizer(Tokenizer):
     library = "tokenizers"
 
     def __init__(self, file: TokenizerFile, settings: TokenizerSettings, options: LoadOptions) -> None:
-        super().__init__(file, settings)
-        self.special_tokens = options.special_tokens
+        super().__init__(file, settings, options)
+        self._is_built = file.is_built
         self.saved = file.content.removeprefix(codecs.BOM_UTF8)
         spec = _parse_spec(self.saved, file.name)
         self._roles_in_file = spec.get("role_to_token") or {}
@@ -68,7 +68,10 @@ class HuggingFaceTokenizer(Tokenizer):
     def adds_bos(self) -> bool:
         if self.own_markers.after:
             return False
-        return bool(self.own_markers.before or self._declared("add_bos_token"))
+        # As in transformers, a tokenizer.json's post-processor decides. The older files have none.
+        if self._is_built and not self._declared("add_eos_token"):
+            return bool(self._declared("add_bos_token"))
+        return bool(self.own_markers.before)
 
     def _compile(self, spec: Json) -> None:
         """Loads `saved`, of which `spec` is the parsed form, into the library."""

@@ -15,14 +15,18 @@ _STARTS_AS_TIKTOKEN = re.compile(rb"[A-Za-z0-9+/]+=* 0\r?\n")  # a token in base
 
 
 def load_tokenizer(
-    settings: TokenizerSettings, special_tokens: str = "match", engine: str = "auto", need_pad: bool = False
+    settings: TokenizerSettings,
+    special_tokens: str = "match",
+    engine: str = "auto",
+    need_pad: bool = False,
+    add_bos_token: bool | None = None,
 ) -> Tokenizer:
     """Finds and opens the tokenizer that the settings name.
 
-    `special_tokens` and `engine` are the keys of those names. With `need_pad`, a tokenizer that has no pad id gains
-    one, after its largest id.
+    `special_tokens`, `engine` and `add_bos_token` are the keys of those names. With `need_pad`, a tokenizer that has no
+    pad id gains one, after its largest id.
     """
-    return open_tokenizer(locate(settings), settings, special_tokens, engine, need_pad)
+    return open_tokenizer(locate(settings), settings, special_tokens, engine, need_pad, add_bos_token)
 
 
 def open_tokenizer(
@@ -31,12 +35,13 @@ def open_tokenizer(
     special_tokens: str = "match",
     engine: str = "auto",
     need_pad: bool = False,
+    add_bos_token: bool | None = None,
 ) -> Tokenizer:
     """Opens a file that is already at hand. The other arguments are as for `load_tokenizer`."""
     _refuse_other_formats(file)
-    if special_tokens == "auto":  # The ids are those of "text". It is for the job to stop if many documents spell one.
-        special_tokens = "text"
-    options = LoadOptions(special_tokens=special_tokens, use_fast_paths=engine == "auto", need_pad=need_pad)
+    options = LoadOptions(
+        special_tokens=special_tokens, add_bos_token=add_bos_token, use_fast_paths=engine == "auto", need_pad=need_pad
+    )
     tokenizer: Tokenizer
     if _STARTS_AS_JSON.match(file.content.removeprefix(codecs.BOM_UTF8)):
         tokenizer = HuggingFaceTokenizer(file, settings, options)

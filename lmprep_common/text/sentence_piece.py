@@ -17,7 +17,8 @@ class SentencePieceTokenizer(Tokenizer):
     library = "sentencepiece"
 
     def __init__(self, file: TokenizerFile, settings: TokenizerSettings, options: LoadOptions) -> None:
-        super().__init__(file, settings)
+        super().__init__(file, settings, options)
+        self.special_tokens = "text"
         self.saved = file.content
         self._is_bare = file.is_bare
         self._model = _load_model(file)

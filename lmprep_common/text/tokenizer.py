@@ -43,7 +43,8 @@ class AddedToken(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    special_tokens: str  # with "match", text that spells a special token becomes that token; with "text" it does not
+    special_tokens: str  # with "match", text that spells a special token becomes that token; else it stays text
+    add_bos_token: bool | None
     use_fast_paths: bool
     need_pad: bool  # a tokenizer that has no pad id gains one, after its largest id
 
@@ -56,7 +57,7 @@ class Tokenizer(ABC):
     vocab_size: int
     max_id: int
 
-    def __init__(self, file: TokenizerFile, settings: TokenizerSettings) -> None:
+    def __init__(self, file: TokenizerFile, settings: TokenizerSettings, options: LoadOptions) -> None:
         self.name = file.name
         self.repository = file.repository
         self.settings = settings
@@ -64,7 +65,8 @@ class Tokenizer(ABC):
         self.pad_id: int | None = None
         self.added_tokens: Mapping[int, AddedToken] = {}
         self.own_markers = MarkerIds(before=[], after=[])  # what the tokenizer's post-processor would add
-        self.special_tokens = "text"  # as in `LoadOptions`
+        self.special_tokens = options.special_tokens
+        self.add_bos_token = options.add_bos_token
         self._special_ids: dict[str, int] = {}
         self._special_spellings = TokenMatcher([])
         self._fast: FastBpe | None = None
@@ -121,11 +123,12 @@ class Tokenizer(ABC):
     def adds_bos(self) -> bool:
         """Whether the tokenizer starts a text with BOS and ends it with nothing, as Llama, Mistral and Gemma do."""
 
-    def start_ids(self, add_bos_token: bool | None = None) -> list[int]:
-        """The ids that start a document, for a value of the key `add_bos_token`. None does as the tokenizer does."""
-        if add_bos_token is None:
-            add_bos_token = self.adds_bos
-        return [self.bos_id] if add_bos_token else []
+    @property
+    def start_ids(self) -> list[int]:
+        """The ids that start a document, by the key `add_bos_token`. If that is None, it is as the tokenizer does."""
+        if self.add_bos_token is None and self.adds_bos:
+            return self.own_markers.before or [self.bos_id]
+        return [self.bos_id] if self.add_bos_token else []
 
     @property
     def bos_id(self) -> int:

@@ -22,6 +22,7 @@ class TokenizerFile:
     content: bytes  # a tokenizer.json or a SentencePiece model
     repository: Repository | None = None  # where its configuration is, if it has one
     is_bare: bool = False  # the user named the file itself. A SentencePiece model then keeps its own markers
+    is_built: bool = False  # `content` was made from vocab.json and merges.txt, or from vocab.txt
 
 
 def locate(settings: TokenizerSettings) -> TokenizerFile:
@@ -75,7 +76,7 @@ def _from_repository(name: str, repository: Repository, lowercase: bool | None) 
         raise UserError(f"{name} holds no tokenizer: looked for {', '.join(_USUAL_NAMES)}.")
     merges = repository.find("merges.txt") if vocabulary.suffix == ".json" else None
     content = build_tokenizer_json(vocabulary, merges, lowercase, repository.declarations())
-    return TokenizerFile(name, content, repository)
+    return TokenizerFile(name, content, repository, is_built=True)
 
 
 def _from_cache_alone(repository: Repository, hub_error: UserError) -> TokenizerFile:
