@@ -86,8 +86,11 @@ def job(source: Any, steps: Sequence[Any], format: Format) -> Job:
 
 def tokenizer(settings: TokenizingSettings, need_pad: bool = False) -> Tokenizer:
     """Loads the tokenizer that the keys name. With `need_pad`, one without a pad id gains one, after its largest."""
-    special_tokens = settings.special_tokens if isinstance(settings, TokenSettings) else "match"
-    return load_tokenizer(settings.tokenizer, special_tokens, settings.engine, need_pad)
+    if not isinstance(settings, TokenSettings):  # Its texts are made by a template, which spells its own markers.
+        return load_tokenizer(settings.tokenizer, "match", settings.engine, need_pad)
+    return load_tokenizer(
+        settings.tokenizer, settings.special_tokens, settings.engine, need_pad, add_bos_token=settings.add_bos_token
+    )
 
 
 def _import_on_use(name: str) -> Any:

@@ -26,7 +26,7 @@ HERE = Path(__file__).resolve().parent
 KEPT_BY = {
     "bos-pile": "add_bos_token=false",
     "no-bos": "add_bos_token=false",
-    "end-of-turn": "tokenizer.eos_token=<|im_end|>",
+    "end-of-turn": "tokenizer.declared_eos=true",
     "quoting": "special_tokens=match",
 }
 # One set of tokens of each format: its output, its path there, and its format.
@@ -122,8 +122,7 @@ def test_stored_outputs_are_already_finished(release):
 @pytest.mark.parametrize("name", KEPT_BY)
 def test_an_output_that_a_new_default_would_change_is_refused_with_the_key_that_keeps_it(name):
     SECOND.restore(name)
-    key = KEPT_BY[name].partition("=")[0].partition(".eos")[0]
-    assert key in SECOND.run(name, fails=True)
+    assert KEPT_BY[name] in SECOND.run(name, fails=True)
     assert data_of(name) == data_of(SECOND.stored(name))
 
 
