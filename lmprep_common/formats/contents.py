@@ -19,6 +19,7 @@ class Contents:
     keys: tuple[str, ...] = ("text",)  # the JSON keys, each of which gets files of its own
     vocabulary: Vocabulary | None = None
     markers: MarkerIds | None = None  # the ids around each document
+    has_own_encoding: bool = False  # a script's code makes the ids, with whatever markers it likes
     has_mask: bool = False
     sentences: bool | None = None  # whether documents are split into several sequences
     chunking: Chunking | None = None  # by which the sequences are padded

@@ -168,6 +168,11 @@ class Format(ABC):
         return [cls.path_of(paths_in(folder, info))]
 
     @classmethod
+    def trainer_notes(cls, manifest: Manifest, folder: Path) -> list[str]:
+        """What else the user must know to train rightly on this output, such as a cache that we cannot see."""
+        return []
+
+    @classmethod
     def trainer_caches(cls, files: list[Path]) -> list[Path]:
         """The folders in which a trainer keeps what it derived from these files. They go when the files do."""
         return []
@@ -210,6 +215,8 @@ class Format(ABC):
 
     def _check_separator(self, contents: Contents) -> None:
         if self.separator is not Separator.REQUIRED or (contents.markers and contents.markers.after):
+            return
+        if contents.has_own_encoding and not contents.has_mask:  # only the script knows what ends its documents
             return
         if contents.is_export:
             way_out = "Give tokenizer.eos_id."

@@ -1,8 +1,12 @@
 """The formats by name. A new format is one file in this folder, one entry here, and one import in api.py."""
 
+import shutil
+from pathlib import Path
+
 from lmprep_common import UserError
 from lmprep_common.formats import flat, hdf5, megatron, npy, olmo, parquet, text
-from lmprep_common.formats.format import Format
+from lmprep_common.formats.format import Format, paths_in
+from lmprep_common.storage.manifest import Manifest
 
 _CLASSES: list[type[Format]] = [
     megatron.Megatron,
@@ -23,3 +27,26 @@ def export_format(name: str, prefix: str, token_per_file: int | None) -> Format:
     if name not in names:
         raise UserError(f"format={name} is not one of: {', '.join(names)}.")
     return FORMATS[name].for_export(prefix, token_per_file)
+
+
+def remove_trainer_caches(manifest: Manifest, folder: Path) -> None:
+    """Removes what trainers derived from files of the names in `manifest`, which are about to be replaced."""
+    for info in manifest.streams:
+        if info.format not in FORMATS:  # a script's own format
+            continue
+        for cache in FORMATS[info.format].trainer_caches(paths_in(folder, info)):
+            # An old manifest is only a file that anybody may have written.
+            if ".." not in cache.parts and cache.is_relative_to(folder.absolute()):
+                _remove_cache(cache)
+
+
+def _remove_cache(cache: Path) -> None:
+    try:
+        shutil.rmtree(cache.resolve())
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise UserError(
+            f"{cache} holds a trainer's index of the old tokens, and cannot be removed: {error.strerror}. "
+            "Remove it yourself, and the same command then finishes."
+        ) from None

@@ -1,250 +1,169 @@
-"""A script's source and steps, and the running of them on one batch."""
+"""A job's source and steps, and the way of one batch through them."""
 
-import logging
-import operator
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.reading.batches import Batch, ReadOptions
-from lmprep_common.reading.docs import Docs
-from lmprep_common.reading.inputs import InputFile, describe, find_inputs, format_of, patterns_of
-from lmprep_common.reading.records import Found, Records
-from lmprep_common.reading.segments import count_lines_before
-from lmprep_common.settings import JobSettings
-from lmprep_common.steps.builtin import Step
-from lmprep_common.storage.manifest import Counts, Recipe
-from lmprep_common.text.tokenizer import Markers
+from lmprep_common.formats.chunking import Chunking
+from lmprep_common.formats.contents import Contents, Vocabulary
+from lmprep_common.formats.format import Format
+from lmprep_common.reading.batches import Batch
+from lmprep_common.reading.docs import Docs, RawTexts
+from lmprep_common.reading.records import ParsedBatch
+from lmprep_common.steps.encoded_batch import (
+    BadRecordNote,
+    BatchMeta,
+    DocumentRows,
+    EncodedBatch,
+    bad_lines_of,
+    counts_of,
+    tokens_of,
+)
+from lmprep_common.steps.guard import run_step
+from lmprep_common.steps.source import Reading
+from lmprep_common.steps.source import is_one_file as is_one_file  # REMOVE
+from lmprep_common.steps.source import read as read  # REMOVE
+from lmprep_common.steps.step import EncodeStep, SelfEncoding, Step
+from lmprep_common.storage.manifest import Counts, Manifest, Recipe
+from lmprep_common.text.advice import warn_of_surprises
 
-log = logging.getLogger(__name__)
-
-
-@dataclass
-class Reading:
-    inputs: list[InputFile]
-    options: ReadOptions
-
-
-def read(
-    settings: JobSettings,
-    keys: Sequence[str] | None = None,
-    *,
-    txt: str = "lines",
-    unnamed: str = "jsonl",
-    only: Callable[[str], str | None] | None = None,
-    files_filter: str | None = None,
-    **options: Any,
-) -> Reading:
-    """The corpus at `input`, with one stream of tokens for each of `keys`, by default `text_key`.
-
-    A .txt file has the format `txt`, and a file whose name says nothing `unnamed`. `only` replaces both: it gives
-    each name's format, or None to leave the file out. `options` are those of `ReadOptions`, such as `strip_lines`.
-    """
-    input_format = getattr(settings, "input_format", "auto")
-    inputs = find_inputs(settings, only or (lambda name: format_of(name, input_format, txt, unnamed)), files_filter)
-    return Reading(inputs, read_options(settings, *(keys or [getattr(settings, "text_key", "text")]), **options))
-
-
-def is_one_file(given: Any) -> bool:
-    """Whether `input` names a single file that is no archive."""
-    patterns = patterns_of(given)
-    if len(patterns) != 1 or format_of(patterns[0]).startswith(("zip", "tar")):
-        return False
-    with suppress(OSError, UserError):
-        return bool(describe(patterns[0], ""))
-    return False
-
-
-def read_options(settings: JobSettings, *keys: str, **options: Any) -> ReadOptions:
-    skip_bad = settings.on_bad_record == "skip"
-    return ReadOptions(settings.max_record_bytes, settings.batch_bytes, skip_bad, tuple(dict.fromkeys(keys)), **options)
-
-
-@dataclass
-class Tally:
-    """What is noted of one key's documents in a batch. Lines count from 1 within the batch."""
-
-    counts: Counts
-    digest: tuple[int, int]
-    drops: list[tuple[str, list[int], list[str] | None]]  # a reason, its lines, and perhaps a detail for each
-
-
-@dataclass
-class Notes:
-    member: str
-    lines_before: int | None
-    tallies: list[Tally] = field(default_factory=list)
-    bad: list[tuple[int, str, str, str]] = field(default_factory=list)  # line, reason, detail, member
-
-
-@dataclass
-class Encoded:
-    """One key's documents in a batch."""
-
-    arrays: list[np.ndarray]  # the ids, and the mask if there is one
-    lengths: np.ndarray
-    hashes: np.ndarray
-    lines: np.ndarray
-    sequences: np.ndarray | None  # None if each document is one
-    sequence_lengths: np.ndarray | None
-
-
-@dataclass
-class BatchResult:
-    streams: list[Encoded]
-    notes: Notes
-    line_count: int = 0
-    sample: list[Any] = field(default_factory=list)  # a few of the texts, as they were encoded
-
-    def total(self, name: str) -> int:
-        return sum(getattr(tally.counts, name) for tally in self.notes.tallies)
+_SAMPLE_TEXTS = 20
+_LONGEST_SAMPLE_TEXT = 1 << 16
 
 
 class Pipeline:
-    def __init__(self, reading: Reading, steps: Sequence[Callable[[Docs], Docs]]) -> None:
-        self.inputs, self.options = reading.inputs, reading.options
-        self.steps = [step if isinstance(step, Step) else Step(step) for step in steps]
-        encoders = [step for step in self.steps if step.markers]
+    """The steps are `Step`s or a script's bare functions. Exactly one encodes, unless `format` does that itself."""
+
+    def __init__(self, reading: Reading, steps: Sequence[Callable[[Docs], Docs]], format: Format | None = None) -> None:
+        self.inputs = reading.inputs
+        self.options = reading.options
+        self.steps = [step if isinstance(step, Step) else Step(apply=step, is_user_code=True) for step in steps]
+        if isinstance(format, SelfEncoding):
+            if self._encoders():
+                raise UserError(f"format={format.name} holds no tokens. Take the step that encodes out of the job.")
+            self.steps.append(format.encoder())
+        encoders = self._encoders()
         if len(encoders) != 1:
             raise UserError(f"A job needs exactly one step that encodes, such as lm.encode, but has {len(encoders)}.")
-        self.encoder, self.tokenizer = encoders[0], encoders[0].tokenizer
+        self.encoder = encoders[0]
+        self.tokenizer = self.encoder.tokenizer
 
-    def recipe(self, key: str, edited_by_script: bool) -> Recipe:
-        facts: dict[str, Any] = {"own_encoding": any(s.is_own for s in self.steps[self.steps.index(self.encoder) :])}
+    # Before any work.
+
+    @property
+    def user_steps(self) -> int:
+        """How many of the steps run the script's own code."""
+        return sum(step.is_user_code for step in self.steps)
+
+    @property
+    def is_decontaminating(self) -> bool:
+        return self.recipe(self.options.keys[0]).decontaminated is not None
+
+    def with_step_before_encoder(self, step: Step) -> "Pipeline":
+        steps = list(self.steps)
+        steps.insert(steps.index(self.encoder), step)
+        return Pipeline(Reading(self.inputs, self.options), steps)
+
+    def contents(self) -> Contents:
+        """Describes the tokens to come, for `Format.check`."""
+        recipe = self.recipe(self.options.keys[0])
+        tokenizer = self.tokenizer
+        return Contents(
+            keys=self.options.keys,
+            vocabulary=Vocabulary(tokenizer.vocab_size, tokenizer.max_id) if tokenizer else None,
+            markers=self.encoder.markers,
+            has_own_encoding=bool(recipe.own_encoding),
+            has_mask=self.encoder.has_mask,
+            sentences=None if recipe.own_encoding and not recipe.sentences else recipe.sentences,
+            chunking=Chunking(**recipe.chunking) if recipe.chunking else None,
+        )
+
+    def recipe(self, key: str, edited_by_script: bool = False) -> Recipe:
+        """Says how the texts at `key` become tokens. Only the finished job knows whether the script edited any."""
+        after_encoder = self.steps[self.steps.index(self.encoder) :]
+        recipe = Recipe(
+            key=key,
+            reading=self.options.stored(),
+            special_tokens=self.tokenizer.special_tokens if self.tokenizer else None,
+            edited_by_script=edited_by_script,
+            own_encoding=any(step.is_user_code for step in after_encoder),
+        )
         for step in self.steps:
-            edited_by_script |= "ftfy" in facts and "ftfy" in step.recipe  # `verify` cleans only once
-            facts |= step.recipe
-        reading = {name: value for name, value in vars(self.options).items() if name not in ("batch_bytes", "skip_bad")}
-        reading = {name: value for name, value in reading.items() if value != ()}  # which release 0.1 would refuse
-        special_tokens = self.tokenizer.special_tokens if self.tokenizer else None
-        return Recipe(key, reading, special_tokens=special_tokens, edited_by_script=edited_by_script, **facts)
+            step.fill_recipe(recipe)
+        return recipe
 
-    def process(self, file: InputFile, segment: int, batch: Batch, dtype: np.dtype) -> BatchResult:
-        records = Records(batch, file.path, self.options)
-        result = BatchResult([], Notes(batch.member, batch.lines_before))
+    # In a worker.
 
-        def place(line: int) -> str:
-            before = batch.lines_before
-            return records.place(line, count_lines_before(file, segment, self.options) if before is None else before)
-
+    def encode(self, batch: Batch, dtype: np.dtype) -> EncodedBatch:
+        """Takes a batch through all steps, once for each key. The ids come out as `dtype`."""
+        parsed = ParsedBatch(batch, self.options)
+        meta = BatchMeta(member=batch.member, lines_before=batch.lines_before)
+        keys = []
+        bad_notes = set()  # a record that is bad for several keys is listed once
+        sample: RawTexts = []
         for key in self.options.keys:
-            found = records.select(key, may_stay_utf8=all(step.takes_utf8 for step in self.steps))
-            lines = np.asarray(found.lines, np.uint32)
-            matches_before = self.tokenizer.special_matches if self.tokenizer else 0
-            docs = self._through_steps(Docs(found.texts, np.arange(len(lines)), found.fields), lines, place)
-            bad = [(line, record.reason, record.detail) for line, record in found.bad]
-            for drop in (drop for drop in docs.dropped if drop.is_bad):
-                bad += [
-                    (n, drop.reason, d) for n, d in zip(lines[drop.numbers].tolist(), drop.details or (), strict=True)
-                ]
+            docs = parsed.select(key, as_utf8=all(step.takes_utf8 for step in self.steps))
+            for step in self.steps:
+                docs = run_step(step, docs, parsed.place)
+            bad = bad_lines_of(docs)
             if bad and not self.options.skip_bad:
-                line, reason, detail = min(bad)
-                raise UserError(f"{place(line)}: {reason}: {detail}. on_bad_record=skip leaves such records out.")
-            result.notes.bad = sorted({*result.notes.bad, *((*record, records.member(record[0])) for record in bad)})
-            result.sample += [text for text in docs.texts[:: max(1, len(docs) // 20)] if len(text) < 1 << 16]
-            result.streams.append(_encoded(docs, found, lines, dtype, self.encoder.has_mask))
-            result.notes.tallies.append(tally := _tally(docs, found, lines, bad))
-            if self.tokenizer:
-                ids, unknown = result.streams[-1].arrays[0], self.tokenizer.unk_id
-                tally.counts.special_tokens_in_text = self.tokenizer.special_matches - matches_before
-                tally.counts.unknown_tokens = 0 if unknown is None else int(np.count_nonzero(ids == unknown))
-        result.line_count = records.line_count  # only now, when it needs no parsing of its own
-        return result
+                first = min(bad)
+                raise UserError(
+                    f"{parsed.place(first.line)}: {first.reason}: {first.detail}. "
+                    "on_bad_record=skip leaves such records out."
+                )
+            for record in bad:
+                bad_notes.add(BadRecordNote(record.line, record.reason, record.detail, parsed.member(record.line)))
+            tokens = tokens_of(docs, dtype, self.encoder.has_mask)
+            account = counts_of(docs, bad)
+            if self.tokenizer and self.tokenizer.unk_id is not None:
+                account.counts.unknown_tokens = int(np.count_nonzero(tokens.ids == self.tokenizer.unk_id))
+            keys.append(tokens)
+            meta.keys.append(account)
+            sample = sample or docs.raw_texts[:: max(1, len(docs) // _SAMPLE_TEXTS)]
+        meta.bad = sorted(bad_notes)
+        # Only now is the number of lines known without a parsing of its own.
+        return EncodedBatch(keys=keys, meta=meta, line_count=parsed.line_count, sample=sample)
 
-    def advise(self, result: BatchResult) -> None:
-        """Warns of what may surprise about the tokenizer on such text."""
-        if self.tokenizer and (markers := self.encoder.markers) and not self.encoder.has_mask:
-            sample = [text.decode() if isinstance(text, bytes) else text for text in result.sample]
-            for warning in self.tokenizer.warnings(Markers(markers.before, markers.after), sample):
-                log.warning("warning: %s", warning)
+    def advise(self, batch: EncodedBatch) -> None:
+        """Warns of what may surprise about the tokenizer on texts like those of `batch`."""
+        if not self.tokenizer or self.encoder.has_mask:
+            return
+        sample = []
+        for text in batch.sample:
+            if len(text) < _LONGEST_SAMPLE_TEXT:
+                sample.append(text.decode() if isinstance(text, bytes) else text)
+        warn_of_surprises(self.tokenizer, self.encoder.markers, sample)
 
-    def _through_steps(self, docs: Docs, lines: np.ndarray, place: Callable[[int], str]) -> Docs:
+    # On the results.
+
+    def check_counts(self, counts: Counts, share_done: float) -> None:
+        """Lets each step stop the job. `counts` cover `share_done` of the whole job, from 0 to 1."""
         for step in self.steps:
-            given = replace(docs, texts=list(docs.texts) if step.is_own else docs.texts)
-            try:
-                docs = _checked(step, docs, given) if step.is_own else step(docs)
-            except Exception as error:
-                if len(suspects := _culprits(step, given, type(error))):
-                    subject = (
-                        "The document is" if len(suspects) == 1 else f"The batch of {len(suspects)} documents starts"
-                    )
-                    error.add_note(f"{subject} at {place(int(lines[suspects[0]]))}.")
-                raise
-        return docs
+            step.check_counts(counts, share_done)
+
+    def explain_no_tokens(self, metas: Iterable[BatchMeta]) -> str:
+        """Returns sentences to add to the message of a job that gave no tokens, or none."""
+        return ""
+
+    def warn_about(self, manifest: Manifest) -> None:
+        """Lets each step warn of what may surprise in the finished output."""
+        for step in self.steps:
+            step.warn_about(manifest)
+
+    def _encoders(self) -> list[EncodeStep]:
+        return [step for step in self.steps if isinstance(step, EncodeStep)]
+
+    def process(self, file, segment, batch, dtype):  # type: ignore  # REMOVE
+        return self.encode(batch, dtype)
 
 
-def _checked(step: Step, docs: Docs, given: Docs) -> Docs:
-    docs = step(docs)
-    if not isinstance(docs, Docs):
-        raise UserError(f"A step of the script returned {docs!r:.40}. It must return the Docs, or what drop() gave.")
-    docs.texts = list(docs.texts)
-    if len(docs.texts) != len(docs) or not all(isinstance(text, str) for text in docs.texts):
-        raise UserError("A step of the script must leave one str in docs.texts for each document. Use docs.drop().")
-    before = given.texts if len(docs) == len(given) else given.only(np.isin(given.numbers, docs.numbers)).texts
-    if (edited := sum(map(operator.ne, before, docs.texts))) and given.ids is not None:
-        raise UserError("A step of the script changes texts that are encoded already. Put it before lm.encode.")
-    docs.counts["edited_by_script"] += edited
-    return docs
+BatchResult = EncodedBatch  # REMOVE
+Notes = BatchMeta  # REMOVE
 
 
-def _culprits(step: Step, docs: Docs, kind: type[Exception]) -> np.ndarray:
-    """A step sees whole batches, so the document that fails it is found by halving."""
-    while len(docs) > 1 and kind.__name__ != "BdbQuit":
-        first_half = np.arange(len(docs)) < len(docs) // 2
-        for half in (first_half, ~first_half):
-            try:
-                _checked(step, docs.only(half), docs.only(half)) if step.is_own else step(docs.only(half))
-            except Exception as error:
-                if type(error) is kind:
-                    docs = docs.only(half)
-                    break
-        else:
-            break
-    return docs.numbers
-
-
-def _encoded(docs: Docs, found: Found, lines: np.ndarray, dtype: np.dtype, has_mask: bool) -> Encoded:
-    ids, lengths = docs.ids, docs.lengths
-    if ids is None or lengths is None or len(lengths) != len(docs) or lengths.sum() != len(ids):
-        raise UserError("After the script's steps, docs.lengths does not match the documents and docs.ids.")
-    if len(docs) + sum(len(drop.numbers) for drop in docs.dropped) != len(lines):
-        raise UserError("A step of the script lost documents without docs.drop().")
-    if (docs.mask is not None) != has_mask or (docs.mask is not None and len(docs.mask) != len(ids)):
-        raise UserError("docs.mask needs a value for each id, and an encoding step that says has_mask.")
-    may_not_fit = len(ids) and not np.can_cast(ids.dtype, dtype)
-    if may_not_fit and (ids.max() > np.iinfo(dtype).max or (ids.dtype.kind != "u" and ids.min() < 0)):
-        raise UserError(f"The script gave ids from {ids.min()} to {ids.max()}, which {dtype} cannot hold.")
-    ids = ids.view(dtype) if ids.dtype.kind in "iu" and ids.dtype.itemsize == dtype.itemsize else ids.astype(dtype)
-    arrays = [ids, *([] if docs.mask is None else [docs.mask.astype(np.uint8, copy=False)])]
-    hashes = np.asarray(found.hashes, np.uint64)[docs.numbers]
-    is_split = docs.sequences is not None and (docs.sequences != 1).any()
-    sequences = (docs.sequences, docs.sequence_lengths) if is_split else (None, None)
-    return Encoded(arrays, lengths, hashes, lines[docs.numbers], *sequences)
-
-
-def _tally(docs: Docs, found: Found, lines: np.ndarray, bad: list[tuple[int, str, str]]) -> Tally:
-    drops = [(d.reason, lines[d.numbers].tolist(), list(d.details or ()) or None) for d in docs.dropped if not d.is_bad]
-    drops += [(reason, [line], None) for line, reason, _ in bad]
-    dropped: Counter[str] = Counter()
-    for reason, its_lines, _ in drops:
-        dropped[reason] += len(its_lines)
-    noted = {name: int(count) for name, count in docs.counts.items() if count}
-    counts = Counts(
-        read=len(lines) + len(found.bad),
-        written=len(docs),
-        dropped=dict(dropped),
-        tokens=0 if docs.ids is None else len(docs.ids),
-        sequences=len(docs if docs.sequence_lengths is None else docs.sequence_lengths),
-        text_bytes=int(found.text_bytes),
-        bad_records=len(bad),
-        cleaned=noted.pop("cleaned", 0),
-        edited_by_script=noted.pop("edited_by_script", 0),
-        surrogates_replaced=found.surrogates_replaced,
-        noted=noted,
+def Encoded(_, lengths, hashes, lines, sequences, sequence_lengths):  # type: ignore  # REMOVE
+    return DocumentRows(
+        lengths=lengths, hashes=hashes, lines=lines, sequences=sequences, sequence_lengths=sequence_lengths
     )
-    return Tally(counts, found.digest(), drops)

@@ -1,0 +1,65 @@
+"""Runs one step. It checks what a script's own code returns, and finds the document on which a step fails."""
+
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from lmprep_common import UserError
+from lmprep_common.reading.docs import Docs
+from lmprep_common.steps.step import Step
+
+
+def run_step(step: Step, docs: Docs, place: Callable[[int], str]) -> Docs:
+    """Returns what `step` makes of `docs`. An error gains a note on where it arose, for which `place` words a line."""
+    given = docs.copy()
+    try:
+        return _checked(step, docs, given)
+    except Exception as error:
+        if type(error).__name__ == "BdbQuit":  # somebody left the debugger, and would not want to enter it again
+            raise
+        suspects = _fewest_that_fail(step, given, type(error))
+        if len(suspects) == 1:
+            error.add_note(f"The document is at {place(int(suspects.lines[0]))}.")
+        elif len(suspects):
+            error.add_note(f"The batch of {len(suspects)} documents starts at {place(int(suspects.lines[0]))}.")
+        raise
+
+
+def _checked(step: Step, docs: Docs, given: Docs) -> Docs:
+    """Applies the step to `docs`, which it may change. `given` is a copy of them that it does not see."""
+    result = step(docs)
+    if not step.is_user_code:
+        return result
+    if not isinstance(result, Docs):
+        raise UserError(f"A step of the script returned {result!r:.40}. It must return the Docs, or what drop() gave.")
+    if len(result.texts) != len(result) or not all(isinstance(text, str) for text in result.texts):
+        raise UserError("A step of the script must leave one str in docs.texts for each document. Use docs.drop().")
+    if len(result) != len(given):
+        given = given.only(np.isin(given.numbers, result.numbers))
+    edited = sum(map(operator.ne, given.texts, result.texts))
+    if edited and given.ids is not None:
+        raise UserError("A step of the script changes texts that are encoded already. Put it before lm.encode.")
+    result.counts["edited_by_script"] += edited
+    return result
+
+
+def _fewest_that_fail(step: Step, docs: Docs, kind: type[Exception]) -> Docs:
+    """A step sees whole batches, so the document that fails it is found by halving."""
+    while len(docs) > 1:
+        is_first_half = np.arange(len(docs)) < len(docs) // 2
+        if _fails(step, docs.only(is_first_half), kind):
+            docs = docs.only(is_first_half)
+        elif _fails(step, docs.only(~is_first_half), kind):
+            docs = docs.only(~is_first_half)
+        else:
+            break
+    return docs
+
+
+def _fails(step: Step, docs: Docs, kind: type[Exception]) -> bool:
+    try:
+        _checked(step, docs, docs.copy())
+    except Exception as error:
+        return type(error) is kind
+    return False

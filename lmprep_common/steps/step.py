@@ -1,0 +1,53 @@
+"""What a step is: a function over a batch of documents, with what the manifest and `verify` need to know of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from lmprep_common.reading.docs import Docs
+from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Recipe
+from lmprep_common.text.tokenizer import Tokenizer
+
+
+def _do_nothing(*arguments: object) -> None:
+    pass
+
+
+@dataclass(kw_only=True)
+class Step:
+    """A function from `Docs` to `Docs`, with its description. A script's bare function is wrapped in one."""
+
+    apply: Callable[[Docs], Docs]
+    is_user_code: bool = False  # if so, its results are checked, and `verify` cannot repeat it
+    takes_utf8: bool = False  # if all of a job's steps do, texts may stay bytes, which saves a fifth of its time
+    fill_recipe: Callable[[Recipe], None] = _do_nothing  # sets the fields from which `verify` repeats the step
+    libraries: Sequence[str] = ()  # the packages whose version can change the output
+    versions: dict[str, str] = field(default_factory=dict)  # the same, for what is no package
+    tracked: dict[str, str] = field(default_factory=dict)  # entries of `Manifest.tracked`
+    # May stop the job. It gets the counts so far, and the share of the work that they cover, from 0 to 1.
+    check_counts: Callable[[Counts, float], None] = _do_nothing
+    warn_about: Callable[[Manifest], None] = _do_nothing  # is called on the finished job
+
+    def __call__(self, docs: Docs) -> Docs:
+        return self.apply(docs)
+
+
+@dataclass(kw_only=True)
+class EncodeStep(Step):
+    """The one step of a job that sets `docs.ids` and `docs.lengths`."""
+
+    markers: MarkerIds
+    tokenizer: Tokenizer | None = None  # without one, the ids are bytes
+    has_mask: bool = False  # whether it sets `docs.mask` too
+
+
+class SelfEncoding(ABC):
+    """A mix-in for a format that turns documents into its bytes itself, so that its jobs list no encoder."""
+
+    @abstractmethod
+    def encoder(self) -> EncodeStep:
+        """Returns the step that runs after all of the script's."""
+
+
+# What a built-in step becomes if its keys turn it off.
+NO_STEP = Step(apply=lambda docs: docs, takes_utf8=True)
