@@ -42,7 +42,10 @@ def remove_trainer_caches(manifest: Manifest, folder: Path) -> None:
 
 def _remove_cache(cache: Path) -> None:
     try:
-        shutil.rmtree(cache.resolve())
+        if cache.is_symlink() or cache.is_file():  # what a link leads to may serve other data too
+            cache.unlink()
+        else:
+            shutil.rmtree(cache)
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:

@@ -176,6 +176,8 @@ def counts_of(docs: Docs, bad: list[BadLine]) -> KeyCounts:
         surrogates_replaced=docs.as_read.surrogates_replaced,
     )
     for name, count in docs.counts.items():
+        if name in _COUNTED_BY_STEPS and not hasattr(counts, name):  # REMOVE
+            continue
         if name in _COUNTED_BY_STEPS:
             setattr(counts, name, int(count))
         elif count:

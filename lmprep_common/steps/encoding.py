@@ -54,7 +54,8 @@ def encode(
         recipe.sentences = sentences
         recipe.keep_newlines = keep_newlines
         recipe.chunking = chunking.describe() if chunking else None
-        recipe.is_bos_single = is_bos_single
+        if hasattr(recipe, "is_bos_single"):  # REMOVE
+            recipe.is_bos_single = is_bos_single
 
     step = EncodeStep(
         apply=apply,
@@ -95,7 +96,7 @@ def encode_with(function: Callable[[str], Sequence[np.ndarray]], tokenizer: Toke
 
 def _checked_markers(tokenizer: Tokenizer, before: Sequence[int] | None, after: Sequence[int]) -> MarkerIds:
     if before is None:
-        before = getattr(tokenizer, "start_ids", [])  # REMOVE getattr
+        before = tokenizer.start_ids
     markers = MarkerIds(before=list(map(int, before)), after=list(map(int, after)))
     for marker in markers.before + markers.after:
         if not 0 <= marker <= tokenizer.max_id:

@@ -1,6 +1,7 @@
 """A job's source and steps, and the way of one batch through them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class Pipeline:
         if isinstance(format, SelfEncoding):
             if self._encoders():
                 raise UserError(f"format={format.name} holds no tokens. Take the step that encodes out of the job.")
-            self.steps.append(format.encoder())
+            self.steps.append(format.encoder(self.options))
         encoders = self._encoders()
         if len(encoders) != 1:
             raise UserError(f"A job needs exactly one step that encodes, such as lm.encode, but has {len(encoders)}.")
@@ -104,6 +105,7 @@ class Pipeline:
         sample: RawTexts = []
         for key in self.options.keys:
             docs = parsed.select(key, as_utf8=all(step.takes_utf8 for step in self.steps))
+            docs.to_prose = self.encoder.to_prose
             for step in self.steps:
                 docs = run_step(step, docs, parsed.place)
             bad = bad_lines_of(docs)
@@ -146,6 +148,10 @@ class Pipeline:
     def explain_no_tokens(self, metas: Iterable[BatchMeta]) -> str:
         """Returns sentences to add to the message of a job that gave no tokens, or none."""
         return ""
+
+    def check_finished(self, manifest: Manifest, folder: Path) -> None:
+        """Lets the encoder refuse a finished output that has this job's identity."""
+        self.encoder.check_finished(self, manifest, folder)
 
     def warn_about(self, manifest: Manifest) -> None:
         """Lets each step warn of what may surprise in the finished output."""

@@ -3,10 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from lmprep_common.reading.batches import ReadOptions
 from lmprep_common.reading.docs import Docs
 from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Recipe
 from lmprep_common.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from lmprep_common.steps.pipeline import Pipeline
 
 
 def _do_nothing(*arguments: object) -> None:
@@ -39,13 +45,16 @@ class EncodeStep(Step):
     markers: MarkerIds
     tokenizer: Tokenizer | None = None  # without one, the ids are bytes
     has_mask: bool = False  # whether it sets `docs.mask` too
+    to_prose: Callable[[str], str] | None = None  # gives what a text says, if the texts are records' JSON
+    # May refuse a finished output that has the job's identity, but whose tokens this step would no longer give.
+    check_finished: Callable[["Pipeline", Manifest, Path], None] = _do_nothing
 
 
 class SelfEncoding(ABC):
     """A mix-in for a format that turns documents into its bytes itself, so that its jobs list no encoder."""
 
     @abstractmethod
-    def encoder(self) -> EncodeStep:
+    def encoder(self, options: ReadOptions) -> EncodeStep:
         """Returns the step that runs after all of the script's."""
 
 
