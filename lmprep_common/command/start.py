@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lmprep_common import UserError
+from lmprep_common.run.estimate import Effort
 from lmprep_common.run.folder import OutputFolder, read_start
 from lmprep_common.run.identity import Script
 from lmprep_common.run.job import Job
@@ -25,7 +26,7 @@ def start(build_job: Callable[[Any], Job], settings: RunSettings, script: Script
     job, output = prepare(build_job, settings, script)
     _warn_of_untracked_files(settings, script)
     if settings.dry_run:
-        print(job.dry_run(settings))
+        print(job.estimate(settings, Effort.THOROUGH).report(settings))
         return None
     run_job(job, settings, output)
     return output

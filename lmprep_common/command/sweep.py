@@ -24,7 +24,7 @@ from lmprep_common.command.errors import as_messages
 from lmprep_common.command.start import prepare
 from lmprep_common.messages import format_bytes
 from lmprep_common.reading.urls import is_url
-from lmprep_common.run.estimate import free_bytes
+from lmprep_common.run.estimate import Effort, free_bytes
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.identity import Script
 from lmprep_common.run.job import Job
@@ -150,8 +150,10 @@ def _check_space(pending: list[tuple[OutputFolder, Job, RunSettings]]) -> None:
         return
     used = sum(file.stat().st_size for output, _, _ in pending for file in output.work.glob("parts/*.part"))
     free = free_bytes(pending[0][0].folder)
-    for is_rough in (True, False):
-        size, peak = map(sum, zip(*(job.disk_bytes(settings, is_rough) for _, job, settings in pending), strict=True))
+    for effort in (Effort.ROUGH, Effort.QUICK):
+        estimates = [job.estimate(settings, effort) for _, job, settings in pending]
+        size = sum(estimate.output_bytes for estimate in estimates)
+        peak = sum(estimate.peak_bytes for estimate in estimates)
         if free + used >= peak:
             return
     expected = f"about {format_bytes(size)}, and {format_bytes(peak)} at the peak"
