@@ -12,10 +12,11 @@ from lmprep_common import UserError
 from lmprep_common.command import original_flags
 from lmprep_common.command.arguments import OriginalFlags
 from lmprep_common.command.entry import main, run, tool
+from lmprep_common.formats.chunking import Chunking
 from lmprep_common.formats.flat import LlmC, NanoGpt
 from lmprep_common.formats.format import Format
 from lmprep_common.formats.hdf5 import Hdf5
-from lmprep_common.formats.megatron import Chunking, Megatron
+from lmprep_common.formats.megatron import Megatron
 from lmprep_common.formats.npy import Npy
 from lmprep_common.formats.olmo import Olmo
 from lmprep_common.formats.parquet import Parquet
@@ -44,9 +45,11 @@ from lmprep_common.settings import (
     sample,
     tracked_file,
 )
-from lmprep_common.steps.builtin import Step, clean, each, encode, encode_with
+from lmprep_common.steps.builtin import clean, each
 from lmprep_common.steps.decontamination import decontaminate
-from lmprep_common.steps.pipeline import Reading, is_one_file, read
+from lmprep_common.steps.encoding import encode, encode_with
+from lmprep_common.steps.source import Reading, is_one_file, read
+from lmprep_common.steps.step import Step
 from lmprep_common.storage.disk_array import OutputFile
 from lmprep_common.text.loading import load_tokenizer
 from lmprep_common.text.tokenizer import Tokenizer
