@@ -1,74 +1,27 @@
-"""The keys that scripts share, with their defaults. The comment beside a field, or just above it, is its --help.
+"""The keys that scripts share, with their defaults. The comment beside a field, or just above it, is its --help."""
 
-What a key means to the library is declared on its field, by the functions below, and never follows from its name.
-"""
-
-import json
-from collections.abc import Iterator
-from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from lmprep_common import SAMPLE_DIR, UserError
-from lmprep_common.reading.urls import without_secrets
-
-
-class Role(Enum):
-    """The part that a key plays in deciding whether two jobs are the same job."""
-
-    DATA = auto()  # Its value counts.
-    RUN = auto()  # It says how or where the job runs, and does not count.
-    LOCATION = auto()  # It says where an input or the tokenizer is. The job describes what it finds there.
-    TRACKED = auto()  # It names files, whose contents count.
-    MARKERS = auto()  # It counts only through the ids that it puts around each document.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    """All that a field declares about its key."""
-
-    role: Role = Role.DATA
-    choices: tuple[Any, ...] = ()
-    minimum: int | None = None
-    preset: str | None = None  # The preset that a `tokenizer` key starts from.
-    replaces_preset: str | None = None  # The group whose preset the value replaces in the default folder's name.
-    names_entry: bool = False  # In that name, `sources.web.weight=60` is shortened to `web-60`.
-    is_placed_by_script: bool = False  # In that name, the key stands where the script declares it, if it does.
-
-
-def one_of(*choices: Any, default: Any = MISSING) -> Any:
-    """Declares a key that takes only these values."""
-    return _declared(default, choices=choices)
-
-
-def at_least(minimum: int, default: Any = MISSING) -> Any:
-    """Declares a number with a lower bound."""
-    return _declared(default, minimum=minimum)
-
-
-def run_key(default: Any = MISSING) -> Any:
-    """Declares a key that never changes the output. `default` may itself be a `one_of` or an `at_least`."""
-    return _declared(default, role=Role.RUN)
-
-
-def location(default: Any = MISSING, *, replaces_preset: str | None = None) -> Any:
-    """Declares a key that says where the job's inputs or tokenizer are. They count by themselves, wherever they are."""
-    return _declared(default, role=Role.LOCATION, replaces_preset=replaces_preset)
-
-
-def tracked_file(default: Any = MISSING) -> Any:
-    """Declares a key that names a file, folder or glob, or a list of them. A change to their contents is noticed."""
-    return _declared(default, role=Role.TRACKED)
-
-
-def marker_key(default: Any = MISSING) -> Any:
-    """Declares a key that only chooses the ids around each document. Values that give the same ids are one job."""
-    return _declared(default, role=Role.MARKERS)
-
-
-def main_value(default: Any = MISSING) -> Any:
-    """Declares the field that stands for its whole entry in a folder's name, as a weight does for a mix's source."""
-    return _declared(default, names_entry=True)
+from lmprep_common.keys import (
+    Checked,
+    Role,
+    at_least,
+    changed_default,
+    location,
+    marker_key,
+    one_of,
+    placed_by_script,
+    rules_of,
+    run_key,
+    same_job,
+    scrubbed,
+)
+from lmprep_common.keys import flatten as flatten  # REMOVE
+from lmprep_common.keys import keys_of as keys_of  # REMOVE
+from lmprep_common.keys import main_value as main_value  # REMOVE
+from lmprep_common.keys import tracked_file as tracked_file  # REMOVE
 
 
 def preset(name: str | None) -> Any:
@@ -79,90 +32,6 @@ def preset(name: str | None) -> Any:
 def sample(name: str) -> str:
     """Returns the path of an input that ships with lmprep."""
     return str(SAMPLE_DIR / name)
-
-
-def _declared(default: Any, **rules: Any) -> Any:
-    if isinstance(default, Field):
-        metadata = {**default.metadata, **rules}
-        default.metadata = field(metadata=metadata).metadata
-        return default
-    return field(default=default, metadata=rules)
-
-
-def rules_of(settings_class: type, key: str) -> Rules:
-    """Returns what is declared about `key`. A script that only gives a key another default keeps the key's rules."""
-    declared: dict[str, Any] = {}
-    for base in reversed(settings_class.__mro__):
-        own_fields = vars(base).get("__dataclass_fields__", {})
-        if key in own_fields:
-            declared.update(own_fields[key].metadata)
-    return Rules(**{name: value for name, value in declared.items() if name in Rules.__dataclass_fields__})
-
-
-class Key(NamedTuple):
-    """One key of a settings object. `name` is spelled as on the command line, such as `sources.web.input`."""
-
-    name: str
-    value: Any
-    rules: Rules
-
-
-def keys_of(settings: Any, prefix: str = "") -> Iterator[Key]:
-    """Yields every key of a settings object, with those of the objects inside it."""
-    for each in fields(settings):
-        name = prefix + each.name
-        value = getattr(settings, each.name)
-        rules = rules_of(type(settings), each.name)
-        if rules.role is Role.RUN:
-            yield Key(name, value, rules)
-        elif is_dataclass(value):
-            yield from keys_of(value, f"{name}.")
-        elif isinstance(value, dict) and value and all(map(is_dataclass, value.values())):
-            for entry_name, entry in value.items():
-                yield from keys_of(entry, f"{name}.{entry_name}.")
-        else:
-            yield Key(name, value, rules)
-
-
-def scrubbed(values: dict[str, Any]) -> dict[str, Any]:
-    """Returns `values` as JSON would give them back, and without the credentials in any URL."""
-    return _without_secrets(json.loads(json.dumps(values, default=str)))
-
-
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_secrets(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
-    if isinstance(value, str):
-        return without_secrets(value)
-    return value
-
-
-def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Turns nested dicts into one dict with dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
-
-
-@dataclass(kw_only=True)
-class Checked:
-    """Enforces `one_of` and `at_least`, which OmegaConf's types cannot express."""
-
-    def __post_init__(self) -> None:
-        for key in fields(self):
-            value = getattr(self, key.name)
-            rules = rules_of(type(self), key.name)
-            if rules.choices and value not in rules.choices:
-                allowed = ", ".join("null" if choice is None else str(choice) for choice in rules.choices)
-                raise UserError(f"{key.name}={value} is not one of: {allowed}.")
-            if rules.minimum is not None and value is not None and not value >= rules.minimum:  # NaN fails too
-                raise UserError(f"{key.name}={value} must be at least {rules.minimum}.")
 
 
 @dataclass(kw_only=True)
@@ -178,6 +47,10 @@ class TokenizerSettings:
     lowercase: bool | None = None  # For BERT's vocab.txt; null lower-cases if the vocabulary has no capitals.
     eos_id: int | None = None  # The id that ends a document; wins over eos_token. By default the tokenizer's own.
     eos_token: str | None = None  # The same, by its text.
+    # End documents with the EOS that the tokenizer declares, even where that ends a chat's turn, as <|im_end|> does.
+    declared_eos: bool = changed_default(marker_key(False))
+    # Add the tokens that only the tokenizer_config.json beside the tokenizer lists.
+    added_tokens: bool = changed_default(location(True))
 
 
 @dataclass(kw_only=True)
@@ -260,6 +133,8 @@ class ExportSettings(RunSettings):
     val_fraction: float = at_least(0, 0.0)  # The share of documents to hold out, by the hash of their source text.
     shuffle: bool = False  # Shuffle the documents across the whole corpus.
     dedup: bool = False  # Keep only the first of the documents that have the same source text and tokens.
+    # A Jaccard similarity, such as 0.8. Of each cluster of documents that alike, only the first is kept.
+    near_dedup: float | None = None
     pack: int | None = at_least(2, None)  # For parquet and npy: shuffled rows of this many tokens, of whole documents.
     # With pack, for a conversation that is longer than a row: fail, drop, or truncate, which keeps its start.
     on_too_long: str = one_of("fail", "drop", "truncate", default="fail")
@@ -279,6 +154,11 @@ class JobSettings(RunSettings):
     decontaminate: Any = location(None)
     decontaminate_keys: list[str] | None = None  # The keys or dotted paths of an item's text; null for every string.
     ngram: int = at_least(1, 13)  # A document that shares this many words in a row with an item is contaminated.
+    # An item, or its question, of fewer than ngram words is matched whole, from this many words up.
+    min_item_words: int = at_least(1, 8)
+    # published finds the question, choices and examples in an item. strings takes all the strings of a record, in
+    # order, and matches only runs of ngram words.
+    decontaminate_as: str = changed_default(location(one_of("published", "strings", default="published")))
     # fail stops at a record that cannot be read. skip counts it and lists its file, line and reason.
     on_bad_record: str = run_key(one_of("fail", "skip", default="fail"))
     max_record_bytes: int = at_least(1, 256 << 20)  # A larger record is a bad record.
@@ -322,7 +202,7 @@ class TokenizingSettings(RecordSettings):
 class _SpecialTokenSettings(CleaningSettings):
     # What becomes of text that spells a special token. match: that token. text: it stays text. auto: it stays text,
     # but the job stops if over 1% of the documents do so, since those were probably marked on purpose.
-    special_tokens: str = one_of("auto", "match", "text", default="match")
+    special_tokens: str = changed_default(same_job(one_of("auto", "match", "text", default="match"), "auto", "text"))
 
 
 @dataclass(kw_only=True)
@@ -331,4 +211,4 @@ class TokenSettings(TokenizingSettings, _SpecialTokenSettings):
 
     # Start each document with the tokenizer's BOS. null does as the tokenizer does: yes where it starts a text with
     # BOS and ends it with nothing, as Llama, Mistral and Gemma do.
-    add_bos_token: bool | None = marker_key(_declared(None, is_placed_by_script=True))
+    add_bos_token: bool | None = changed_default(placed_by_script(marker_key(None)))

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import lmprep_common
 from lmprep_common import SCRIPTS_DIR, UserError
+from lmprep_common.keys import Role, flatten, keys_of, scrubbed
 from lmprep_common.reading.inputs import InputFile, expand, patterns_of
 from lmprep_common.reading.urls import without_secrets
-from lmprep_common.settings import Role, RunSettings, flatten, keys_of, scrubbed
+from lmprep_common.settings import RunSettings
 from lmprep_common.storage.manifest import Input, JobKind, Manifest, ScriptText
 
 WORK_VERSION = 2  # The version of the work folder. Unfinished work of another version is done again.

@@ -27,6 +27,7 @@ class JobKind(StrEnum):
     """What a job reads."""
 
     PREPARE = "prepare"  # A corpus.
+    FILTER = "filter"  # A corpus too, but it writes records in place of tokens.
     EXPORT = "export"  # Finished tokens. A mix is an export too.
 
 
@@ -55,6 +56,8 @@ class ScriptText:
     packages: dict[str, str] = field(default_factory=dict)  # the version of each installed package that it imports
     files: dict[str, str] = field(default_factory=dict)  # the text of those in `Manifest.tracked` that are small
     is_file: bool = True  # False for code from a notebook, whose `text` is only a description
+    values: str | None = None  # If Python called the job: a digest of its functions and values as they were in memory.
+    obstacle: str | None = None  # A value that could not be described, so that no other job is the same as this one.
     shipped_as: str | None = None  # The name of lmprep's own script that this is, if it is one.
     is_superseded: bool = False  # It shipped with an earlier release, and today's script of that name does its job.
 
@@ -94,6 +97,9 @@ class Decontamination:
     items: int
     too_short: int  # of those, with fewer than `ngram` words
     digest: str  # of the items that were read, wherever their files are
+    rule: str = ""  # a digest of what reading the items as published adds to their strings; empty if nothing
+    min_words: int | None = None  # an item was matched whole from this many words up
+    short_places: list[str] = field(default_factory=list)  # of the first items that are too short to match
 
 
 @dataclass  # REMOVE: kw_only
@@ -107,6 +113,7 @@ class Recipe:
     special_tokens: str | None = None
     edited_by_script: bool = False
     own_encoding: bool | None = None  # whether a script's code made or changed ids; None if that is not known
+    is_bos_single: bool = False  # a text that starts with a matched BOS gets no second one
     sentences: bool = False
     keep_newlines: bool = False
     chunking: dict[str, Any] | None = None
@@ -142,6 +149,7 @@ class Counts:
     edited_by_script: int = 0
     surrogates_replaced: int = 0
     special_tokens_in_text: int = 0
+    documents_with_special_tokens: int = 0  # whose text spells one
     unknown_tokens: int = 0
     noted: dict[str, int] = field(default_factory=dict)  # whatever else the steps counted
 
@@ -242,6 +250,8 @@ class Upstream:
     indirect_keys: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     tokenizer: TokenizerFacts | None = None
+    markers: MarkerIds | None = None
+    recipes: list[Recipe] = field(default_factory=list)  # only of a job that read a corpus
     inputs: list[Input] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
 
@@ -265,6 +275,7 @@ class Manifest:
     settings: dict[str, Any]
     # The dotted keys among `settings` that count by what they lead to, such as the inputs, and not by their value.
     indirect_keys: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)  # by key, another value that writes the same bytes
     versions: dict[str, str]
     tokenizer: TokenizerFacts | None = None
     markers: MarkerIds | None = None
