@@ -133,8 +133,6 @@ class ExportSettings(RunSettings):
     val_fraction: float = at_least(0, 0.0)  # The share of documents to hold out, by the hash of their source text.
     shuffle: bool = False  # Shuffle the documents across the whole corpus.
     dedup: bool = False  # Keep only the first of the documents that have the same source text and tokens.
-    # A Jaccard similarity, such as 0.8. Of each cluster of documents that alike, only the first is kept.
-    near_dedup: float | None = None
     pack: int | None = at_least(2, None)  # For parquet and npy: shuffled rows of this many tokens, of whole documents.
     # With pack, for a conversation that is longer than a row: fail, drop, or truncate, which keeps its start.
     on_too_long: str = one_of("fail", "drop", "truncate", default="fail")
@@ -202,7 +200,7 @@ class TokenizingSettings(RecordSettings):
 class _SpecialTokenSettings(CleaningSettings):
     # What becomes of text that spells a special token. match: that token. text: it stays text. auto: it stays text,
     # but the job stops if over 1% of the documents do so, since those were probably marked on purpose.
-    special_tokens: str = changed_default(same_job(one_of("auto", "match", "text", default="match"), "auto", "text"))
+    special_tokens: str = changed_default(same_job(one_of("auto", "match", "text", default="auto"), "auto", "text"))
 
 
 @dataclass(kw_only=True)

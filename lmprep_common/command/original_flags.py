@@ -5,7 +5,12 @@ from typing import Any
 
 from lmprep_common import UserError
 from lmprep_common.command.arguments import OriginalFlags
-from lmprep_common.steps.pipeline import is_one_file
+from lmprep_common.steps.source import is_one_file
+
+# What the originals do, where lmprep's own defaults differ. It depends on the library that they tokenize with.
+_AS_TRANSFORMERS = {"special_tokens": "match", "tokenizer.declared_eos": "true"}
+_AS_SENTENCEPIECE = {"special_tokens": "text", "tokenizer.declared_eos": "true", "tokenizer.added_tokens": "false"}
+_SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
 
 CEREBRAS = OriginalFlags(
     {
@@ -20,7 +25,7 @@ CEREBRAS = OriginalFlags(
         "--world_size": "world_size",
         "--no_artifacts": "no_artifacts=true",
     },
-    defaults={"rank": "0"},
+    defaults={"rank": "0", **_AS_TRANSFORMERS},
     required=["--input_path"],
 )
 
@@ -40,11 +45,14 @@ GLUONNLP = OriginalFlags(
 
 def _adjust_pre_tokenize(values: dict[str, Any]) -> None:
     """--output_file is the .npy to write for one file, and the folder to write in otherwise."""
-    if output := values.pop("output_file", None):
+    output = values.pop("output_file", None)
+    if not output:
+        return
+    if is_one_file(values.get("input")):
+        values["output_dir"] = os.path.dirname(output) or "."
+        values["prefix"] = os.path.basename(output).removesuffix(".npy")
+    else:
         values["output_dir"] = output
-        if is_one_file(values.get("input")):
-            folder, name = os.path.split(output)
-            values["output_dir"], values["prefix"] = folder or ".", name.removesuffix(".npy")
 
 
 PRE_TOKENIZE = OriginalFlags(
@@ -60,50 +68,61 @@ PRE_TOKENIZE = OriginalFlags(
         "--workers": "workers",
         "--random_seed": "random_seed",
     },
-    defaults={"add_eos_token": "false", "prefix": "wiki_zh"},
+    defaults={"add_bos_token": "false", "add_eos_token": "false", "prefix": "wiki_zh", **_AS_SENTENCEPIECE},
     required=["--input"],
     adjust=_adjust_pre_tokenize,
 )
 
 
 def _adjust_megatron(values: dict[str, Any]) -> None:
-    """Sorts out the flags that do not map to one key: the output prefix, and NeMo's and Megatron-LM's tokenizers."""
-    if output_prefix := values.pop("output-prefix", None):
-        folder, values["prefix"] = os.path.split(output_prefix)
-        values["output_dir"] = folder or "."
+    """Sorts out the flags that do not map to one key."""
+    values.pop("no effect", None)
+    output_prefix = values.pop("output-prefix", None)
+    if output_prefix:
+        values["output_dir"] = os.path.dirname(output_prefix) or "."
+        values["prefix"] = os.path.basename(output_prefix)
     if values.pop("preproc-folder", None):
         values.setdefault("files_filter", "**/*.json*")
     if values.get("input_format") == "lines":
         values["json_keys"] = ["text"]
     if values.pop("lang", "english") != "english":
         raise UserError("Only --lang english is supported.")
-    library, kind = values.pop("library", None), values.pop("type", None)
+    _choose_tokenizer(values, library=values.pop("library", None), kind=values.pop("type", ""))
+
+
+def _choose_tokenizer(values: dict[str, Any], library: str | None, kind: str) -> None:
+    """Sets the keys for NeMo's --tokenizer-library, and for its own and Megatron-LM's --tokenizer-type."""
     if library not in (None, "megatron", "huggingface", "sentencepiece") or kind in ("TikTokenizer", "NullTokenizer"):
-        way_out = "Use a tokenizer.json or SentencePiece model."
-        raise UserError(f"The {library or kind} tokenizer is not supported. {way_out}")
+        raise UserError(
+            f"The {library or kind} tokenizer is not supported. Use a tokenizer.json or SentencePiece model."
+        )
+    is_sentencepiece = library == "sentencepiece" or kind in _SENTENCEPIECE_TYPES
+    if is_sentencepiece:
+        values.update(_AS_SENTENCEPIECE)
     if kind == "Llama2Tokenizer":
         values["add_bos_token"] = "true"
     if kind == "HuggingFaceTokenizer":
         values.setdefault("own_markers", "true")
-    if library == "sentencepiece" or kind in (None, "HuggingFaceTokenizer", *_SENTENCEPIECE_TYPES):
-        if not {"tokenizer.path", "tokenizer.vocab_file"} & values.keys() and (library or kind):
+
+    if is_sentencepiece or kind in ("", "HuggingFaceTokenizer"):
+        has_file = "tokenizer.path" in values or "tokenizer.vocab_file" in values
+        if (library or kind) and not has_file:
             raise UserError(f"The {library or kind} tokenizer needs --tokenizer-model or --tokenizer-type.")
     elif kind == "GPT2BPETokenizer" or kind.startswith("megatron-gpt"):
         values["tokenizer.path"] = "openai-community/gpt2"
     elif kind.startswith(("BertWordPiece", "megatron-bert", "biomegatron-bert")):
         is_uncased = kind.endswith(("LowerCase", "uncased"))
-        values["tokenizer.path"] = f"google-bert/bert-large-{'uncased' if is_uncased else 'cased'}"
+        values["tokenizer.path"] = "google-bert/bert-large-uncased" if is_uncased else "google-bert/bert-large-cased"
         values["tokenizer.lowercase"] = str(is_uncased)
     else:
         values["tokenizer.path"] = kind
+
     if "tokenizer.vocab_file" not in values:
         values.pop("tokenizer.merge_file", None)
-    elif library == "huggingface" and str(kind).endswith("cased"):
-        values["tokenizer.lowercase"] = str(str(kind).endswith("uncased"))
-    values.pop("no effect", None)
+    elif library == "huggingface" and kind.endswith("cased"):
+        values["tokenizer.lowercase"] = str(kind.endswith("uncased"))
 
 
-_SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
 MEGATRON = OriginalFlags(
     {
         "--input": "input",
@@ -137,7 +156,7 @@ MEGATRON = OriginalFlags(
         "--keep-sequential-samples": "no effect=true",
         "--use-fast": "no effect=true",
     },
-    defaults={"append_eod": "false"},
+    defaults={"add_bos_token": "false", "append_eod": "false", **_AS_TRANSFORMERS},
     required=["--input"],
     adjust=_adjust_megatron,
 )
