@@ -44,6 +44,8 @@ class NanoGpt(Format):
 
     @classmethod
     def trainer_lines(cls, manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[str]:
+        if "/" in info.files[0]:  # one source's validation set
+            return ["# nanoGPT validates on the val.bin beside train.bin: link this file there"]
         return [shlex.quote(f"--dataset={folder.absolute()}")]
 
     def warn_about(self, manifest: Manifest) -> None:

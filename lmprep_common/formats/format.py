@@ -174,7 +174,7 @@ class Format(ABC):
 
     @classmethod
     def trainer_caches(cls, files: list[Path]) -> list[Path]:
-        """The folders in which a trainer keeps what it derived from these files. They go when the files do."""
+        """Where a trainer keeps what it derived from these files. Those paths go when the files are replaced."""
         return []
 
     def warn_about(self, manifest: Manifest) -> None:  # noqa: B027  # most formats have nothing to say

@@ -17,11 +17,14 @@ from lmprep_common.formats.chunking import Chunking
 from lmprep_common.formats.contents import Contents
 from lmprep_common.formats.format import FileUnit, Format, Separator, paths_in
 from lmprep_common.formats.megatron_index import IndexLayout, Pair, lazy_index, mmap_index, read_pair, retrieval_index
+from lmprep_common.messages import some_of
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile
 from lmprep_common.storage.manifest import Manifest, TokenSetInfo
 
 _NARROW_VOCABULARY = 65500  # Megatron's own threshold for uint16
+_SMALL_SHARD_TOKENS = 32_768  # a shard of fewer may not fill one sample
+_MOST_BLENDED = 32_766  # megatron-core numbers a blend's datasets in an int16
 
 
 class Level(StrEnum):
@@ -113,16 +116,50 @@ class Megatron(Format):
         if info.masks:
             dataset = f"TokenDataset({cls.path_of(files)!r}, sequence_length=2048)"
             return [f"{dataset}  # Megatron's GPTDataset would ignore the mask"]
-        prefixes = _prefixes(files)
-        layout = read_pair(prefixes[0]).layout
-        if layout is IndexLayout.MMAP:
-            return [shlex.join(["--data-path", *prefixes])]
-        return [shlex.join([f"model.data.data_impl={layout}", f"model.data.data_prefix={json.dumps(prefixes)}"])]
+        layout = read_pair(_prefixes(files)[0]).layout
+        blend = _blend(manifest, info, folder)
+        if layout is not IndexLayout.MMAP:
+            return [shlex.join([f"model.data.data_impl={layout}", f"model.data.data_prefix={json.dumps(blend)}"])]
+        words = list(map(str, blend))
+        if info.files[0].startswith("train/"):
+            return [shlex.join(["--train-data-path", *words])]
+        if info.files[0].startswith("val/"):
+            return [_validation_flags(manifest, folder)]
+        # Megatron's own split cuts by position, so it would validate on repeats and on duplicates.
+        return [shlex.join(["--data-path", *words, "--split", "100,0,0"])]
+
+    @classmethod
+    def trainer_notes(cls, manifest: Manifest, folder: Path) -> list[str]:
+        if any(info.masks for info in manifest.streams):
+            return []
+        notes = ["If Megatron has read other tokens at this path, empty its --data-cache-path: it goes by path alone."]
+        has_repeats = any(job.total().repeated for job in manifest.lineage) or manifest.streams[0].counts.repeated
+        if has_repeats and len(manifest.streams) == 1:
+            notes.append("Documents repeat, so another --split would validate on training data. Use val_fraction.")
+        for info in manifest.streams:
+            sizes = _tokens_by_prefix(manifest, info)
+            small = [Path(prefix).name for prefix, tokens in sizes.items() if tokens < _SMALL_SHARD_TOKENS]
+            if len(sizes) > 1 and small:
+                notes.append(
+                    f"Under {_SMALL_SHARD_TOKENS:,} tokens: {some_of(small, 3)}. Megatron repeats a shard to fill a "
+                    "sample, and hangs if another --split leaves it no document. shards=false writes one pair."
+                )
+            if len(sizes) > _MOST_BLENDED:
+                notes.append(f"Megatron blends at most {_MOST_BLENDED:,} pairs. export_tokens.py joins them into one.")
+        return notes
 
     @classmethod
     def trainer_caches(cls, files: list[Path]) -> list[Path]:
-        # megatron-core keys its sample indexes by the path alone, so it would apply them to other tokens.
-        return [Path(prefix) / "cache" for prefix in _prefixes(files)]
+        # These indexes of samples are found by the pair's path alone, so they would be applied to other tokens.
+        caches = []
+        pairs = {Path(prefix) for prefix in _prefixes(files)}
+        for pair in pairs:
+            caches.append(pair / "cache")  # megatron-core's
+        for parent in {pair.parent for pair in pairs}:
+            for path in parent.glob("*_indexmap*.npy"):  # NeMo's, named {pair}_{split}_indexmap...
+                if parent / path.name.rpartition("_indexmap")[0].rpartition("_")[0] in pairs:
+                    caches.append(path)
+        return caches
 
     def fitted_to(self, sides: list[Corpus]) -> Self:  # REMOVE
         is_split = any(side.has_sentences for side in sides)
@@ -183,6 +220,36 @@ class Megatron(Format):
 
 def _prefixes(files: list[Path]) -> list[str]:
     return [str(path.with_suffix("")) for path in files if path.suffix == ".idx"]
+
+
+def _tokens_by_prefix(manifest: Manifest, info: TokenSetInfo) -> dict[str, int]:
+    """The size of each of a token set's pairs, by its prefix inside the output's folder."""
+    sizes = {output.name: output.size for output in manifest.outputs}
+    token_bytes = np.dtype(info.dtype).itemsize
+    return {name.removesuffix(".bin"): sizes[name] // token_bytes for name in info.files if name.endswith(".bin")}
+
+
+def _blend(manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[int | str]:
+    """One prefix; or for shards, each with its size as its weight, since without weights they last only one epoch."""
+    sizes = _tokens_by_prefix(manifest, info)
+    blend: list[int | str] = []
+    for prefix, tokens in sizes.items():
+        if len(sizes) > 1:
+            blend.append(tokens)
+        blend.append(str(folder.absolute() / prefix))
+    return blend
+
+
+def _validation_flags(manifest: Manifest, folder: Path) -> str:
+    """The flags name all of an output's validation sets, since Megatron keeps only the last of a repeated flag."""
+    prefixes = []
+    for info in manifest.streams:
+        if info.files and info.files[0].startswith("val/"):
+            prefixes += _prefixes(paths_in(folder, info))
+    words = ["--valid-data-path", *prefixes]
+    if len(prefixes) > 1:
+        words.append("--multiple-validation-sets")
+    return shlex.join(words)
 
 
 read = read_pair  # REMOVE

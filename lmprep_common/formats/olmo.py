@@ -9,10 +9,9 @@ from typing import Self
 import numpy as np
 
 from lmprep_common.formats.format import Format, paths_in
-from lmprep_common.messages import warn
 from lmprep_common.storage.corpus import Corpus, Written, with_offsets
 from lmprep_common.storage.disk_array import OutputFile
-from lmprep_common.storage.manifest import Manifest, TokenSetInfo
+from lmprep_common.storage.manifest import Manifest, MarkerIds, TokenizerFacts, TokenSetInfo
 
 IDS_STEM = "token_ids_part_"
 MASK_STEM = "labels_mask_part_"
@@ -61,19 +60,37 @@ class Olmo(Format):
     @classmethod
     def trainer_lines(cls, manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[str]:
         parent = paths_in(folder, info)[0].parent
-        paths = f"paths=[{str(parent / f'{IDS_STEM}*.npy')!r}]"
-        if info.masks:
-            paths += f", label_mask_paths=[{str(parent / f'{MASK_STEM}*.npy')!r}]"
-        return [f"NumpyFSLDatasetConfig({paths}, expand_glob=True, tokenizer=..., sequence_length=...)"]
+        arguments = [f"paths=[{str(parent / f'{IDS_STEM}*.npy')!r}]"]
+        config = "NumpyFSLDatasetConfig"
+        if info.masks:  # conversations are packed whole, and by default OLMo-core would cut off a long one's end
+            config = "NumpyPackedFSLDatasetConfig"
+            arguments.append(f"label_mask_paths=[{str(parent / f'{MASK_STEM}*.npy')!r}]")
+            arguments.append("long_doc_strategy='fragment'")
+        arguments.append(f"expand_glob=True, dtype={info.dtype!r}, sequence_length=2048")
+        arguments.append(f"tokenizer={_tokenizer_config(manifest.tokenizer, info)}")
+        return [f"{config}({', '.join(arguments)})"]
 
-    def warn_about(self, manifest: Manifest) -> None:
-        eos = manifest.tokenizer and manifest.tokenizer.eos_id
-        markers = manifest.streams[0].markers
-        if any(recipe.chat for recipe in manifest.recipes) and markers and markers.after[-1:] == [eos]:
-            warn(
-                f"OLMo-core's packing ends a document at every id {eos}. If the template has it after each turn, "
-                "export with tokenizer.eos_id set to another token, and give OLMo-core the same."
-            )
+    @classmethod
+    def trainer_notes(cls, manifest: Manifest, folder: Path) -> list[str]:
+        return [
+            "Keep this TokenizerConfig: with a preset's bos_token_id, OLMo-core may miss the ends of documents.",
+            "If OLMo-core has read other tokens at this path, empty its work_dir: it goes by path and size alone.",
+        ]
+
+
+def _tokenizer_config(tokenizer: TokenizerFacts | None, info: TokenSetInfo) -> str:
+    """The call that tells OLMo-core where documents end. What another tool's files left unknown is `...`."""
+    markers = info.markers or MarkerIds(before=[], after=[])
+    vocab_size = max(tokenizer.vocab_size, tokenizer.max_id + 1) if tokenizer else "..."
+    eos: int | str = "..."
+    if markers.after:
+        eos = markers.after[-1]
+    elif tokenizer and tokenizer.eos_id is not None:
+        eos = tokenizer.eos_id
+    pad = tokenizer.pad_id if tokenizer and tokenizer.pad_id is not None else eos
+    # Given a BOS, it ends a document only where one follows the EOS. A conversation starts as its template has it.
+    bos = markers.before[0] if markers.before and not info.masks else None
+    return f"TokenizerConfig(vocab_size={vocab_size}, eos_token_id={eos}, pad_token_id={pad}, bos_token_id={bos})"
 
 
 def _bounds_as_csv(blocks: Iterator[np.ndarray]) -> Iterator[bytes]:

@@ -81,10 +81,17 @@ class Parquet(Format):
 
     @classmethod
     def trainer_lines(cls, manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[str]:
-        data_files = str(paths_in(folder, info)[0])
+        data_files = glob.escape(str(paths_in(folder, info)[0]))
         if len(info.files) > 1:
-            data_files = f"{glob.escape(data_files.rpartition('_')[0])}_{_NUMBER_GLOB}.parquet"
-        return [f"load_dataset('parquet', data_files={data_files!r})"]
+            data_files = f"{data_files.rpartition('_')[0]}_{_NUMBER_GLOB}.parquet"
+        # By default TRL cuts each row at 1,024 tokens, and its own packing loses tokens too.
+        return [f"load_dataset('parquet', data_files={data_files!r})", "SFTConfig(max_length=None, packing=False)"]
+
+    @classmethod
+    def trainer_notes(cls, manifest: Manifest, folder: Path) -> list[str]:
+        if any(info.packing for info in manifest.streams):
+            return []
+        return ["A row is a whole document, of any length. An export with pack=N fits them to a context of N tokens."]
 
 
 def _row_groups(blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
