@@ -54,8 +54,7 @@ def encode(
         recipe.sentences = sentences
         recipe.keep_newlines = keep_newlines
         recipe.chunking = chunking.describe() if chunking else None
-        if hasattr(recipe, "is_bos_single"):  # REMOVE
-            recipe.is_bos_single = is_bos_single
+        recipe.is_bos_single = is_bos_single
 
     step = EncodeStep(
         apply=apply,
@@ -97,6 +96,8 @@ def encode_with(function: Callable[[str], Sequence[np.ndarray]], tokenizer: Toke
 def _checked_markers(tokenizer: Tokenizer, before: Sequence[int] | None, after: Sequence[int]) -> MarkerIds:
     if before is None:
         before = tokenizer.start_ids
+    elif tokenizer.add_bos_token and not len(before):
+        raise UserError("add_bos_token=true would do nothing, as the script gives lm.encode `before`. Leave that out.")
     markers = MarkerIds(before=list(map(int, before)), after=list(map(int, after)))
     for marker in markers.before + markers.after:
         if not 0 <= marker <= tokenizer.max_id:
