@@ -21,6 +21,7 @@ from lmprep_common.formats.npy import Npy
 from lmprep_common.formats.olmo import Olmo
 from lmprep_common.formats.parquet import Parquet
 from lmprep_common.formats.text import Text
+from lmprep_common.keys import at_least, location, main_value, marker_key, one_of, plain_value, run_key, tracked_file
 from lmprep_common.reading.docs import Docs, Drop
 from lmprep_common.reading.fields import Fields
 from lmprep_common.run.job import Job
@@ -36,20 +37,15 @@ from lmprep_common.settings import (
     TokenizingSettings,
     TokenSettings,
     ToolSettings,
-    at_least,
-    location,
-    marker_key,
-    one_of,
     preset,
-    run_key,
     sample,
-    tracked_file,
 )
 from lmprep_common.steps.builtin import clean, each
 from lmprep_common.steps.decontamination import decontaminate
 from lmprep_common.steps.encoding import encode, encode_with
 from lmprep_common.steps.source import Reading, is_one_file, read
 from lmprep_common.steps.step import Step
+from lmprep_common.steps.where import WhereSettings, where
 from lmprep_common.storage.disk_array import OutputFile
 from lmprep_common.text.loading import load_tokenizer
 from lmprep_common.text.tokenizer import Tokenizer
