@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lmprep_common import UserError
-from lmprep_common.loaders.ranks import rank_and_world_size
+from lmprep_common.loaders.ranks import current_place
 from lmprep_common.storage.sample_order import permuted
 
 _POSITIONS_AT_ONCE = 1 << 14
@@ -31,25 +31,32 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        found_rank, found_size = rank_and_world_size()
-        self.rank = found_rank if rank is None else rank
-        self.world_size = found_size if world_size is None else world_size
+        place = current_place()
+        self.rank = place.rank if rank is None else rank
+        self.world_size = place.world_size if world_size is None else world_size
         if not 0 <= self.rank < self.world_size:
             raise UserError(f"rank={self.rank} must be from 0 to below world_size={self.world_size}.")
         if global_batch_size < 1 or global_batch_size % self.world_size:
             raise UserError(f"global_batch_size={global_batch_size} must be a multiple of {self.world_size} ranks.")
-        self.samples, self.global_batch_size = len(dataset), global_batch_size
-        self.seed, self.shuffle = int(seed), shuffle
-        self._used = self.samples - self.samples % global_batch_size if drop_last else self.samples
+        self.samples = len(dataset)
+        self.global_batch_size = global_batch_size
+        self.seed = int(seed)
+        self.shuffle = shuffle
+        self._used = self.samples  # in each epoch
+        if drop_last:
+            self._used -= self.samples % global_batch_size
         if not self._used:
             raise UserError(f"{self.samples} samples are too few for a global batch of {global_batch_size}.")
-        self.epoch = self._position = 0  # the position counts the samples of all ranks
+        self.epoch = 0
+        self._position = 0  # counts the samples of all ranks
         self._start = 0  # where this epoch's passes begin
 
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch. A last, short global batch may not reach every rank."""
+        """Counts this rank's batches in a whole epoch. A last, short global batch may not reach every rank."""
         whole, rest = divmod(self._used, self.global_batch_size)
-        return whole + (rest > self.rank)
+        if rest > self.rank:
+            return whole + 1
+        return whole
 
     def __iter__(self) -> Iterator[list[int]]:
         size = self.global_batch_size
@@ -62,29 +69,37 @@ class GlobalBatchSampler(torch.utils.data.Sampler[list[int]]):
             for start in range(0, len(samples), size):
                 batch = samples[start : start + size]
                 self._position += len(batch)
-                if mine := np.array_split(batch, self.world_size)[self.rank].tolist():
+                mine = np.array_split(batch, self.world_size)[self.rank].tolist()
+                if mine:
                     yield mine
         self.set_epoch(self.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
-        """Naming the current epoch keeps the place in it, so that a loop may call this after resuming."""
+        """Starts an epoch. Naming the current one keeps the place in it, so a loop may call this after resuming."""
         if epoch != self.epoch:
-            self.epoch, self._position, self._start = epoch, 0, 0
+            self._go_to(epoch, 0)
 
     def seek(self, step: int) -> None:
         """Goes to where a run would be after `step` global batches, over all epochs."""
-        self.epoch, batches = divmod(step, -(-self._used // self.global_batch_size))
-        self._position = self._start = batches * self.global_batch_size
+        steps_per_epoch = len(range(0, self._used, self.global_batch_size))
+        epoch, steps = divmod(step, steps_per_epoch)
+        self._go_to(epoch, steps * self.global_batch_size)
 
     def state_dict(self) -> dict[str, Any]:
-        """A DataLoader's workers read ahead of training. With them, use StatefulDataLoader or `seek`."""
+        """Gives the place reached. A DataLoader's workers read ahead: with them, use StatefulDataLoader or `seek`."""
         return {"epoch": self.epoch, "position": self._position, **self._order()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, value in self._order().items():
             if state[name] != value:
                 raise UserError(f"The saved sampler had {name}={state[name]}, but this one has {value}.")
-        self.epoch, self._position, self._start = state["epoch"], state["position"], state["position"]
+        self._go_to(state["epoch"], state["position"])
+
+    def _go_to(self, epoch: int, position: int) -> None:
+        self.epoch = epoch
+        self._position = position
+        self._start = position
 
     def _order(self) -> dict[str, Any]:
+        """Gives all that decides the order of the samples."""
         return {name: getattr(self, name) for name in ("samples", "global_batch_size", "seed", "shuffle")}

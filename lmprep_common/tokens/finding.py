@@ -1,13 +1,12 @@
 """Finds finished token files: ours by their manifest, other tools' by their names."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from lmprep_common import UserError
-from lmprep_common.formats import flat, hdf5, megatron, npy, olmo, parquet, text
-from lmprep_common.formats.format import Format
+from lmprep_common.formats.foreign import detect, files_named_by
+from lmprep_common.formats.registry import FORMATS
 from lmprep_common.reading.inputs import expand, patterns_of
 from lmprep_common.settings import TokenizerSettings
 from lmprep_common.storage import manifest as manifests
@@ -18,15 +17,7 @@ from lmprep_common.tokens.token_set import TokenSet
 
 PathName = str | os.PathLike[str]
 
-SPLIT_FOLDERS = ("train", "val")  # of an export, whose manifest lies above them
-
-FORMATS: dict[str, type[Format]] = {
-    kind.name: kind
-    for kind in (megatron.Megatron, hdf5.Hdf5, npy.Npy, flat.NanoGpt, flat.LlmC, parquet.Parquet, olmo.Olmo, text.Text)
-}
-_FORMATS_BY_SUFFIX = {".h5": "hdf5", ".hdf5": "hdf5", ".idx": "megatron", ".bin": "megatron", ".npy": "npy"}
-_BARE_DTYPES = "uint8", "uint16", "uint32", "int32", "int64"
-_SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:id|idation)?(?![a-z])")
+_SPLIT_FOLDERS = ("train", "val")  # of an export, whose manifest lies above them
 
 
 class UnfinishedError(UserError):
@@ -81,10 +72,10 @@ class Finder:
         """The sets of the manifests in `folder` or, if it is a split's folder, those of its export that lie in it."""
         if folder not in self._by_folder:
             ours = []
-            for path in _manifests_in(folder):
+            for path in manifests_in(folder):
                 ours += self.of_manifest(path)
-            if not ours and folder.name in SPLIT_FOLDERS:
-                ours = [each for each in self.ours_in(folder.parent) if each.files[0].parent == folder]
+            if not ours and _may_be_a_split(folder):
+                ours = [each for each in self.ours_in(folder.parent) if each.files[0].is_relative_to(folder)]
             self._by_folder[folder] = ours
         return self._by_folder[folder]
 
@@ -114,10 +105,7 @@ class Finder:
             if path in whole.files:
                 return [self._part_of(whole, path)]
         _require_finished(path.parent, ours)
-        is_pair = _FORMATS_BY_SUFFIX.get(path.suffix) == "megatron" or not path.exists()
-        prefix = path.with_suffix("") if path.exists() else path
-        candidates = [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")] if is_pair else [path]
-        return [self._foreign([file for file in candidates if file.exists()], path)]
+        return [self._foreign(files_named_by(path), path)]
 
     def _part_of(self, whole: OwnTokenSet, path: Path) -> TokenSet:
         if whole.info.packing:
@@ -126,8 +114,8 @@ class Finder:
         return PartialTokenSet(whole, [file for file in whole.files if file.stem == stem], self._given)
 
     def _foreign(self, candidates: list[Path], named: Path) -> TokenSet:
-        format, files = _detect(candidates, named, self._dtype)
-        return ForeignTokenSet(FORMATS[format], files, self._dtype, self._given)
+        found = detect(candidates, named, self._dtype)
+        return ForeignTokenSet(found.format, found.files, self._dtype, self._given)
 
 
 def find_token_sets(
@@ -172,8 +160,13 @@ def _absolute(path: PathName) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-def _manifests_in(folder: Path) -> list[Path]:
-    """Our manifests. Another tool may have a manifest.json too."""
+def _may_be_a_split(folder: Path) -> bool:
+    """Tells whether the folder is named as an export's `train`, `val` or `val/SOURCE`."""
+    return folder.name in _SPLIT_FOLDERS or folder.parent.name == "val"
+
+
+def manifests_in(folder: Path) -> list[Path]:
+    """Lists our manifests in a folder. Another tool may have a manifest.json too."""
     found = sorted(folder.glob(f"*{manifests.MANIFEST}"))
     marked = [path for path in found if b'"lmprep_format"' in path.read_bytes()]
     if not marked and any(folder.glob(f"*{manifests.TABLE}")):
@@ -191,8 +184,8 @@ def _is_named_by(token_set: OwnTokenSet, path: Path) -> bool:
 def _require_finished(folder: Path, ours: list[OwnTokenSet]) -> None:
     """Refuses a folder whose files would otherwise pass for all the tokens, or for another tool's."""
     places = [folder]
-    if folder.name in SPLIT_FOLDERS:
-        places.append(folder.parent)
+    while _may_be_a_split(places[-1]):
+        places.append(places[-1].parent)
     for place in places:
         for work in place.glob(f".*{manifests.WORK_FOLDER}*"):
             prefix = work.name.removeprefix(".").rpartition(manifests.WORK_FOLDER)[0]
@@ -202,40 +195,3 @@ def _require_finished(folder: Path, ours: list[OwnTokenSet]) -> None:
     orphans = tables - {token_set.info.table for token_set in ours}
     if orphans:
         raise UserError(f"{folder} has {min(orphans)} but not its {manifests.MANIFEST}, so it may be a partial copy.")
-
-
-def _detect(
-    candidates: list[Path], named: Path, dtype: str | None
-) -> tuple[str, list[Path]]:  # REMOVE once formats/ detects files
-    files = [path for path in candidates if path.suffix in _FORMATS_BY_SUFFIX and not path.name.startswith(".")]
-    formats = {_FORMATS_BY_SUFFIX[path.suffix] for path in files}
-    if not formats:
-        raise UserError(f"There are no token files at {named}: no manifest, .h5, .npy, or .bin with its .idx.")
-    if len(formats) > 1:
-        raise UserError(f"{named} holds both {' and '.join(sorted(formats))} files. Name the ones to read.")
-    (format,) = formats
-    splits = {found[1]: path.name for path in files if (found := _SPLIT.search(path.stem))}
-    if len(splits) > 1:
-        raise UserError(f"{named} holds several splits, as in {' and '.join(sorted(splits.values()))}. Name one.")
-    if format == "npy":
-        files = [path for path in files if not path.name.startswith(olmo.MASK)] or files
-    with min(files).open("rb") as file:
-        head = file.read(8)
-    is_bare = not head.startswith(b"\x93NUMPY") if format == "npy" else {path.suffix for path in files} == {".bin"}
-    if is_bare:
-        format, like = ("olmo", "OLMo") if format == "npy" else ("nanogpt", "nanoGPT, or Megatron without its .idx")
-        if flat.has_llmc_header(head):
-            raise UserError(f"{min(files)} is an llm.c shard. Those are read only with their lmprep manifest.")
-        if dtype not in _BARE_DTYPES:
-            raise UserError(
-                f"{min(files)} has no header, and its index is missing. If it holds bare ids, as for {like}, "
-                f"give their dtype: one of {', '.join(f'dtype={name}' for name in _BARE_DTYPES)}."
-            )
-    elif format == "megatron":
-        partners = {path.with_suffix(".idx" if path.suffix == ".bin" else ".bin") for path in files}
-        if missing := sorted(partners.difference(files)):
-            raise UserError(f"{missing[0]} is missing.")
-    # HDF5 files and Megatron prefixes sort as text, as in their trainers. Slices are numbered without padding.
-    width = 20 if format in ("npy", "olmo") else 0
-    files.sort(key=lambda path: (re.sub(r"\d+", lambda number: number[0].zfill(width), path.stem), path.suffix))
-    return format, files

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats import olmo
 from lmprep_common.formats.format import Format
-from lmprep_common.storage.corpus import placed
+from lmprep_common.storage.corpus import with_offsets
 from lmprep_common.storage.disk_array import DiskArray
 from lmprep_common.storage.manifest import Counts, Output, Recipe, Source, TokenSetInfo
 from lmprep_common.tokens.given_tokenizer import GivenTokenizer
@@ -58,9 +57,7 @@ class ForeignTokenSet(TokenSet):
 
     @functools.cached_property
     def mask_files(self) -> list[Path]:
-        if self.format is not olmo.Olmo:
-            return []
-        return [path for path in map(olmo.mask_of, self.files) if path.exists()]
+        return self.format.foreign_masks(self.files)
 
     def bulk_checksums(self) -> dict[Path, Output]:
         return {}
@@ -76,10 +73,10 @@ class ForeignTokenSet(TokenSet):
 
     def rows(self) -> Iterator[np.ndarray]:
         if self.index.pairs:
-            return placed(self.index.rows())
+            return with_offsets(self.index.rows())
         if self.eos_id is None:
             raise UserError(f"{self.path} does not say where documents end. Give tokenizer.eos_id.")
-        return placed(rows_by_separator(self.pieces, self.eos_id))
+        return with_offsets(rows_by_separator(self.pieces, self.eos_id))
 
     @functools.cached_property
     def indexed_sequences(self) -> DiskArray | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats import megatron
+from lmprep_common.formats.megatron_index import IndexLayout, Pair
 from lmprep_common.storage.disk_array import DiskArray, concatenate, running_totals
 from lmprep_common.tokens.rows import ROWS_AT_ONCE, new_rows
 
@@ -14,15 +14,15 @@ from lmprep_common.tokens.rows import ROWS_AT_ONCE, new_rows
 class MegatronIndex:
     """The indexes of any number of .bin and .idx pairs, taken in order."""
 
-    def __init__(self, paths: list[Path]) -> None:
+    def __init__(self, paths: list[Path], pairs: list[Pair]) -> None:
         self._paths = paths
-        self.pairs = [megatron.read(str(path.with_suffix(""))) for path in paths]
+        self.pairs = pairs
         self.layouts = {pair.layout for pair in self.pairs}
 
     @property
     def is_retrieval(self) -> bool:
         """Whether any pair is retmmap, which pads its sequences and does not group them into documents."""
-        return "retmmap" in self.layouts
+        return IndexLayout.RETMMAP in self.layouts
 
     def document_count(self) -> int:
         return sum(len(pair.document_bounds) - 1 for pair in self.pairs)
@@ -63,7 +63,7 @@ class MegatronIndex:
         return problems
 
 
-def _sequence_problem(pair: megatron.Pair) -> str | None:
+def _sequence_problem(pair: Pair) -> str | None:
     first = 0
     for starts in running_totals(pair.sequence_lengths.blocks()):
         stop = first + len(starts)
@@ -75,7 +75,7 @@ def _sequence_problem(pair: megatron.Pair) -> str | None:
     return None
 
 
-def _document_problem(pair: megatron.Pair) -> str | None:
+def _document_problem(pair: Pair) -> str | None:
     last = 0
     for bounds in pair.document_bounds.blocks():
         if (np.diff(bounds, prepend=last) < 0).any():

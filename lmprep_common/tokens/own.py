@@ -10,10 +10,9 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.formats import npy
 from lmprep_common.formats.format import Format
-from lmprep_common.run.identity import released_name  # REMOVE once storage/upgrade.py fills in own_encoding
 from lmprep_common.settings import TokenizerSettings
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.corpus import ROW, placed, with_columns
+from lmprep_common.storage.corpus import ROW, with_columns, with_offsets
 from lmprep_common.storage.disk_array import DiskArray
 from lmprep_common.storage.manifest import Manifest, MarkerIds, Output, Recipe, TokenizerFacts, TokenSetInfo
 from lmprep_common.text.comparison import require_one_tokenizer
@@ -53,11 +52,9 @@ class OwnTokenSet(TokenSet):
     def folder(self) -> Path:
         return self.manifest_path.parent
 
-    @functools.cached_property
+    @property
     def recipes(self) -> list[Recipe]:
-        is_shipped = released_name(self.manifest.script.text) not in (None, "export_tokens", "mix_tokens")  # REMOVE
-        recipes = self.manifest.recipes
-        return [replace(r, own_encoding=False) if is_shipped and r.own_encoding is None else r for r in recipes]
+        return self.manifest.recipes
 
     @functools.cached_property
     def mask_files(self) -> list[Path]:
@@ -102,8 +99,8 @@ class OwnTokenSet(TokenSet):
         return PackedRows(self.folder, self.info.packing)
 
     def _read_pieces(self) -> list[DiskArray]:
-        if self.info.packing and self.format.holds_rows == "padded":
-            return [npy.read(path, 2) for path in self.files]
+        if self.info.packing:
+            return [self.format.read_packed(path) for path in self.files]
         return super()._read_pieces()
 
     def _in_document_order(self, stored: DiskArray) -> DiskArray:
@@ -151,7 +148,7 @@ class OwnTokenSet(TokenSet):
         return npy.read(self.folder / self.info.table)
 
     def rows(self) -> Iterator[np.ndarray]:
-        return placed(self.table_rows(0, len(self.table)))
+        return with_offsets(self.table_rows(0, len(self.table)))
 
     def table_rows(self, first: int, stop: int) -> Iterator[np.ndarray]:
         """Blocks of ROW for the documents from `first` up to `stop`. Their offsets are not set yet."""

@@ -18,6 +18,7 @@ from lmprep_common.storage.manifest import Manifest, MarkerIds, Output, Recipe, 
 from lmprep_common.text.tokenizer import Tokenizer
 from lmprep_common.tokens.given_tokenizer import GivenTokenizer
 from lmprep_common.tokens.index import MegatronIndex
+from lmprep_common.tokens.packed import PackedRows
 from lmprep_common.tokens.starts import DocumentStarts
 
 # What a source's `line` counts, where its format has no lines.
@@ -105,7 +106,7 @@ class TokenSet(ABC):
 
     @functools.cached_property
     def token_files(self) -> list[Path]:
-        return [path for path in self.files if path.suffix != ".idx"]
+        return self.format.token_files(self.files)
 
     @property
     @abstractmethod
@@ -115,7 +116,13 @@ class TokenSet(ABC):
     @functools.cached_property
     def index(self) -> MegatronIndex:
         """The .idx files. For the other formats it is empty."""
-        return MegatronIndex([path for path in self.files if path.suffix == ".idx"])
+        bulk = set(self.token_files)
+        return MegatronIndex([path for path in self.files if path not in bulk], self.format.read_pairs(self.files))
+
+    @property
+    def packed_rows(self) -> PackedRows | None:
+        """The tables that lead from rows to documents, if the set is packed."""
+        return None
 
     @functools.cached_property
     def is_chat(self) -> np.ndarray:
