@@ -23,6 +23,9 @@ class Settings(lm.ToolSettings):
     samples: int = lm.at_least(0, 100)  # verify: how many documents to tokenize again from their source.
     check_sources: bool = True  # verify: read the source files again. false checks only the token files.
     workers: int | None = lm.at_least(0, None)  # verify: worker processes; null for the CPUs this job may use.
+    source_dir: str | None = None  # verify, dropped: the folder that the source files have moved to.
+    reason: list[str] | None = None  # dropped: only those left out for this reason, or for a [list] of them.
+    texts: bool = True  # dropped: read each document's text back from its source file.
     document: Any = None  # show: this document, counting from 0, or a [list] of them; null for some at random.
     token: Any = None  # show: the text around this offset, counting from 0 across the files, or a [list] of them.
     step: int | None = lm.at_least(0, None)  # show: what GlobalBatchSampler gave at this step, counting from 0.
@@ -44,7 +47,7 @@ def summarize(settings: Settings) -> None:
 
 def verify(settings: Settings) -> None:
     found = inspecting.verify(
-        settings, settings.check_sources, settings.samples, settings.random_seed, settings.workers
+        settings, settings.check_sources, settings.samples, settings.random_seed, settings.workers, settings.source_dir
     )
     if settings.json:
         print(json.dumps(asdict(found), indent=1))
@@ -73,7 +76,7 @@ def show(settings: Settings) -> None:
 
 
 def dropped(settings: Settings) -> None:
-    for record in inspecting.drops(settings):
+    for record in inspecting.drops(settings, settings.reason, settings.texts, settings.source_dir):
         print(json.dumps(record) if settings.json else inspecting.dropped.as_text(record))
 
 

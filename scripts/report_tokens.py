@@ -8,25 +8,23 @@ A folder of outputs, such as a sweep leaves, stands for all of them. It needs th
 
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import lmprep_common.api as lm
 
 
 @dataclass(kw_only=True)
 class Settings(lm.ToolSettings):
-    output_file: str = "report.html"  # The page to write.
+    output_file: str = "report.html"  # The page to write. It may replace only an earlier report.
     samples: int = lm.at_least(1, 300)  # How many documents of each output are decoded, to measure bytes a token.
     count: int = lm.at_least(0, 3)  # How many of those are shown, and how many that a job dropped for each reason.
     random_seed: int = 0  # Seeds the choice of documents.
 
 
 def report(settings: Settings) -> None:
+    path = lm.report.destination(settings.output_file)
     outputs = lm.report.outputs_of(settings)
     measured = [lm.report.measure(each, settings.samples, settings.count, settings.random_seed) for each in outputs]
     page = lm.report.page(measured, lm.report.drops_of(outputs, settings.count))
-    path = Path(settings.output_file).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, "utf-8", "backslashreplace")
     print(f"Wrote {path}.", file=sys.stderr)
 

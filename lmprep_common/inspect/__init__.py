@@ -1,1 +1,1 @@
-"""Looking at outputs: summaries, checks, passages, dropped documents and the report."""
+"""Looking at outputs: their state, summaries, checks, passages, dropped documents, recipes and the report."""

@@ -1,154 +1,210 @@
 """The documents that a job, and the jobs before it, left out."""
 
 import json
+import math
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats import npy
-from lmprep_common.messages import printable
-from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.inputs import InputFile, describe
-from lmprep_common.reading.records import Records
-from lmprep_common.reading.segments import read_segment, segment_count
-from lmprep_common.reading.urls import is_url
-from lmprep_common.settings import TokenizerSettings
+from lmprep_common.inspect.frames import barred, one_line
+from lmprep_common.inspect.source_texts import SourceTexts
+from lmprep_common.reading.batches import BadRecord
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.manifest import Manifest, Recipe, Upstream
-from lmprep_common.tokens.documents import Documents
-from lmprep_common.tokens.finished import Stream, find_streams
+from lmprep_common.storage.manifest import JobKind, Upstream
+from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.tokens.token_set import TokenSet
 
-Record = dict[str, Any]  # docs/tools.md describes its keys
-Stamps = defaultdict[str, set[tuple[int, int]]]  # by path, the size and time that a source had when jobs read it
-
-_MOST_READ_BYTES = 1 << 30  # of all sources together, to find the texts of a few documents
+_SHOWN_CHARACTERS = 200  # of a text, in a terminal
+_TEXTS_IN_MEMORY = 64 << 20  # bytes
 
 
-def with_upstream(streams: list[Stream]) -> list[Stream | Upstream]:
-    """Each once, oldest first. An earlier job that is no longer where it was stays a description."""
-    earlier = {repr(job): job for stream in streams if stream.manifest for job in stream.manifest.lineage}
-    opened = [*(each for job in earlier.values() for each in _reopened(job)), *streams]
-    return list({each.path if isinstance(each, Stream) else id(each): each for each in opened}.values())
+class DroppedDocument(TypedDict):
+    """This is printed as JSON, and docs/tools.md describes its keys."""
+
+    output: str
+    file: str
+    line: int
+    origin: str
+    reason: str
+    detail: str
+    text: NotRequired[str | None]  # None if it cannot be read back
 
 
-def records_of(job: Stream | Upstream) -> Iterator[Record]:
+class Note(TypedDict):
+    """What is known of drops that are not listed one by one."""
+
+    output: str
+    note: str
+    dropped: dict[str, int]
+
+
+def drops_of(
+    job: TokenSet | Upstream, reasons: Collection[str] | None, texts: SourceTexts | None
+) -> Iterator[DroppedDocument | Note]:
+    """Yields what one job dropped: only for `reasons` if they are given, and with each text if `texts` is."""
     if isinstance(job, Upstream):
-        for counts in filter(None, (each.dropped for each in job.counts.values())):
-            yield _note(job.manifest, "this earlier output has been moved or replaced", counts)
+        counts = _among(job.total().dropped, reasons)
+        if counts:
+            yield Note(output=job.manifest, note="this earlier output has been moved or replaced", dropped=counts)
         return
-    if not (job.entry and job.manifest):
-        yield _note(job.path, "it has no manifest of its own, so nothing is known of its drops", {})
+    if not isinstance(job, OwnTokenSet):
+        yield Note(output=job.path, note="it has no manifest of its own, so nothing is known of its drops", dropped={})
         return
-    logs = [job.folder / file.name for file in job.manifest.outputs if file.name.endswith(manifests.BAD_RECORDS)]
-    is_export, counts = _is_export(job.manifest), job.entry.counts.dropped
-    if is_export and not job.manifest.lineage:
-        yield _note(job.path, f"it has no record of earlier jobs. Inspect its input, in {job.manifest.input_root}", {})
-    if job.entry.dropped_table:
-        documents, output = Documents(job, TokenizerSettings()), {"output": job.path}
-        yield from (output | _record(documents, row) for rows in _blocks(job) for row in _as_dicts(rows))
-        yield from (_note(job.path, f"{log} says what is wrong with each bad record", {}) for log in logs)
-    elif counts:
-        why = "this export only counted them" if is_export else "release 0.1 listed only bad records"
-        yield _note(job.path, why, counts)
-        for log in logs:
-            with log.open("rb") as lines:
-                for bad in map(json.loads, lines):
-                    file = bad["file"] + (f" ({bad['member']})" if "member" in bad else "")
-                    yield {"output": job.path, **bad, "origin": f"{file}, line {bad['line']}"}
-
-
-def as_text(record: Record) -> str:
-    if "note" in record:
-        counts = "; ".join(f"{count:,} {reason}" for reason, count in record["dropped"].items())
-        line = f"note: {record['output']}{counts and f' dropped {counts}'}: {record['note']}."
+    if job.manifest.kind is JobKind.EXPORT and not job.manifest.lineage:
+        note = f"it has no record of earlier jobs. Inspect its input, in {job.manifest.input_root}"
+        yield Note(output=job.path, note=note, dropped={})
+    if job.info.dropped_table:
+        yield from _listed(job, reasons, texts)
     else:
-        line = ": ".join(filter(None, [record["origin"], record["reason"], record["detail"]]))
-    return printable(line).replace("\n", r"\n")
+        yield from _counted_only(job, reasons)
 
 
-def samples_of(streams: list[Stream], count: int) -> list[Record]:
-    """The first documents that each job dropped for each reason, with their `text` where it can be read back."""
-    jobs, stamps = [job for job in with_upstream(streams) if isinstance(job, Stream)], Stamps(set)
-    for job in jobs:
-        if job.entry and job.manifest and not _is_export(job.manifest):
-            for source, file in zip(job.entry.sources, job.manifest.inputs, strict=True):
-                stamps[source.path].add((file.size, file.mtime_ns))
-    jobs = [job for job in jobs if job.entry and job.entry.dropped_table]
-    return [record for job in jobs for record in _samples(job, count, stamps, _MOST_READ_BYTES // len(jobs))]
+def reasons_of(job: TokenSet | Upstream) -> set[str]:
+    """Gives the reasons for which one job dropped anything."""
+    counts = job.total() if isinstance(job, Upstream) else job.info.counts
+    return set(counts.dropped)
 
 
-def _samples(stream: Stream, count: int, stamps: Stamps, most_bytes: int) -> list[Record]:
-    assert stream.entry
-    reasons, of_cause = np.unique([reason for reason, _ in stream.entry.causes], return_inverse=True)
-    documents, samples = Documents(stream, TokenizerSettings()), [list[Record]() for _ in reasons]
-    wanted: dict[int, dict[int, Record]] = defaultdict(dict)
-    for rows in _blocks(stream):
-        for number, found in enumerate(samples):
-            for row in _as_dicts(rows[of_cause[rows["cause"]] == number][: count - len(found)]):
-                found.append(_record(documents, row) | {"text": None})
-                wanted[row["source"]][row["line"]] = found[-1]
-    for number, records in wanted.items():
-        with suppress(OSError, UserError):
-            source = documents.origins[number]
-            if source.recipe is not None and not is_url(source.path):
-                file = describe(source.path, source.format)
-                if stamps[source.path] == {(file.size, file.mtime_ns)}:
-                    _read_back(file, documents.recipes[source.recipe], records, most_bytes // len(wanted))
-    return [record for found in samples for record in found]
+def as_text(record: DroppedDocument | Note) -> str:
+    """Gives a line for a terminal and, below it, the start of the document's text."""
+    if "note" in record:
+        return one_line(_note_as_text(cast(Note, record)))
+    document = cast(DroppedDocument, record)
+    text = document.get("text")
+    if not text:
+        return heading_of(document)
+    return f"{heading_of(document)}\n{barred(shortened(' '.join(text.split()), _SHOWN_CHARACTERS))}"
 
 
-def _is_export(manifest: Manifest) -> bool:
-    """Or a mix. Those of release 0.1 have no lineage."""
-    return bool(manifest.lineage) or "val_fraction" in manifest.settings
+def heading_of(document: DroppedDocument) -> str:
+    """Says in one line which document was dropped, and why."""
+    return one_line(": ".join(filter(None, [document["origin"], document["reason"], document["detail"]])))
 
 
-def _reopened(job: Upstream) -> list[Any]:
-    with suppress(OSError, UserError):
-        streams = find_streams(job.manifest)
-        if (now := streams[0].manifest) and (now.settings, now.tracked) == (job.settings, job.tracked):
-            return streams if {each.name: each.counts for each in now.streams} == job.counts else [job]
-    return [job]
+def shortened(text: str, most: int) -> str:
+    if len(text) > most:
+        return text[:most] + " [...]"
+    return text
 
 
-def _blocks(stream: Stream) -> Iterator[np.ndarray]:
-    assert stream.manifest and stream.entry and stream.entry.dropped_table
-    path = stream.folder / stream.entry.dropped_table
-    files = [file for file in stream.manifest.outputs if file.name == stream.entry.dropped_table]
-    problems = manifests.missing_or_resized(stream.manifest, stream.folder, [path])
-    if problems := problems or manifests.with_wrong_checksum(files, stream.folder):
+def table_of(token_set: OwnTokenSet) -> Iterator[np.ndarray]:
+    """Checks the table of dropped documents, and yields its rows in blocks."""
+    name = token_set.info.dropped_table
+    if name is None:
+        return
+    outputs = [output for output in token_set.manifest.outputs if output.name == name]
+    problems = token_set.size_problems([token_set.folder / name])
+    problems += manifests.with_wrong_checksum(outputs, token_set.folder)
+    if problems:
         raise UserError(f"The output is damaged: {problems[0]}.")
-    return npy.read(path).blocks()
+    yield from npy.read(token_set.folder / name).blocks()
 
 
-def _as_dicts(rows: np.ndarray) -> Iterator[dict[str, int]]:
-    return (dict(zip(rows.dtype.names or (), row.item(), strict=True)) for row in rows)
+def have_reason(token_set: OwnTokenSet, rows: np.ndarray, reasons: Collection[str]) -> np.ndarray:
+    """Tells for each row of the table of dropped documents whether its reason is one of `reasons`."""
+    is_wanted = np.array([reason in reasons for reason, _ in token_set.info.causes], bool)
+    return is_wanted[rows["cause"]]
 
 
-def _record(documents: Documents, row: dict[str, int]) -> Record:
-    assert documents.stream.entry
-    reason, detail = documents.stream.entry.causes[row["cause"]]
-    place = {"file": documents.origins[row["source"]].path, "line": row["line"], "origin": documents.origin(row)}
-    return place | {"reason": reason, "detail": detail}
+def documents_of(
+    token_set: OwnTokenSet, rows: np.ndarray, texts: SourceTexts | None, max_bytes: float = math.inf
+) -> Iterator[DroppedDocument]:
+    """Describes rows of the table of dropped documents. At most `max_bytes` of each source are read for the texts."""
+    if texts is None:
+        yield from (_described(token_set, row) for row in rows)
+        return
+    lines: dict[int, list[int]] = defaultdict(list)
+    for source, line in zip(rows["source"].tolist(), rows["line"].tolist(), strict=True):
+        lines[source].append(line)
+    # An export's rows are in no order, so the texts are gathered file by file. They may not fit in memory.
+    with tempfile.SpooledTemporaryFile(_TEXTS_IN_MEMORY) as spool:
+        offsets = {}
+        for number, wanted in lines.items():
+            source = token_set.info.sources[number]
+            if source.recipe is None:
+                continue
+            for line, text in texts.read(source, token_set.recipes[source.recipe], wanted, max_bytes):
+                offsets[number, line] = spool.tell()
+                found = {"text": "", "detail": text.detail} if isinstance(text, BadRecord) else {"text": text}
+                spool.write(json.dumps(found).encode() + b"\n")
+        for row in rows:
+            document = _described(token_set, row)
+            document["text"] = None
+            offset = offsets.get((int(row["source"]), document["line"]))
+            if offset is not None:
+                spool.seek(offset)
+                document.update(json.loads(spool.readline()))
+            yield document
 
 
-def _note(output: str, note: str, dropped: dict[str, int]) -> Record:
-    return {"output": output, "note": note, "dropped": dropped}
+def _listed(
+    token_set: OwnTokenSet, reasons: Collection[str] | None, texts: SourceTexts | None
+) -> Iterator[DroppedDocument | Note]:
+    for rows in table_of(token_set):
+        if reasons is not None:
+            rows = rows[have_reason(token_set, rows, reasons)]
+        yield from documents_of(token_set, rows, texts)
+    if reasons is None:
+        for log in _bad_record_logs(token_set):
+            yield Note(output=token_set.path, note=f"{log} says what is wrong with each bad record", dropped={})
 
 
-def _read_back(file: InputFile, recipe: Recipe, records: dict[int, Record], most_bytes: int) -> None:
-    options, lines_before = ReadOptions(batch_bytes=2 << 20, skip_bad=True, **recipe.reading), 0
-    for segment in range(segment_count(file, options.batch_bytes)):
-        for batch in read_segment(file, segment, options):
-            found = (parsed := Records(batch, file.path, options)).select(recipe.key)
-            lines = np.asarray(found.lines, np.int64) + lines_before
-            for n in np.flatnonzero(np.isin(lines, list(records))):
-                records[lines[n]]["text"] = found.texts[n]
-            for line, bad in found.bad:
-                records.get(lines_before + line, {}).update(text="", detail=bad.detail)
-            lines_before, most_bytes = lines_before + parsed.line_count, most_bytes - batch.size
-            if lines_before >= max(records) or most_bytes < 0:
-                return
+def _counted_only(token_set: OwnTokenSet, reasons: Collection[str] | None) -> Iterator[DroppedDocument | Note]:
+    """Yields what is known of an output without a table of drops: its counts, and the log of its bad records."""
+    counts = _among(token_set.info.counts.dropped, reasons)
+    if not counts:
+        return
+    if token_set.manifest.kind is JobKind.EXPORT:
+        yield Note(output=token_set.path, note="this export only counted them", dropped=counts)
+    else:
+        yield Note(output=token_set.path, note="this output lists only bad records", dropped=counts)
+    for log in _bad_record_logs(token_set):
+        with log.open("rb") as lines:
+            for bad in map(json.loads, lines):
+                if bad["reason"] not in counts:
+                    continue
+                file = f"{bad['file']} ({bad['member']})" if "member" in bad else bad["file"]
+                yield DroppedDocument(
+                    output=token_set.path,
+                    file=bad["file"],
+                    line=bad["line"],
+                    origin=f"{file}, line {bad['line']}",
+                    reason=bad["reason"],
+                    detail=bad["detail"],
+                )
+
+
+def _bad_record_logs(token_set: OwnTokenSet) -> list[Path]:
+    names = [output.name for output in token_set.manifest.outputs]
+    return [token_set.folder / name for name in names if name.endswith(manifests.BAD_RECORDS)]
+
+
+def _described(token_set: OwnTokenSet, row: np.void) -> DroppedDocument:
+    source = int(row["source"])
+    line = int(row["line"])
+    reason, detail = token_set.info.causes[row["cause"]]
+    return DroppedDocument(
+        output=token_set.path,
+        file=token_set.info.sources[source].path,
+        line=line,
+        origin=token_set.origin(source, line),
+        reason=reason,
+        detail=detail,
+    )
+
+
+def _among(counts: dict[str, int], reasons: Collection[str] | None) -> dict[str, int]:
+    return {reason: count for reason, count in counts.items() if reasons is None or reason in reasons}
+
+
+def _note_as_text(note: Note) -> str:
+    subject = note["output"]
+    if note["dropped"]:
+        subject += " dropped " + "; ".join(f"{count:,} {reason}" for reason, count in note["dropped"].items())
+    return f"note: {subject}: {note['note']}."

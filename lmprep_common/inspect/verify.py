@@ -1,155 +1,172 @@
 """Checks token files against their manifest and against themselves."""
 
 import glob
-import re
 import shlex
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.inspect.findings import Findings
 from lmprep_common.inspect.summary import command_of
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.manifest import MarkerIds
-from lmprep_common.tokens.documents import Documents, index_problem, windows
-from lmprep_common.tokens.finished import Stream
-
-# Of a file in a series: HDF5's, a slice's or OLMo part's, an llm.c shard's or Parquet file's, a Megatron shard's.
-_NUMBER = re.compile(
-    r"\d+-00(?=\.h5$)|(?:(?<=_slice_)|(?<=_part_))\d+(?=\.npy$)|\d{6}(?=\.bin$)|\d{5}(?=\.parquet$)"
-    r"|(?<=_)\d{5}(?=_.+\.(bin|idx)$)"
-)
+from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.tokens.packed import PackedRows
+from lmprep_common.tokens.rows import Window, windows
+from lmprep_common.tokens.token_set import TokenSet
 
 
-@dataclass
-class Findings:
-    passed: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
-    repairs: list[str] = field(default_factory=list)  # commands
-
-    def add(self, check: str, problems: list[str]) -> None:
-        self.problems += problems
-        self.passed += [] if problems else [check]
-
-
-def check_files(manifest_path: Path, findings: Findings) -> None:
-    manifest, folder = manifests.load(manifest_path), manifest_path.parent
+def check_files(token_sets: list[OwnTokenSet], findings: Findings) -> None:
+    """Checks every file of the output that these sets belong to, and looks for files that do not belong there."""
+    manifest = token_sets[0].manifest
+    folder = token_sets[0].folder
     problems = manifests.missing_or_resized(manifest, folder) + manifests.with_wrong_checksum(manifest.outputs, folder)
     findings.add(f"sizes and checksums of {len(manifest.outputs):,} files", problems)
-    if problems:
-        findings.repairs.append(repair_of(manifest_path))
-    # A trainer's glob takes any file whose name differs from one of ours only in its numbers.
-    names = [name for stream in manifest.streams for name in stream.files]
-    shapes = {_NUMBER.sub("*", glob.escape(name)) for name in names}
-    strays = {name for shape in shapes for name in glob.glob(shape, root_dir=folder)}.difference(names)
-    findings.problems += [f"{folder / name} is not of this job, but a trainer would read it" for name in sorted(strays)]
+
+    names = set()
+    for info in manifest.streams:
+        names.update(info.files)
+    in_series = set()
+    for pattern in {token_sets[0].format.series_glob(name) for name in names}:
+        in_series.update(glob.glob(pattern, root_dir=folder))
+    for name in sorted(in_series - names):
+        findings.problems.append(f"{folder / name} is not of this job, but a trainer would read it")
 
 
-def repair_of(manifest_path: Path) -> str:
-    """A finished job is never run again, so its manifest has to go first."""
-    command = command_of(manifests.load(manifest_path), manifest_path.parent, "overwrite=true")
-    return f"rm {shlex.quote(str(manifest_path))} && {command}"
+def repair_of(token_set: OwnTokenSet) -> str:
+    """Gives the command that makes an output anew. A finished job is never run again, so its manifest goes first."""
+    command = command_of(token_set.manifest, token_set.folder, "overwrite=true")
+    return f"rm {shlex.quote(str(token_set.manifest_path))} && {command}"
 
 
-def check_contents(documents: Documents, findings: Findings) -> None:
-    stream = documents.stream
-    if stream.pairs:
-        indexes = [path for path in stream.files if path.suffix == ".idx"]
-        problems = [f"{path} {p}" for path, p in zip(indexes, map(index_problem, stream.pairs), strict=True) if p]
+def check_contents(token_set: TokenSet, findings: Findings) -> None:
+    """Checks what the files hold: their index, ids, rows, mask, counts and separators."""
+    if token_set.index.pairs:
+        problems = token_set.index.problems()
         findings.add("index", problems)
         if problems:
             return
-    if len(dtypes := {piece.dtype.name for piece in stream.pieces}) > 1:
-        findings.problems.append(f"{stream.path} mixes {' and '.join(sorted(dtypes))}")
-    if stream.kind.holds_tokens:
-        _check_ids(documents, findings)
-    if stream.packing:
-        _check_rows(stream, findings)
-    if stream.mask is not None:
-        is_binary = all(block.max() <= 1 for block in stream.stored[1].blocks())
-        findings.add("mask", [] if is_binary else [f"the mask of {stream.path} holds more than 0 and 1"])
-    if stream.entry:
-        _check_counts(documents, findings)
+    if token_set.format.holds_tokens:
+        _check_ids(token_set, findings)
+    if token_set.packed_rows:
+        _check_rows(token_set, token_set.packed_rows, findings)
+    if token_set.has_mask:
+        _check_mask(token_set, findings)
+    if isinstance(token_set, OwnTokenSet):
+        _check_counts(token_set, findings)
     else:
-        findings.unchecked.append(f"checksums, counts and sources: {stream.path} has no manifest")
-    if stream.kind.holds_tokens:
-        _check_separators(documents, findings)
+        findings.unchecked.append(f"checksums, counts and sources: {token_set.path} has no manifest")
+    if token_set.format.holds_tokens:
+        _check_separators(token_set, findings)
 
 
-def _check_rows(stream: Stream, findings: Findings) -> None:
-    assert stream.packing
-    sizes = np.zeros(stream.packing.rows, np.uint32)
-    for pieces in stream.pieces_by_row.rows.blocks():
-        np.add.at(sizes, pieces["row"], pieces["length"])
-    is_right = 0 < sizes.min() <= sizes.max() <= stream.packing.length and sizes.sum() == len(stream.tokens)
-    findings.add("packed rows", [] if is_right else [f"the rows of {stream.path} do not hold its documents"])
-
-
-def _check_ids(documents: Documents, findings: Findings) -> None:
-    largest = documents.facts.max_id if documents.facts else None
-    problems = []
-    for path, piece in zip(documents.stream.token_files, documents.stream.pieces, strict=True):
+def _check_ids(token_set: TokenSet, findings: Findings) -> None:
+    dtypes = {piece.dtype.name for piece in token_set.pieces}
+    if len(dtypes) > 1:
+        findings.problems.append(f"{token_set.path} mixes {' and '.join(sorted(dtypes))}")
+    facts = token_set.tokenizer_facts
+    largest = facts.max_id if facts else None
+    are_all_known = True
+    for path, piece in zip(token_set.token_files, token_set.pieces, strict=True):
         for block in piece.blocks():
-            low, high = int(block.min()), int(block.max())
-            if low < 0 or (largest is not None and high > largest):
-                problems.append(f"{path} holds the id {low if low < 0 else high}, which is outside the vocabulary")
+            unknown = _id_outside(block, largest)
+            if unknown is not None:
+                problem = f"{path} holds the id {unknown}, which is outside the vocabulary"
+                _report_unless_custom(token_set, findings, problem)
+                are_all_known = False
                 break
-    for problem in problems:
-        _unless_own(documents, findings, problem)
-    findings.passed += [] if problems else ["no negative id" if largest is None else f"ids from 0 to at most {largest}"]
+    if are_all_known:
+        findings.passed.append("no negative id" if largest is None else f"ids from 0 to at most {largest}")
     if largest is None:
         findings.unchecked.append("the largest id: give tokenizer.path")
 
 
-def _check_counts(documents: Documents, findings: Findings) -> None:
-    assert documents.stream.entry
-    counts, sources = documents.stream.entry.counts, documents.origins
-    rows_seen, by_source = 0, np.zeros(len(sources), np.int64)
-    for rows in documents.rows():
-        rows_seen += len(rows)
+def _id_outside(ids: np.ndarray, largest: int | None) -> int | None:
+    if ids.min() < 0:
+        return int(ids.min())
+    if largest is not None and int(ids.max()) > largest:
+        return int(ids.max())
+    return None
+
+
+def _check_rows(token_set: TokenSet, packed: PackedRows, findings: Findings) -> None:
+    sizes = np.zeros(packed.packing.rows, np.uint32)
+    for pieces in packed.all_pieces():
+        np.add.at(sizes, pieces["row"], pieces["length"])
+    if sizes.min() > 0 and sizes.max() <= packed.packing.length and sizes.sum() == len(token_set.tokens):
+        findings.passed.append("packed rows")
+    else:
+        findings.problems.append(f"the rows of {token_set.path} do not hold its documents")
+
+
+def _check_mask(token_set: TokenSet, findings: Findings) -> None:
+    if all(block.max() <= 1 for block in token_set.stored_mask.blocks()):
+        findings.passed.append("mask")
+    else:
+        findings.problems.append(f"the mask of {token_set.path} holds more than 0 and 1")
+
+
+def _check_counts(token_set: OwnTokenSet, findings: Findings) -> None:
+    """Raises a `UserError` if the counts do not balance, since later checks rely on them."""
+    counts = token_set.info.counts
+    sources = token_set.info.sources
+    row_count = 0
+    by_source = np.zeros(len(sources), np.int64)
+    for rows in token_set.rows():
+        row_count += len(rows)
         np.add.at(by_source, rows["source"], rows["length"].astype(np.int64))
-    balances = {
-        "records read, and written or dropped": counts.read + counts.repeated
-        == counts.written + sum(counts.dropped.values()),
-        "documents and table rows": counts.written == rows_seen,
-        "tokens and the files' contents": counts.tokens == len(documents.stream.tokens) == by_source.sum(),
-        "tokens by source": [source.tokens for source in sources] == by_source.tolist(),
-    }
-    if unbalanced := [name for name, holds in balances.items() if not holds]:
-        raise UserError(f"{documents.stream.manifest_path} does not balance: {'; '.join(unbalanced)}")
+
+    unbalanced = []
+    if counts.read + counts.repeated != counts.written + sum(counts.dropped.values()):
+        unbalanced.append("records read, and written or dropped")
+    if counts.written != row_count:
+        unbalanced.append("documents and table rows")
+    if not counts.tokens == len(token_set.tokens) == by_source.sum():
+        unbalanced.append("tokens and the files' contents")
+    if [source.tokens for source in sources] != by_source.tolist():
+        unbalanced.append("tokens by source")
+    if unbalanced:
+        raise UserError(f"{token_set.manifest_path} does not balance: {'; '.join(unbalanced)}")
     findings.passed.append("counts")
 
 
-def _check_separators(documents: Documents, findings: Findings) -> None:
-    stream, eos = documents.stream, documents.eos_id
-    markers = documents.markers or (None if eos is None else MarkerIds([], [eos]))
-    if not markers:
+def _check_separators(token_set: TokenSet, findings: Findings) -> None:
+    markers = token_set.info.markers
+    if markers is None and token_set.eos_id is not None:
+        markers = MarkerIds(before=[], after=[token_set.eos_id])
+    if markers is None:
         findings.unchecked.append("separators: give tokenizer.eos_id")
         return
-    if any(pair.layout == "retmmap" for pair in stream.pairs):
+    if token_set.index.is_retrieval:
         findings.unchecked.append("separators outside the sample: retmmap pads after them")
         return
-    before, after = markers.before, markers.after
-    for rows, ids, ends in windows(documents.rows(), stream.tokens):
-        is_plain = (rows["length"] > 0) & ~documents.is_chat[rows["source"]]
-        rows, ends = rows[is_plain], ends[is_plain]
-        is_marked = rows["length"] >= len(before) + len(after)
-        for places, marker in [(ends - rows["length"], before), (ends - len(after), after)]:
-            for step, token in enumerate(marker):
-                is_marked &= ids.take(places + step, mode="clip") == token
-        if not is_marked.all():
-            start = rows["start"][~is_marked][0]
-            _unless_own(
-                documents, findings, f"{stream.path}: the document at token {start} lacks its markers {markers}"
-            )
+    for window in windows(token_set.rows(), token_set.tokens):
+        rows = window.rows
+        is_plain_text = (rows["length"] > 0) & ~token_set.is_chat[rows["source"]]
+        unmarked = rows[is_plain_text & ~_have_markers(window, markers)]
+        if len(unmarked):
+            problem = f"{token_set.path}: the document at token {unmarked['start'][0]} lacks its markers {markers}"
+            _report_unless_custom(token_set, findings, problem)
             return
     findings.passed.append("separators")
 
 
-def _unless_own(documents: Documents, findings: Findings, problem: str) -> None:
-    if any(recipe.own_encoding is not False for recipe in documents.recipes):
+def _have_markers(window: Window, markers: MarkerIds) -> np.ndarray:
+    """Tells for each document whether it starts and ends with the markers."""
+    lengths = window.rows["length"]
+    is_marked = lengths >= len(markers.before) + len(markers.after)
+    if not len(window.ids):
+        return is_marked
+    for offset, token in enumerate(markers.before):
+        is_marked &= window.ids.take(window.ends - lengths + offset, mode="clip") == token
+    for offset, token in enumerate(markers.after, -len(markers.after)):
+        is_marked &= window.ids.take(window.ends + offset, mode="clip") == token
+    return is_marked
+
+
+def _report_unless_custom(token_set: TokenSet, findings: Findings, problem: str) -> None:
+    """Records a problem, unless a script made the ids with its own code, and so may have meant it."""
+    if any(recipe.own_encoding is not False for recipe in token_set.recipes):
         findings.unchecked.append(f"whether the script's own encoding meant this: {problem}")
     else:
         findings.problems.append(problem)

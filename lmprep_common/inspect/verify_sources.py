@@ -1,143 +1,168 @@
 """Checks tokens against the text they came from. Only the manifest's data is used, never its script text."""
 
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import Any
-
-import numpy as np
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from lmprep_common import UserError
-from lmprep_common.chat.step import chat_from_recipe
-from lmprep_common.formats.megatron import Chunking
-from lmprep_common.inspect.verify import Findings
+from lmprep_common.inspect.findings import Findings
+from lmprep_common.inspect.moved_files import new_places
+from lmprep_common.inspect.second_encoder import Encoded, SecondEncoder
+from lmprep_common.inspect.source_scan import Line, SourceScan
 from lmprep_common.messages import counted, some_of
-from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.docs import Docs
-from lmprep_common.reading.inputs import InputFile, describe
-from lmprep_common.reading.records import Records, SourceDigest
-from lmprep_common.run.pool import run_tasks, yielding
-from lmprep_common.run.work_plan import Task, WorkPlan
+from lmprep_common.reading.files import InputFile, describe
 from lmprep_common.storage.manifest import Recipe, Source
-from lmprep_common.text.cleaner import Cleaner
-from lmprep_common.text.sentences import sentence_splitter
-from lmprep_common.tokens.documents import Documents
+from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.tokens.token_set import Document
 
-_BATCH_BYTES = 2 << 20
+
+@dataclass(frozen=True, kw_only=True)
+class SourceCheckOptions:
+    samples: int  # how many documents of each token set are tokenized again, besides its first and last
+    seed: int
+    workers: int
+    source_dir: str | None  # the folder that the sources have moved to
+
+
+class _Reading(NamedTuple):
+    """One file as one recipe read it. An export's splits share these, and a mix may have read a file in two ways."""
+
+    path: str
+    format: str
+    recipe: int
+    digest: str | None
 
 
 class SourceCheck:
-    """Reads each source once, however many splits of an export draw on it."""
+    """Checks the token sets of one output. It reads each source once, however many splits draw on it."""
 
-    def __init__(self, outputs: list[Documents], samples: int, seed: int, workers: int) -> None:
-        self._workers, self._recipes = workers, outputs[0].recipes
-        self._samples = [(each, sorted({0, each.count - 1, *each.at_random(samples, seed)})) for each in outputs]
-        self._texts: dict[int, set[str]] = defaultdict(set)  # by hash, which ignores the spaces around a line
+    def __init__(self, token_sets: list[OwnTokenSet], options: SourceCheckOptions, findings: Findings) -> None:
+        self._options = options
+        self._findings = findings
+        self._recipes = token_sets[0].recipes
+        self._samples = {token_set: self._sample_of(token_set) for token_set in token_sets}
+        self._unchanged: set[_Reading] = set()
+        self._texts: dict[tuple[_Reading, int], str] = {}  # of the sampled documents, by file and line
 
-    def run(self, findings: Findings) -> None:
-        picked = [(documents, numbers, documents.pick(numbers)) for documents, numbers in self._samples]
-        wanted = np.array([row["hash"] for _, _, rows in picked for row in rows], np.uint64)
-        sources = [source for documents, _ in self._samples for source in documents.origins]
-        self._files = {(s.path, s.format): _described(s) for s in sources}
-        missing = sorted({path for (path, _), file in self._files.items() if not file})
-        if missing:
-            findings.unchecked.append(f"sources that are gone, or are not text: {some_of(missing)}")
-        changed: list[str] = []
-        for number, recipe in enumerate(self._recipes):
-            present = {s.path: s for s in sources if s.recipe == number and s.path not in missing}
-            changed += self._read(list(present.values()), recipe, wanted) if present else []
-        if read := {source.path for source in sources}.difference(missing):
+    def run(self) -> None:
+        files = self._find_files()
+        for number in range(len(self._recipes)):
+            self._read({reading: file for reading, file in files.items() if reading.recipe == number})
+        if files:
+            changed = dict.fromkeys(file.path for reading, file in files.items() if reading not in self._unchanged)
             problems = [f"{path} has changed since it was tokenized" for path in changed]
-            findings.add(f"the text of {counted(len(read), 'source')}", problems)
-        for documents, numbers, rows in picked:
-            usable = [
-                (number, row)
-                for number, row in zip(numbers, rows, strict=True)
-                if (path := documents.origins[row["source"]].path) in read and path not in changed
-            ]
-            self._compare(documents, usable, findings)
+            paths = {file.path for file in files.values()}
+            self._findings.add(f"the text of {counted(len(paths), 'source')}", problems)
+        for token_set, documents in self._samples.items():
+            self._compare(token_set, documents)
 
-    def _read(self, sources: list[Source], recipe: Recipe, wanted: np.ndarray) -> list[str]:
-        """Keeps the wanted texts, and returns the sources whose digest differs."""
-        options = ReadOptions(batch_bytes=_BATCH_BYTES, skip_bad=True, **recipe.reading)
-        plan = WorkPlan([file for s in sources if (file := self._files[s.path, s.format])], options)
+    def _sample_of(self, token_set: OwnTokenSet) -> list[Document]:
+        if not len(token_set):
+            return []
+        drawn = token_set.at_random(self._options.samples, self._options.seed)
+        return token_set.pick(sorted({0, len(token_set) - 1, *drawn}))
 
-        def work(task: Task) -> Iterator[Any]:
-            for number, batch in plan.batches(task):
-                records = Records(batch, plan.inputs[task.input].path, options)
-                found = records.select(recipe.key)
-                hashes = np.asarray(found.hashes, np.uint64)
-                texts = [(int(hashes[n]), found.texts[n]) for n in np.flatnonzero(np.isin(hashes, wanted)).tolist()]
-                yield (task.input, task.segment, number, found.digest(), records.line_count), texts
+    def _find_files(self) -> dict[_Reading, InputFile]:
+        """Describes the sources that can be read, and reports the others."""
+        sources = [source for token_set in self._samples for source in token_set.info.sources]
+        readings = dict.fromkeys(filter(None, map(_reading_of, sources)))
+        source_dir = self._options.source_dir
+        moved = {}
+        if source_dir is not None:
+            moved = new_places((reading.path for reading in readings), source_dir)
+        files = {}
+        gone = set()
+        for reading in readings:
+            try:
+                files[reading] = describe(moved.get(reading.path, reading.path), reading.format)
+            except (OSError, UserError):
+                gone.add(reading.path)
 
-        pending = [Task(span.input, segment) for span in plan.shares(1)[0] for segment in span.segments]
-        batches, digests = list[Any](), [SourceDigest() for _ in sources]
+        foreign = {source.path for source in sources if source.recipe is None}
+        if foreign:
+            self._findings.unchecked.append(f"sources that are another tool's tokens: {some_of(sorted(foreign))}")
+        if gone and source_dir is None:
+            advice = "If they have moved, give source_dir=FOLDER"
+            self._findings.unchecked.append(f"sources that are gone: {some_of(sorted(gone))}. {advice}")
+        elif gone:
+            self._findings.unchecked.append(f"sources that are not in {source_dir} either: {some_of(sorted(gone))}")
+        return files
 
-        def receive(result: Any) -> None:
-            if result:
-                batches.append(result[0])
-                for text_hash, text in result[1]:
-                    self._texts[text_hash].add(text)
-
-        run_tasks(yielding(work), plan.tasks(pending, self._workers), self._workers, receive)
-        for input, _, _, digest, line_count in sorted(batches):
-            digests[input].add(digest, line_count)
-        return [s.path for s, d in zip(sources, digests, strict=True) if s.digest != f"{d.value:016x}"]
-
-    def _compare(self, documents: Documents, sample: list[tuple[int, Any]], findings: Findings) -> None:
-        if not documents.stream.kind.holds_tokens or not documents.markers:
-            findings.unchecked.append("tokenizing again: the output is text, or its markers are unknown")
+    def _read(self, files: dict[_Reading, InputFile]) -> None:
+        """Reads the files of one recipe, notes which are unchanged, and keeps the texts of the sampled documents."""
+        if not files:
             return
-        recipes = self._recipes
-        encoder = functools.cache(lambda number: _encoder(documents, recipes[number]))
-        problems, edited = [], 0
-        for number, row in sample:
-            recipe, ids = documents.origins[row["source"]].recipe, documents.ids(row)
-            assert recipe is not None
-            masks, start = documents.stream.mask, int(row["start"])
-            mask = [1] * len(ids) if masks is None else masks.read(start, start + len(ids)).tolist()
-            stored = [(ids, mask)]
-            if recipes[recipe].chat and (ids[-1:], mask[-1:]) == (documents.markers.after, [0]):  # added by an export
-                stored.append((ids[:-1], mask[:-1]))
-            if not any(encoder(recipe)(text) in stored for text in self._texts[int(row["hash"])]):
-                if recipes[recipe].edited_by_script or recipes[recipe].own_encoding is not False:
-                    edited += 1
-                else:
-                    problems.append(f"{documents.stream.path}: document {number} is not {documents.origin(row)}")
-        if edited:
-            findings.unchecked.append(
-                f"{edited} sampled documents that differ: the script edits texts or has its own encoding"
-            )
-        if len(sample) > edited:
-            findings.add(f"{len(sample) - edited} documents, tokenized again with the reference libraries", problems)
+        readings = list(files)
+        scan = SourceScan(list(files.values()), self._recipes[readings[0].recipe], self._options.workers)
+        numbers = {}
+        for number, reading in enumerate(readings):
+            if reading.digest == scan.digests[number]:
+                numbers[reading] = number
+        self._unchanged.update(numbers)
+
+        wanted = set()
+        for token_set, documents in self._samples.items():
+            for document in documents:
+                source = _reading_of(token_set.info.sources[document.source])
+                if source and source in numbers:
+                    wanted.add(Line(numbers[source], document.line))
+        for line, text in scan.texts_at(wanted).items():
+            self._texts[readings[line.file], line.line] = text
+
+    def _compare(self, token_set: OwnTokenSet, documents: list[Document]) -> None:
+        """Tokenizes the sampled documents again."""
+        if not token_set.format.holds_tokens or not token_set.info.markers or not token_set.tokenizer_facts:
+            self._findings.unchecked.append("tokenizing again: the output is text, or its markers are unknown")
+            return
+        encoders: dict[int, SecondEncoder] = {}
+        problems = []
+        compared = 0
+        excused: dict[str, int] = {}
+        for document in documents:
+            reading = _reading_of(token_set.info.sources[document.source])
+            if not reading or reading not in self._unchanged:
+                continue
+            recipe = self._recipes[reading.recipe]
+            if reading.recipe not in encoders:
+                encoders[reading.recipe] = _encoder_for(token_set, recipe)
+            text = self._texts.get((reading, document.line))
+            is_right = text is not None and encoders[reading.recipe].gives(text, _stored(token_set, document))
+            excuse = None if is_right else _why_it_may_differ(recipe)
+            if excuse:
+                excused[excuse] = excused.get(excuse, 0) + 1
+                continue
+            compared += 1
+            if not is_right:
+                origin = token_set.origin(document.source, document.line)
+                problems.append(f"{token_set.path}: document {document.number} is not {origin}")
+        for excuse, count in excused.items():
+            self._findings.unchecked.append(f"{count} sampled documents that differ: {excuse}")
+        if compared:
+            self._findings.add(f"{compared} documents, tokenized again with the reference libraries", problems)
 
 
-def _described(source: Source) -> InputFile | None:
-    with suppress(OSError, UserError):
-        return None if source.recipe is None else describe(source.path, source.format)
-    return None
+def _reading_of(source: Source) -> _Reading | None:
+    if source.recipe is None:
+        return None
+    return _Reading(source.path, source.format, source.recipe, source.digest)
 
 
-def _encoder(documents: Documents, recipe: Recipe) -> Callable[[str], tuple[list[int], list[int]]]:
-    """From a text to its ids and their mask. Plain text is trained on throughout."""
-    tokenizer, markers = documents.open_tokenizer(recipe.special_tokens or "match"), documents.markers
+def _encoder_for(token_set: OwnTokenSet, recipe: Recipe) -> SecondEncoder:
+    tokenizer = token_set.open_tokenizer(recipe.special_tokens or "match")
+    markers = token_set.info.markers
     assert tokenizer and markers
-    clean = Cleaner(recipe.ftfy, recipe.normalizer, "reference").fix
-    split = sentence_splitter(recipe.keep_newlines) if recipe.sentences else lambda text: [text]
-    chunking = Chunking(**recipe.chunking) if recipe.chunking else None
-    chat = chat_from_recipe(tokenizer, **recipe.chat) if recipe.chat else None
+    return SecondEncoder(tokenizer, recipe, markers)
 
-    def encode(text: str) -> tuple[list[int], list[int]]:
-        if chat:
-            docs = chat(Docs([clean(text)], np.arange(1), [{}]))
-            return np.asarray(docs.ids).tolist(), np.asarray(docs.mask).tolist()
-        sequences = [ids.tolist() for ids in map(tokenizer.encode, split(clean(text))) if len(ids)] or [[]]
-        sequences[0] = markers.before + sequences[0]
-        sequences[-1] = sequences[-1] + markers.after
-        if chunking:
-            sequences = [chunking.pad(np.array(ids)).tolist() for ids in sequences]
-        joined = [token for ids in sequences for token in ids]
-        return joined, [1] * len(joined)
 
-    return encode
+def _stored(token_set: OwnTokenSet, document: Document) -> Encoded:
+    ids = token_set.tokens.read(document.start, document.stop)
+    mask = token_set.loss_mask.read(document.start, document.stop)
+    return Encoded(ids.tolist(), mask.tolist())
+
+
+def _why_it_may_differ(recipe: Recipe) -> str | None:
+    """Gives the reason why a recipe does not tell all about a document's tokens, if there is one."""
+    if recipe.edited_by_script or recipe.own_encoding is not False:
+        return "the script edits texts or has its own encoding"
+    if recipe.chat and "rules" not in recipe.chat:
+        return "they were made by earlier rules for chat"
+    return None

@@ -1,0 +1,32 @@
+"""The result of `action=verify`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from lmprep_common import UserError
+
+
+@dataclass
+class Findings:
+    """Each list holds lines for the user."""
+
+    passed: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    repairs: list[str] = field(default_factory=list)  # commands
+
+    def add(self, check: str, problems: list[str]) -> None:
+        """Records the problems that a check found or, if there are none, that it passed."""
+        if problems:
+            self.problems += problems
+        else:
+            self.passed.append(check)
+
+    @contextmanager
+    def catching_errors(self) -> Iterator[None]:
+        """Records a `UserError` as a problem, so that the other outputs are still checked."""
+        try:
+            yield
+        except UserError as error:
+            self.problems.append(str(error))

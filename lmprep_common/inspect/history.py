@@ -1,0 +1,47 @@
+"""The jobs that an output came from, opened again where they are still in place."""
+
+from pathlib import Path
+
+from lmprep_common import UserError
+from lmprep_common.storage.manifest import Upstream
+from lmprep_common.tokens.finding import token_sets_of
+from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.tokens.token_set import TokenSet
+
+
+def reopened(job: Upstream) -> list[OwnTokenSet]:
+    """Opens the token sets of an earlier job. There are none if it has been moved or replaced."""
+    try:
+        token_sets = token_sets_of(job.manifest)
+    except (OSError, UserError):
+        return []
+    now = token_sets[0].manifest
+    counts = {info.name: info.counts for info in now.streams}
+    if now.settings == job.settings and now.tracked == job.tracked and counts == job.counts:
+        return token_sets
+    return []
+
+
+def with_upstream(token_sets: list[TokenSet]) -> list[TokenSet | Upstream]:
+    """Gives the sets after those of all earlier jobs, each once. A job that cannot be opened stays a description."""
+    earlier: dict[str, list[Upstream]] = {}
+    for token_set in token_sets:
+        for job in token_set.manifest.lineage if token_set.manifest else []:
+            in_same_place = earlier.setdefault(job.manifest, [])
+            if job not in in_same_place:
+                in_same_place.append(job)
+
+    history: dict[str | int, TokenSet | Upstream] = {}
+    for jobs in earlier.values():
+        for job in jobs:
+            opened = reopened(job)
+            history.update({token_set.path: token_set for token_set in opened})
+            if not opened:
+                history[id(job)] = job
+    history.update({token_set.path: token_set for token_set in token_sets})
+    return list(history.values())
+
+
+def folder_of(job: Upstream) -> Path:
+    """Gives the folder that an earlier job's output was in, when a later job read it."""
+    return Path(job.manifest).parent
