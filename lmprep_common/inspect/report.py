@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from lmprep_common import UserError
 from lmprep_common.inspect.drop_samples import DropSamples, drops_of
 from lmprep_common.inspect.measures import Measured, measure
+from lmprep_common.keys import flatten
 from lmprep_common.messages import printable
-from lmprep_common.settings import ToolSettings, flatten
+from lmprep_common.settings import ToolSettings
 from lmprep_common.storage.manifest import MANIFEST, Upstream
 from lmprep_common.tokens.finding import Finder, paths_of
 from lmprep_common.tokens.token_set import TokenSet

@@ -66,7 +66,7 @@ def test_summary(outputs, prepared):
     facts = json.loads(run(SCRIPT, f"input={outputs['megatron']}", "json=true"))
     assert (facts["documents"], facts["tokens"]) == (300, sum(map(len, prepared.documents)))
     assert (facts["state"], facts["dtype"], facts["markers"]["after"]) == ("finished", "uint16", [50256])
-    assert facts["trainer"] == f"--data-path {outputs['megatron']}/corpus_text_document"
+    assert facts["trainer"] == f"--data-path {outputs['megatron']}/corpus_text_document --split 100,0,0"
     assert re.search(r"documents +37\n", run(SCRIPT, f"input={GOLDEN}/megatron/merged"))
     assert not list(Path().iterdir())
 
@@ -157,26 +157,23 @@ def test_verify_catches_wrong_tokens_under_right_checksums_and_its_repair_works(
 
 def test_verify_says_what_it_cannot_check_of_a_copy_and_runs_no_script():
     write_jsonl("in.jsonl", ["Collider gazed informants", "second text"])
-    released = (RELEASE / "scripts" / "preprocess_pile.py").read_text()
-    Path("old.py").write_text(released.replace("markers.around(tokenizer.encode(text))", "tokenizer.encode(text)[1:]"))
     own = "lm.encode_with(lambda text: [tokenizer.encode(text)[::-1] + 10000], tokenizer)"
+    shipped = re.search(r"lm\.encode\(.*?\)", (ROOT / "scripts" / "preprocess_pile.py").read_text())[0]
     copies = {
-        "old": Path("old.py"),
-        "new": copy_of(
-            "preprocess_pile", "new", replace={"lm.encode(tokenizer, own.before, after, keep_empty=True)": own}
-        ),
+        "new": copy_of("preprocess_pile", "new", replace={shipped: own}),
         "editor": copy_of("preprocess_pile", "editor", ["Path('ran').touch()", "text = text.upper()"]),
     }
     for name, script in copies.items():
         run(script, "input=in.jsonl", f"output_dir=out/{name}")
     Path("ran").unlink()
     printed = run(SCRIPT, "input=out/*", "action=verify")
-    assert len(re.findall("not checked +2 sampled .*edits texts or has its own encoding", printed)) == 3
-    assert re.search("not checked .*out/old.* lacks its markers", printed)
+    assert len(re.findall("not checked +2 sampled .*edits texts or has its own encoding", printed)) == 2
+    assert re.search("not checked .*out/new.* lacks its markers", printed)
     assert re.search("not checked .*out/new.* outside the vocabulary", printed)
     assert "tokenized again" not in printed and not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_verify_follows_sentences_padding_lines_and_text(punkt):
     options = ["split_sentences=true", "ftfy=true", "json_keys=[text,title]", "need_pad_id=true"]
     run(
@@ -247,6 +244,7 @@ def test_show_as_json_gives_each_token_of_a_list_its_document(outputs, prepared)
         assert each["parts"][0]["text"] == reference().decode(each["parts"][0]["ids"], skip_special_tokens=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [False, True])
 def test_show_retraces_the_step_of_the_real_sampler_without_torch(outputs, prepared, pack):
     from lmprep_common.loaders import GlobalBatchSampler, TokenDataset
@@ -351,9 +349,9 @@ def test_dropped_lists_every_document_also_of_earlier_jobs():
     assert earlier["dropped"] == counts and "moved or replaced" in earlier["note"]
 
 
-def test_dropped_says_what_release_0_1_did_not_keep():
+def test_dropped_says_what_an_output_without_a_table_of_drops_knows():
     printed = run(SCRIPT, f"input=[{RELEASE}/outputs/skipped,{RELEASE}/outputs/filtered]", "action=dropped")
-    assert re.search("filtered dropped .* too few words: release 0.1 listed only bad records", printed)
+    assert re.search("filtered dropped .* too few words: this output lists only bad records", printed)
     assert "bad.jsonl, line 3: broken JSON: Unterminated string" in printed
     printed = run(SCRIPT, f"input=[{RELEASE}/outputs/export-npy,{GOLDEN}/megatron/merged]", "action=dropped")
     assert "no record of earlier jobs" in printed and "merged: it has no manifest" in printed

@@ -4,14 +4,18 @@ import os
 from pathlib import Path
 
 import numpy as np
-import torch
-from torchdata.stateful_dataloader import StatefulDataLoader
+import pytest
 
-from lmprep_common.loaders import GlobalBatchSampler, TokenDataset
 from support import EOS, GPT2, hub_file, ids_of, start
 
 
+@pytest.mark.slow
 def test_two_ranks_see_every_sample_once_and_one_rank_resumes_them():
+    import torch
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    from lmprep_common.loaders import GlobalBatchSampler, TokenDataset
+
     texts = [f"file {number}" for number in range(11)]
     for number, text in enumerate(texts):
         Path(f"{number}.txt").write_text(text)

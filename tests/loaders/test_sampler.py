@@ -3,15 +3,32 @@ import random
 
 import numpy as np
 import pytest
-from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lmprep_common import UserError
-from lmprep_common.loaders import GlobalBatchSampler
+
+pytestmark = pytest.mark.slow  # torch takes seconds to import, so only the tests that run import it
+
+
+def sampler_of(*arguments, **options):
+    from lmprep_common.loaders import GlobalBatchSampler
+
+    return GlobalBatchSampler(*arguments, **options)
+
+
+def loader_of(*arguments, **options):
+    from torch.utils.data import DataLoader
+
+    return DataLoader(*arguments, **options)
+
+
+def stateful_loader_of(*arguments, **options):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(*arguments, **options)
 
 
 def global_batches(samples, size, ranks, **options):
-    samplers = [GlobalBatchSampler(range(samples), size, rank=r, world_size=ranks, **options) for r in range(ranks)]
+    samplers = [sampler_of(range(samples), size, rank=r, world_size=ranks, **options) for r in range(ranks)]
     parts = [list(sampler) for sampler in samplers]
     assert list(map(len, parts)) == list(map(len, samplers))
     return [list(itertools.chain(*batch)) for batch in itertools.zip_longest(*parts, fillvalue=[])]
@@ -27,14 +44,14 @@ def test_every_sample_once_in_the_same_global_batches_at_any_rank_count():
 
 
 def test_order_is_well_mixed_and_depends_on_seed_and_epoch():
-    sampler = GlobalBatchSampler(range(10_000), 10_000, seed=0)
-    orders = [*sampler, *sampler, *GlobalBatchSampler(range(10_000), 10_000, seed=1), range(10_000)]
+    sampler = sampler_of(range(10_000), 10_000, seed=0)
+    orders = [*sampler, *sampler, *sampler_of(range(10_000), 10_000, seed=1), range(10_000)]
     correlations = np.corrcoef([*orders, np.roll(orders[0], 1)]) - np.eye(5)
     assert np.abs(correlations).max() < 0.05
 
 
 def test_a_trillion_samples_need_no_memory():
-    sampler = GlobalBatchSampler(range(10**12), 1000)
+    sampler = sampler_of(range(10**12), 1000)
     sampler.seek(10**9 - 1)
     (last,) = sampler
     assert len(set(last)) == 1000 and 0.9e12 < max(last) < 1e12 and sampler.epoch == 1
@@ -44,12 +61,12 @@ def test_a_trillion_samples_need_no_memory():
 @pytest.mark.parametrize("stop", [1, 5, 7, 10])
 def test_stateful_dataloader_resumes_exactly(workers, stop):
     def new_loader():
-        return StatefulDataLoader(range(20), batch_sampler=GlobalBatchSampler(range(20), 4), num_workers=workers)
+        return stateful_loader_of(range(20), batch_sampler=sampler_of(range(20), 4), num_workers=workers)
 
     def steps(loader, count):
         return list(itertools.islice((batch.tolist() for _ in range(9) for batch in loader), count))
 
-    plain = GlobalBatchSampler(range(20), 4)
+    plain = sampler_of(range(20), 4)
     expected = [batch for _ in range(4) for batch in plain]
     first, second, third = new_loader(), new_loader(), new_loader()
     seen = steps(first, stop)
@@ -63,10 +80,9 @@ def test_stateful_dataloader_resumes_exactly(workers, stop):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_peek_loses_nothing_and_a_state_between_epochs_resumes(workers):
-    plain = GlobalBatchSampler(range(40), 4)
+    plain = sampler_of(range(40), 4)
     first, second = (
-        StatefulDataLoader(range(40), batch_sampler=GlobalBatchSampler(range(40), 4), num_workers=workers)
-        for _ in range(2)
+        stateful_loader_of(range(40), batch_sampler=sampler_of(range(40), 4), num_workers=workers) for _ in range(2)
     )
     next(iter(first))
     assert [batch.tolist() for batch in first] == list(plain)
@@ -77,11 +93,11 @@ def test_a_peek_loses_nothing_and_a_state_between_epochs_resumes(workers):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("by_state", [False, True])
 def test_a_peek_after_resuming_keeps_the_place(workers, by_state):
-    plain, sampler = (GlobalBatchSampler(range(400), 4) for _ in range(2))
+    plain, sampler = (sampler_of(range(400), 4) for _ in range(2))
     epochs = [list(plain) for _ in range(3)]
     plain.seek(150)
     sampler.load_state_dict(plain.state_dict()) if by_state else sampler.seek(150)
-    loader = DataLoader(range(400), batch_sampler=sampler, num_workers=workers)
+    loader = loader_of(range(400), batch_sampler=sampler, num_workers=workers)
     assert next(iter(loader)).tolist() == epochs[1][50]
     sampler.set_epoch(1)
     assert [batch.tolist() for _ in range(2) for batch in loader] == epochs[1][50:] + epochs[2]
@@ -89,4 +105,4 @@ def test_a_peek_after_resuming_keeps_the_place(workers, by_state):
 
 def test_a_state_of_other_data_is_refused():
     with pytest.raises(UserError, match="samples=20"):
-        GlobalBatchSampler(range(21), 4).load_state_dict(GlobalBatchSampler(range(20), 4).state_dict())
+        sampler_of(range(21), 4).load_state_dict(sampler_of(range(20), 4).state_dict())

@@ -8,11 +8,17 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-import torch
 
 from lmprep_common import UserError
-from lmprep_common.loaders import GlobalBatchSampler, TokenDataset
 from support import DOCS, EOS, GOLDEN, ids_of, run, texts_of
+
+pytestmark = pytest.mark.slow  # torch takes seconds to import, so only the tests that run import it
+
+
+def dataset_of(*arguments, **options):
+    from lmprep_common.loaders import TokenDataset
+
+    return TokenDataset(*arguments, **options)
 
 
 def stream_of(dataset):
@@ -20,16 +26,16 @@ def stream_of(dataset):
 
 
 def test_golden_samples():
-    samples = list(TokenDataset(GOLDEN / "cerebras" / "h5_noftfy", 16))
+    samples = list(dataset_of(GOLDEN / "cerebras" / "h5_noftfy", 16))
     golden = np.load(GOLDEN / "cerebras" / "h5_noftfy_reader16.npz")["samples"]
     expected = {"input_ids": golden[:, :-1], "labels": golden[:, 1:], "attention_mask": np.ones((30, 16), np.int32)}
     for key, values in expected.items():
-        np.testing.assert_array_equal(torch.stack([sample[key] for sample in samples]).numpy(), values, strict=True)
+        np.testing.assert_array_equal(np.stack([sample[key].numpy() for sample in samples]), values, strict=True)
 
 
 @pytest.mark.parametrize("name", ["nemo/mmap_text_document", "nemo/lazy_text_document.bin", "megatron/int32.idx"])
 def test_other_tools_megatron_files(name):
-    assert stream_of(TokenDataset(GOLDEN / name, 1)) == [i for t in texts_of(DOCS) if t for i in [*ids_of(t), EOS]]
+    assert stream_of(dataset_of(GOLDEN / name, 1)) == [i for t in texts_of(DOCS) if t for i in [*ids_of(t), EOS]]
 
 
 def test_thousands_of_files_in_numeric_order_with_few_descriptors():
@@ -38,17 +44,19 @@ def test_thousands_of_files_in_numeric_order_with_few_descriptors():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (400, limits[1]))
     try:
-        assert stream_of(TokenDataset(".", 7)) == list(range(6000))
+        assert stream_of(dataset_of(".", 7)) == list(range(6000))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_workers_read_plain_compressed_and_empty_hdf5(start_method):
+    import torch
+
     for name, ids, options in [("a", range(50), {}), ("b", [], {}), ("c", range(50, 101), {"compression": "gzip"})]:
         with h5py.File(f"{name}.h5", "w") as file:
             file.create_dataset("data", data=np.array(ids, np.uint16), **options)
-    dataset = TokenDataset(".", 10)
+    dataset = dataset_of(".", 10)
     assert dataset[-1]["labels"].tolist() == list(range(91, 101))  # opened before the workers start
     loader = torch.utils.data.DataLoader(dataset, batch_size=2, num_workers=2, multiprocessing_context=start_method)
     assert torch.cat([batch["input_ids"].flatten() for batch in loader]).tolist() == list(range(100))
@@ -58,21 +66,25 @@ def test_workers_read_plain_compressed_and_empty_hdf5(start_method):
 def test_several_keys_and_damaged_or_unfinished_outputs_are_refused():
     run("prepare_megatron", f"input={DOCS}", "json_keys=[text,title]", "output_dir=out")
     with pytest.raises(UserError, match=r"Name one: .*corpus_title_document"):
-        TokenDataset("out", 4)
+        dataset_of("out", 4)
     shutil.move("out", "moved")
     titles = [i for title in texts_of(DOCS, "title") if title for i in [*ids_of(title), EOS]]
-    assert stream_of(TokenDataset("moved/corpus_title_document", 1)) == titles
+    assert stream_of(dataset_of("moved/corpus_title_document", 1)) == titles
     Path("moved/corpus_title_document.bin").write_bytes(b"\0\0")
     with pytest.raises(UserError, match="damaged"):
-        TokenDataset("moved/corpus_title_document", 1)
+        dataset_of("moved/corpus_title_document", 1)
     run("preprocess_pile", "output_dir=half", "world_size=2", "rank=1")
     with pytest.raises(UserError, match="not finished"):
-        TokenDataset("half", 4)
+        dataset_of("half", 4)
 
 
 def test_from_the_raw_sample_to_a_falling_loss():
+    import torch
+
+    from lmprep_common.loaders import GlobalBatchSampler
+
     run("pre_tokenize_data", "tokenizer=gpt2", "output_dir=out")
-    dataset = TokenDataset("out", 8)
+    dataset = dataset_of("out", 8)
     loader = torch.utils.data.DataLoader(dataset, batch_sampler=GlobalBatchSampler(dataset, 4))
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Embedding(EOS + 1, 8), torch.nn.Linear(8, EOS + 1))
@@ -99,14 +111,14 @@ def test_single_shards_are_read_and_different_tokenizers_refused():
     run("export_tokens", "input=gpt2", "format=llmc", "token_per_file=100", "output_dir=llmc")
     shards = ["llmc/corpus_train_000001.bin", "llmc/corpus_train_000002.bin"]
     expected = [token for shard in shards for token in np.fromfile(shard, "<u2", offset=1024).tolist()]
-    assert TokenDataset([*shards, "gpt2"], 200)[0]["input_ids"].tolist() == expected
+    assert dataset_of([*shards, "gpt2"], 200)[0]["input_ids"].tolist() == expected
     with pytest.raises(UserError, match="different tokenizers"):
-        TokenDataset([shards[0], "neox"], 8)
+        dataset_of([shards[0], "neox"], 8)
 
 
 def test_a_sample_can_be_changed_in_place():
     np.save("tokens.npy", np.arange(1, 6, dtype=np.int32))
-    dataset = TokenDataset("tokens.npy", 4)
+    dataset = dataset_of("tokens.npy", 4)
     sample = dataset[0]
     sample["labels"][:] = -100
     sample["attention_mask"][:] = 0
