@@ -1,35 +1,43 @@
-"""Cuts text into batches of whole records, without parsing it."""
+"""What the readers of all formats share: their options, and the batch of whole records that each of them gives."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
+from lmprep_common.reading.docs import RawTexts
+from lmprep_common.reading.files import InputFile
 
-BY_LINE = ("jsonl", "lines", "blocks")
-BY_ROW = ("csv", "tsv", "wet")
+BY_LINE = ("lines",)  # REMOVE
 
 
 class BadRecord(NamedTuple):
-    reason: str  # counted under this
+    """Stands where a record could not be read. It is counted under its reason."""
+
+    reason: str
     detail: str = ""
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """How files are cut into batches, and which text a record gives."""
+
     max_record_bytes: int
     batch_bytes: int
     skip_bad: bool = False
     keys: tuple[str, ...] = ("text",)
-    join_lists: bool = True  # False: a list of strings is a bad record
+    join_lists: bool = True  # False makes a list of strings a bad record
     strip_lines: bool = False
-    record_keys: tuple[str, ...] = ()  # if any, a document's text is the JSON of these fields
+    record_keys: tuple[str, ...] = ()  # if there are any, a document's text is the JSON of these fields
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], batch_bytes: int = 2 << 20) -> "ReadOptions":
         """The options with which to read a finished job's input again. `stored` is its `Recipe.reading`."""
-        values = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
-        return cls(batch_bytes=batch_bytes, skip_bad=True, **values)  # type: ignore[arg-type]
+        values = dict(stored)
+        for name, value in stored.items():
+            if isinstance(value, list):
+                values[name] = tuple(value)
+        return cls(batch_bytes=batch_bytes, skip_bad=True, **values)
 
     def stored(self) -> dict[str, Any]:
         """The options that decide which documents a file holds, for the manifest's `Recipe.reading`."""
@@ -39,69 +47,78 @@ class ReadOptions:
         return stored
 
     @property
+    def wanted_keys(self) -> tuple[str, ...]:
+        """The fields from which the texts are made."""
+        return self.record_keys or self.keys
+
+    @property
     def too_large(self) -> BadRecord:
         return BadRecord("record too large", f"over max_record_bytes={self.max_record_bytes}")
 
 
-@dataclass
-class Batch:
-    kind: str
-    payload: Any  # table: Arrow rows; members: (name, bytes) pairs; BY_ROW: see `row_batches`; any other kind: bytes
+@dataclass(kw_only=True)
+class Contents:
+    """A batch's records. In a table a line is a row, and in an archive or a JSON array it is a member or an element."""
+
+    # Each with its line, counted from 1 within the batch: a str for plain text, a Mapping, or a BadRecord.
+    records: list[tuple[int, Any]]
+    line_count: int
+    member_names: Sequence[str] = ()  # by line, if the records are an archive's members
+
+    @classmethod
+    def one_a_line(cls, values: Sequence[Any], member_names: Sequence[str] = ()) -> "Contents":
+        return cls(records=list(enumerate(values, 1)), line_count=len(values), member_names=member_names)
+
+
+@dataclass(kw_only=True)
+class AllTexts:
+    """The texts of a batch in which every line is a document."""
+
+    texts: RawTexts
+    hashed: RawTexts  # what each text's hash is taken from
+    text_bytes: int | None = None  # None if it is the size of `hashed`
+    has_fields: bool = True
+
+
+@dataclass(kw_only=True)
+class Batch(ABC):
+    """Whole records, the unit of work and of resuming. It may be pickled, and then parsed by another process."""
+
+    unit: ClassVar[str] = "line"  # what a message calls one of its lines
+    is_stripped_for_hash: ClassVar[bool] = False  # and also for the steps, under `strip_lines`
+    is_shard: ClassVar[bool] = False  # all of a packed archive that lay inside another
+    is_csv: ClassVar[bool] = False
+
     lines_before: int | None = 0  # None for a range of a plain file, which is read without counting up to it
-    member: str = ""  # the file inside an archive
-    stored_bytes: int = 0  # how much of the input file this batch accounts for
-    cut_short: bool = False  # the final record was too large to read whole
-    last: bool = False
-    unread: Any = None  # a table's other columns
     lines_in_segment: int = 0  # before this batch, where `lines_before` is None
-    file: Any = None
-    segment: int = 0
-    is_range: bool = False
+    is_range: bool = False  # of the bytes of a plain file
+    member: str = ""  # the file inside an archive that it is from
+    stored_bytes: int = 0  # how much of the input file this batch accounts for
+    # `read_segment` sets these.
+    file: InputFile = field(init=False)
+    segment: int = field(init=False)
+    last: bool = field(init=False, default=False)  # of its segment
 
     @property
-    def is_shard(self) -> bool:
-        return self.kind == "shard"
+    def kind(self) -> str:  # REMOVE
+        return "shard" if self.is_shard else "csv" if self.is_csv else "lines" if self.is_range else ""
 
     @property
+    @abstractmethod
     def size(self) -> int:
-        """In bytes, unpacked; but a shard is unpacked only by the worker."""
-        if self.kind == "members":
-            return sum(len(data or b"") for _, data in self.payload)
-        if self.kind in BY_ROW:
-            return int(self.payload[0])
-        return int(self.payload.nbytes) if self.kind == "table" else len(self.payload)
+        """Its bytes in memory."""
 
+    @abstractmethod
+    def parse(self, options: ReadOptions) -> Contents:
+        """The careful path, which alone knows what a bad record is."""
 
-def plain_range(raw: IO[bytes], format: str, start: int, size: int, options: ReadOptions) -> Batch:
-    """The records from the first cut after `start` to the first cut after the range's end."""
-    end = min(start + options.batch_bytes, size)
-    batch = Batch(format, b"", None if start else 0, stored_bytes=end - start, is_range=True)
-    raw.seek(start)
-    if not start or _seek_cut(raw, format, end, options):
-        first = raw.tell()
-        raw.seek(end)
-        tail, batch.cut_short = _rest_of_record(raw, format, options)
-        raw.seek(first)
-        if batch.cut_short:
-            batch.payload = raw.read(max(0, end - first)) + tail[max(0, first - end) :]
-        else:  # reading the tail again saves a copy of the whole range
-            batch.payload = raw.read(max(0, end + len(tail) - first))
-    return batch
+    def all_texts(self, key: str, options: ReadOptions, as_utf8: bool) -> AllTexts | None:
+        """A fast path to the texts at `key`. At any surprise it gives None, and `parse` is used."""
+        return None
 
-
-def stream_batches(head: bytes, stream: IO[bytes], format: str, options: ReadOptions) -> Iterator[Batch]:
-    """`head` has been read from the stream already."""
-    if head and format not in BY_LINE:
-        yield Batch(format, head + read_at_most(stream, options.max_record_bytes + 1))
-        return
-    lines_before = 0
-    while (body := stream.read(max(0, options.batch_bytes - len(head)))) or head:
-        tail, cut_short = _rest_of_record(stream, format, options)
-        data, head = b"".join([head, body, tail]), b""
-        yield Batch(format, data, lines_before, cut_short=cut_short)
-        if cut_short and not options.skip_bad:
-            return  # that batch fails the job
-        lines_before += count_lines(data, format)
+    def all_values(self, names: tuple[str, ...]) -> list[list[Any]] | None:
+        """A fast path to a column for each name, for a batch that gave `all_texts`. It too may give None."""
+        return None
 
 
 def decode(data: bytes) -> str | BadRecord:
@@ -113,51 +130,8 @@ def decode(data: bytes) -> str | BadRecord:
         return BadRecord("invalid UTF-8", f"byte 0x{data[error.start]:02x} {where}; save the file as UTF-8")
 
 
-def count_lines(data: bytes, format: str) -> int:
-    count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
-    if format != "blocks" and b"\r" in data:
-        count += data.count(b"\r") - data.count(b"\r\n")
-    return count
-
-
-def read_at_most(stream: IO[bytes], limit: int) -> bytes:
-    """In steps, because `read(limit)` would allocate the limit for every small file."""
-    steps: list[bytes] = []
-    while limit > 0 and (step := stream.read(min(limit, 1 << 16))):
-        steps.append(step)
-        limit -= len(step)
-    return b"".join(steps)
-
-
-def _seek_cut(raw: IO[bytes], format: str, end: int, options: ReadOptions) -> bool:
-    """Moves to where `_rest_of_record` would stop. False if that is where it would stop from `end`, too."""
-    if not raw.readline(end - raw.tell()).endswith(b"\n"):
-        return False
-    while format == "blocks":
-        if raw.tell() > end or not (line := raw.readline(options.batch_bytes + options.max_record_bytes)):
-            return False
-        if line.isspace() and line.endswith(b"\n"):
-            break
-    return True
-
-
-def _rest_of_record(stream: IO[bytes], format: str, options: ReadOptions) -> tuple[bytes, bool]:
-    """The rest of the line, or of the block and its blank line; and whether that was too much to keep."""
-    kept = bytearray()
-    unkept_lines: int | None = None
-    line_is_blank = False  # a line entered in its middle never counts as blank
-    while piece := stream.readline(1 << 16):
-        line_is_blank = line_is_blank and piece.isspace()
-        line_ended = piece.endswith(b"\n")
-        if len(kept) <= options.max_record_bytes + 2 or (line_is_blank and unkept_lines is None):
-            kept += piece
-        else:
-            unkept_lines = (unkept_lines or 0) + line_ended
-            if not options.skip_bad:
-                break
-        if line_ended and (line_is_blank or format != "blocks"):
-            break
-        line_is_blank = line_is_blank or line_ended
-    if unkept_lines is not None:  # a stand-in for the rest, after which lines keep their numbers
-        kept += b"..." + b"\n" * unkept_lines
-    return bytes(kept), unkept_lines is not None
+def decode_record(data: bytes, options: ReadOptions) -> str | BadRecord:
+    """The text of a record, unless it is too large."""
+    if len(data) > options.max_record_bytes:
+        return options.too_large
+    return decode(data)

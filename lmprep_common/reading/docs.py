@@ -1,8 +1,8 @@
 """One batch of documents, as it passes from step to step."""
 
 import copy
-from collections import Counter
-from collections.abc import Sequence
+from collections import ChainMap, Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple, cast
@@ -11,7 +11,7 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.reading.digest import BatchDigest, batch_digest
-from lmprep_common.reading.fields import NO_FIELDS, Fields, column
+from lmprep_common.reading.fields import NO_FIELDS, Fields, column, names_near
 
 # A batch's texts, all as strings or all as valid UTF-8.
 RawTexts = list[str] | list[bytes]
@@ -38,6 +38,13 @@ class BadLine(NamedTuple):
     line: int
     reason: str
     detail: str
+
+
+class Origin(NamedTuple):
+    """Where documents came from, for writing their whole records out again."""
+
+    parsed: Any  # the `ParsedBatch`, whose module imports this one
+    key: str  # that gave the texts
 
 
 def _no_numbers() -> np.ndarray:
@@ -73,6 +80,14 @@ class Docs:
     records: Sequence[Fields]  # by those numbers
     as_read: AsRead = field(default_factory=AsRead)
     texts_are_json: bool = False  # each text is the JSON of its record's `ReadOptions.record_keys`
+    fields_are_text: bool = False  # as in CSV, where a number is its digits
+    origin: Origin | None = None
+    added_columns: dict[str, dict[int, Any]] = field(default_factory=dict)  # each holds its values by number
+    # For each path that `column` was asked for, whether any record had a value there. Copies share it.
+    columns_found: dict[str, bool] = field(default_factory=dict)
+    # An encoder whose texts are not prose, but the JSON of conversations, sets these two.
+    to_prose: Callable[[str], str] | None = None
+    content_hashes: np.ndarray | None = None  # by number; they stand in for the hashes of the texts
     dropped: tuple[Dropped, ...] = ()
     counts: Counter[str] = field(default_factory=Counter)  # a step's own are shown in the summary
     # Once they are encoded:
@@ -104,6 +119,8 @@ class Docs:
     @property
     def fields(self) -> Sequence[Fields]:
         """Each document's whole record."""
+        if self.added_columns:
+            return [self._with_added_columns(number) for number in self.numbers.tolist()]
         if len(self) == len(self.records):
             return self.records
         return [self.records[number] for number in self.numbers.tolist()]
@@ -115,12 +132,50 @@ class Docs:
 
     @property
     def hashes(self) -> np.ndarray:
-        """The hash of each document's text as it was read."""
+        """The hash of each document's text as it was read, unless the encoder has hashed its content."""
+        if self.content_hashes is not None:
+            return self.content_hashes[self.numbers]
         return self.as_read.hashes[self.numbers]
 
     def column(self, path: str) -> list[Any]:
         """Each record's value at a name or dotted path, or None where it has none."""
-        return column(self.fields, path)
+        if path in self.added_columns or path.partition(".")[0] in self.added_columns:
+            values = column(self.fields, path)
+            is_found = _has_value(values)
+        else:
+            values = column(self.records, path)
+            is_found = _has_value(values)  # in a dropped record too, which shows that the name is spelled rightly
+            if len(values) != len(self):
+                values = [values[number] for number in self.numbers.tolist()]
+        if len(self):
+            self.columns_found[path] = is_found or self.columns_found.get(path, False)
+        return values
+
+    def set_column(self, name: str, values: Any) -> "Docs":
+        """Adds a field to each record, or replaces it, and returns these documents. Later steps see it."""
+        listed = values.tolist() if hasattr(values, "tolist") else values
+        if isinstance(listed, str | bytes) or not hasattr(listed, "__iter__"):
+            raise UserError(
+                f"set_column({name!r}) needs a list with a value for each document, but got {values!r:.40}."
+            )
+        listed = [value.tolist() if hasattr(value, "tolist") else value for value in listed]
+        if len(listed) != len(self):
+            raise UserError(
+                f"set_column({name!r}) needs a value for each of {len(self)} documents, but got {len(listed)}."
+            )
+        by_number = dict(zip(self.numbers.tolist(), listed, strict=True))
+        self.added_columns = {**self.added_columns, name: by_number}  # a new dict, since copies share the old one
+        return self
+
+    def field_names(self, path: str = "") -> list[str]:
+        """The fields of the first records, for a message. An object that `path` enters is given by its dotted names."""
+        return list(dict.fromkeys([*names_near(self.records, path), *self.added_columns]))
+
+    def prose(self) -> list[str]:
+        """What each document says: its text, or the words of its conversation."""
+        if self.to_prose is None:
+            return self.texts
+        return list(map(self.to_prose, self.texts))
 
     def drop(self, mask: Any, reason: str, details: Sequence[str] | None = None) -> "Docs":
         """The rest, without those for which `mask` is true. `details` has a note on each that goes."""
@@ -153,6 +208,10 @@ class Docs:
             some.sequence_lengths = self.sequence_lengths[np.repeat(kept, self.sequences)]
         return some
 
+    def _with_added_columns(self, number: int) -> Fields:
+        added = {name: values[number] for name, values in self.added_columns.items()}
+        return ChainMap(added, cast(dict[str, Any], self.records[number]))
+
     def _without(self, mask: Any, reason: str, details: Sequence[str] | None, is_bad: bool) -> "Docs":
         if not hasattr(mask, "__len__"):
             mask = list(mask)
@@ -165,6 +224,10 @@ class Docs:
         dropped = Dropped(numbers=self.numbers[gone], reason=str(reason), details=details, is_bad=is_bad)
         rest.dropped = (*self.dropped, dropped)
         return rest
+
+
+def _has_value(values: list[Any]) -> bool:
+    return any(value is not None for value in values)
 
 
 def _init_with_texts(self: Docs, *given: Any, texts: Any = None, _init: Any = Docs.__init__, **named: Any) -> None:

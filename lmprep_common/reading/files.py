@@ -4,14 +4,15 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lmprep_common import UserError
 from lmprep_common.reading import remote
-from lmprep_common.reading.detect import TABLES, compression_of
-from lmprep_common.reading.streams import signs_of_damage
+from lmprep_common.reading.streams import compression_of, signs_of_damage
 from lmprep_common.reading.urls import is_url
+
+TABLE_FORMATS = ("parquet", "arrow")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,14 +22,28 @@ class InputFile:
     mtime_ns: int
     format: str  # see `format_of`
     version: str = ""  # of a remote object: its ETag or commit
+    # Its name gave the format, not the user. Then text that looks like JSON is refused.
+    is_format_guessed: bool = field(default=False, compare=False)
+
+    @property
+    def outer_format(self) -> str:
+        """For an archive, "tar" or "zip"; else its format."""
+        return self.format.partition(":")[0]
+
+    @property
+    def member_format(self) -> str:
+        """The `input_format` that applies to an archive's members."""
+        return self.format.partition(":")[2]
 
     @property
     def compression(self) -> str | None:
-        """A table is often named after the compression inside it."""
-        return None if self.format in TABLES else compression_of(self.path)
+        if self.format in TABLE_FORMATS:  # which are often named after the compression inside them
+            return None
+        return compression_of(self.path)
 
 
 def describe(path: str, format: str) -> InputFile:
+    """Looks up a file's size, and its time or version."""
     if is_url(path):
         size, version = remote.size_and_version(path)
         return InputFile(path, size, 0, format, version)
@@ -39,10 +54,10 @@ def describe(path: str, format: str) -> InputFile:
 
 
 def opened(file: InputFile, ranges: Iterable[tuple[int, int]] = ()) -> Any:
-    """Unbuffered. `ranges` are the bytes that will be read."""
-    return (
-        remote.RemoteFile(file.path, file.size, file.version, ranges) if is_url(file.path) else open(file.path, "rb", 0)
-    )
+    """Opens a file without a buffer. `ranges` are the bytes that will be read, which a remote file fetches ahead."""
+    if is_url(file.path):
+        return remote.RemoteFile(file.path, file.size, file.version, ranges)
+    return open(file.path, "rb", buffering=0)
 
 
 def require_unchanged(file: InputFile) -> None:
@@ -52,6 +67,7 @@ def require_unchanged(file: InputFile) -> None:
 
 @contextmanager
 def translate_read_errors(place: str) -> Iterator[None]:
+    """Turns the errors of reading a damaged or unreadable file into a message that names `place`."""
     try:
         yield
     except signs_of_damage() as error:

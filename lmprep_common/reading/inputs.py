@@ -11,11 +11,11 @@ from typing import Any
 from lmprep_common import OUTPUTS_DIR, UserError
 from lmprep_common.messages import counted, some_of
 from lmprep_common.reading import remote, side_files
-from lmprep_common.reading.detect import compression_of, format_of
+from lmprep_common.reading.detect import format_of
 from lmprep_common.reading.files import InputFile, describe
 from lmprep_common.reading.urls import is_url, without_secrets
 
-__all__ = ["InputFile", "compression_of", "describe", "expand", "find_inputs", "format_of", "patterns_of"]
+__all__ = ["InputFile", "describe", "expand", "find_inputs", "format_of", "patterns_of"]
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,8 @@ def find_inputs(
     output_dir: str | None = None,
     download_from: str | None = None,
     key: str = "input",
+    is_format_given: bool = False,
+    may_overlap: bool = False,
 ) -> list[InputFile]:
     """Every file that `input` names, once and sorted. `format_for` gives None for a file that the script cannot use."""
     if hasattr(given_input, "output_dir"):  # REMOVE

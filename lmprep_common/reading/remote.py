@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from lmprep_common import UserError
-from lmprep_common.reading.urls import without_secrets
+from lmprep_common.reading.urls import text_without_secrets, without_secrets
 
 T = TypeVar("T")
 
@@ -192,7 +192,7 @@ def _attempt(url: str, action: Callable[[], T]) -> T:
             status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
             if status == 404 or isinstance(cause, FileNotFoundError):
                 raise FileNotFoundError(errno.ENOENT, "No such object", url) from error
-            said = without_secrets(str(cause) or type(cause).__name__).partition("\n")[0].rstrip(".")
+            said = text_without_secrets(str(cause) or type(cause).__name__).partition("\n")[0].rstrip(".")
             if status in (401, 403) or isinstance(cause, PermissionError) or "credentials" in said:
                 raise UserError(
                     f"No permission to read {url} ({said}). {_LOGINS.get(scheme, 'Check the login')}."

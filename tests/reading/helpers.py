@@ -12,9 +12,10 @@ import pyarrow.parquet
 from warcio.warcwriter import WARCWriter
 
 from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.inputs import find_inputs, format_of
-from lmprep_common.reading.records import Records
-from lmprep_common.reading.segments import count_lines_before, read_segment, segment_count
+from lmprep_common.reading.detect import format_of
+from lmprep_common.reading.inputs import find_inputs
+from lmprep_common.reading.records import ParsedBatch
+from lmprep_common.reading.segments import read_segment, segment_count
 
 
 def write(files):
@@ -23,28 +24,31 @@ def write(files):
         Path(name).write_bytes(content)
 
 
-def inputs_at(given, input_format="auto", files_filter=None):
-    settings = SimpleNamespace(input=given, output_dir="out", download_from=None)
-    return find_inputs(settings, lambda name: format_of(name, input_format), files_filter)
+def inputs_at(given, input_format="auto", files_filter=None, **options):
+    def format_for(name):
+        return format_of(name, input_format)
+
+    is_given = input_format != "auto"
+    return find_inputs(given, format_for, files_filter, output_dir="out", is_format_given=is_given, **options)
 
 
-def read(given, key="text", input_format="auto", batch_bytes=4096):
-    """Every batch goes through a pickle, as when a worker is fed."""
-    options = ReadOptions(1 << 24, batch_bytes, skip_bad=True, keys=(key,))
-    result = SimpleNamespace(texts=[], fields=[], bad=[], sizes=[])
-    for file in inputs_at(given, input_format):
+def batches_of(given, key="text", input_format="auto", batch_bytes=4096, **options):
+    """Every batch goes through a pickle, as when a worker is fed. Files may overlap, so that one folder holds many."""
+    options = ReadOptions(1 << 24, batch_bytes, skip_bad=True, keys=(key,), **options)
+    for file in inputs_at(given, input_format, may_overlap=True):
         for segment in range(segment_count(file, batch_bytes)):
             for batch in read_segment(file, segment, options):
-                records = Records(pickle.loads(pickled := pickle.dumps(batch)), file.path, options)
-                found = records.select(key)
-                result.texts += found.texts
-                result.fields += found.fields
-                result.sizes.append(len(pickled))
-                for line, bad in found.bad:
-                    before = (
-                        count_lines_before(file, segment, options) if batch.lines_before is None else batch.lines_before
-                    )
-                    result.bad.append(f"{records.place(line, before)}: {bad.reason}: {bad.detail}")
+                yield ParsedBatch(pickle.loads(pickle.dumps(batch)), options)
+
+
+def read(given, key="text", input_format="auto", batch_bytes=4096, **options):
+    result = SimpleNamespace(texts=[], fields=[], bad=[], sizes=[])
+    for parsed in batches_of(given, key, input_format, batch_bytes, **options):
+        result.sizes.append(len(pickle.dumps(parsed.batch)))
+        docs = parsed.select(key)
+        result.texts += docs.texts
+        result.fields += docs.fields
+        result.bad += [f"{parsed.place(bad.line)}: {bad.reason}: {bad.detail}" for bad in docs.as_read.bad]
     return result
 
 

@@ -14,8 +14,9 @@ import zstandard
 from archives import tar_of
 from lmprep_common import UserError
 from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.inputs import describe, format_of
-from lmprep_common.reading.records import Records
+from lmprep_common.reading.detect import format_of
+from lmprep_common.reading.files import describe
+from lmprep_common.reading.records import ParsedBatch
 from lmprep_common.reading.segments import read_segment, segment_count
 from support import EOS, h5_ids, ids_of, made_up_texts, manifest_of, run, write_jsonl
 
@@ -39,7 +40,7 @@ def read_skipping_bad_records(name, content):
     Path(name).write_bytes(content)
     file, options = describe(name, format_of(name)), ReadOptions(1 << 20, 4096, skip_bad=True)
     batches = (batch for n in range(segment_count(file, 4096)) for batch in read_segment(file, n, options))
-    return [text for batch in batches for text in Records(batch, name, options).select("text").texts]
+    return [text for batch in batches for text in ParsedBatch(batch, options).select("text").texts]
 
 
 def test_skipped_records_are_counted_and_listed_by_file_and_line():
@@ -129,7 +130,7 @@ def test_a_plain_tar_cut_between_members_is_noticed(size):
         ("a.jsonl.gz", gzip.compress(CLEAN.decode().encode("utf-16")), "UTF-16"),
         ("a.jsonl.zst", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS"),
-        ("a.json", json.dumps({"text": "a"}, indent=2).encode(), "pretty-printed"),
+        ("a.json", json.dumps({"text": "a"}, indent=2).encode() + b"}", "indented object.*line 3"),
         ("a.json", json.dumps([{"text": "a"}] * 9, indent=2).encode()[:-9], "JSON array"),
         ("a.jsonl", gzip.compress(CLEAN), "gzip"),
         ("a.txt", zstandard.compress(CLEAN), "zstd"),

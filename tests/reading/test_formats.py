@@ -18,7 +18,7 @@ from warcio.archiveiterator import ArchiveIterator
 
 from archives import tar_of
 from lmprep_common import UserError
-from lmprep_common.reading.records import column
+from lmprep_common.reading.fields import column
 from support import made_up_texts
 
 TEXTS = [
@@ -112,11 +112,12 @@ def test_wet_records_have_their_addresses():
 MEASURE = """
 import sys, pyarrow
 from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.inputs import describe, format_of
+from lmprep_common.reading.detect import format_of
+from lmprep_common.reading.files import describe
 from lmprep_common.reading.segments import read_segment
 for name in sys.argv[1:]:
     batches = read_segment(describe(name, format_of(name)), 0, ReadOptions(1 << 28, 1 << 21))
-    assert sum(len(batch.payload) for batch in batches) == 4000
+    assert sum(len(batch.rows) for batch in batches) == 4000
 print(pyarrow.default_memory_pool().max_memory())
 """
 
@@ -197,7 +198,7 @@ def test_wet_that_is_cut_anywhere_inside_a_record_is_refused(name, texts):
         ("joined.arrow", FILES["a.arrow"] * 2, "end marker"),
         ("a.parquet", b"<!DOCTYPE html><title>Log in</title>", "HTML"),
         ("a.xml.gz", gzip.compress(b'<?xml version="1.0"?>\n<a>b</a>\n'), "XML"),
-        ("a.gz", gzip.compress(json.dumps({"text": "a"}, indent=2).encode()), "pretty-printed"),
+        ("a.gz", gzip.compress(json.dumps({"text": "a"}, indent=2).encode()[:-1]), "indented object.*broken JSON"),
         ("a.gz", gzip.compress(random.Random(0).randbytes(5000)), "binary"),
         ("a.txt", b"%PDF-1.7\n", "PDF"),
         ("a.xlsx", b"PK\3\4" + bytes(26) + b"[Content_Types].xml", "office"),

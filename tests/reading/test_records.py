@@ -10,9 +10,12 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 from archives import tar_of
-from lmprep_common.reading.batches import Batch, ReadOptions
-from lmprep_common.reading.records import Records
-from lmprep_common.reading.streams import tar_members
+from lmprep_common.reading.batches import ReadOptions
+from lmprep_common.reading.readers.json_records import JsonlBatch
+from lmprep_common.reading.readers.lines import PlainLinesBatch
+from lmprep_common.reading.readers.tables import TableBatch
+from lmprep_common.reading.readers.tar import tar_members
+from lmprep_common.reading.records import ParsedBatch
 from support import made_up_texts
 
 OPTIONS = ReadOptions(1 << 20, 1 << 20, skip_bad=True)
@@ -43,13 +46,13 @@ def test_one_odd_line_among_many(others):
     for odd, text in [*ODD_LINES.items(), (lines[0], texts[0])]:
         for at in (0, generator.randrange(60), 60):
             data = b"\n".join([*lines[:at], odd, *lines[at:]]) + generator.choice([b"", b"\n"])
-            records = Records(Batch("jsonl", data), "a", OPTIONS)
+            records = ParsedBatch(JsonlBatch(data=data), OPTIONS)
             found, taken = records.select("text"), len((odd + b"\n").splitlines())
             numbers = [*range(1, at + 1), *[at + 1] * (text is not None), *range(at + 1 + taken, 61 + taken)]
             expected = [*texts[:at], *[text] * (text is not None), *texts[at:]]
             assert (found.texts, list(found.lines)) == (expected, numbers), odd
             assert list(found.hashes) == [xxh3_64_intdigest(text.encode()) for text in expected]
-            assert found.text_bytes == len("".join(expected).encode())
+            assert found.as_read.text_bytes == len("".join(expected).encode())
             assert records.line_count == len(data.splitlines())
             assert len(found.fields) == len(expected) and found.fields[-1 if at < 60 else 0].keys() == {"text", *others}
 
@@ -58,10 +61,10 @@ def test_one_odd_line_among_many(others):
 @pytest.mark.parametrize("strip", [False, True])
 def test_lines_hash_alike_stripped_or_not(strip, last):
     options = ReadOptions(1 << 20, 1 << 20, strip_lines=strip)
-    found = Records(Batch("lines", " é\u00a0\r\n\nb\x0bc\n".encode() + last), "a", options).select("text")
+    found = ParsedBatch(PlainLinesBatch(data=" é\u00a0\r\n\nb\x0bc\n".encode() + last), options).select("text")
     assert found.texts == (["é", "", "b\x0bc"] if strip else [" é\u00a0\n", "\n", "b\x0bc\n"])
     assert list(found.hashes) == [xxh3_64_intdigest(text.encode()) for text in ("é", "", "b\x0bc")]
-    assert (found.text_bytes, len(found.bad)) == (11, len(last))
+    assert (found.as_read.text_bytes, len(found.as_read.bad)) == (11, len(last))
 
 
 def test_whole_records_are_the_same_text_from_json_and_arrow():
@@ -72,15 +75,16 @@ def test_whole_records_are_the_same_text_from_json_and_arrow():
     ]
     options = ReadOptions(1 << 20, 1 << 20, record_keys=("messages", "tools"))
     table = pyarrow.RecordBatch.from_struct_array(pyarrow.array(rows))
-    for batch in Batch("jsonl", "\n".join(map(json.dumps, rows)).encode()), Batch("table", table):
-        records = Records(batch, "a", options)
+    for batch in JsonlBatch(data="\n".join(map(json.dumps, rows)).encode()), TableBatch(rows=table):
+        records = ParsedBatch(batch, options)
         found = records.select("text")
         assert found.texts == [
             '{"messages":[{"role":"user","content":"é"}]}',
             '{"messages":[{"role":"tool","name":"f"}],"tools":["f"]}',
+            "{}",
         ]
-        assert [(line, bad.reason, "'id'" in bad.detail) for line, bad in found.bad] == [(3, "missing key", True)]
-        assert [(line, value.get("id")) for line, value in records.values()] == [(1, 1), (2, None), (3, 3)]
+        assert found.hashes[2] == 0 and not found.as_read.bad
+        assert [(line, value.get("id")) for line, value in records.contents.records] == [(1, 1), (2, None), (3, 3)]
 
 
 @pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT, tarfile.PAX_FORMAT])

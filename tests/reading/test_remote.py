@@ -16,8 +16,8 @@ from archives import tar_of
 from lmprep_common import UserError
 from lmprep_common.reading import remote
 from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.inputs import describe
-from lmprep_common.reading.records import column
+from lmprep_common.reading.fields import column
+from lmprep_common.reading.files import describe
 from lmprep_common.reading.segments import read_segment, segment_count
 from lmprep_common.reading.urls import without_secrets
 from support import made_up_texts
@@ -206,7 +206,7 @@ import os, pytest
 from omegaconf import OmegaConf
 from reading.helpers import *
 from lmprep_common import CONF_DIR, UserError
-from lmprep_common.reading.inputs import describe
+from lmprep_common.reading.files import describe
 
 for preset in "c4_hub", "fineweb_edu_10bt_hub", "openwebtext_hub":
     assert read(OmegaConf.load(CONF_DIR / f"dataset/{preset}.yaml").input).texts == ["old"]
@@ -215,7 +215,7 @@ root, name = "hf://datasets/allenai/c4", "/en/c4-train.0.json.gz"
 assert (file.path, file.version) == (root + name, "a" * 40) and describe(file.path, "jsonl") == file
 assert len(inputs_at(root)) == len(inputs_at(root + "/**/*.gz")) == 2
 os.remove("served/allenai/c4/main"), os.symlink("b" * 40, "served/allenai/c4/main")
-assert next(read_segment(file, 0, ReadOptions(99, 99))).payload == b'{"text": "old"}'
+assert next(read_segment(file, 0, ReadOptions(99, 99))).data == b'{"text": "old"}'
 assert read(root + name).texts == ["new"] and inputs_at(root + name)[0].version == "b" * 40
 assert read(f"{root}@{'a' * 40}/en/*train*").texts == ["old"]
 for given, message in {root + "x/a": "no repository", root + "/x": "No input", "hf://datasets/c4": "OWNER"}.items():
