@@ -36,9 +36,11 @@ class Task(Forked):
 
 
 def _watch(events, at, later, send):
-    from lmprep_common.run import claims, copier, layout, text_job
+    from lmprep_common.run import batch_runner, claims, copier, layout
 
-    layout._ALIGNMENT = copier._LEAST_TASK_BYTES = text_job._LEAST_PART_BYTES = 8192
+    layout._ALIGNMENT = 8192
+    copier._LEAST_TASK_BYTES = 8192
+    batch_runner._LEAST_PART_BYTES = 8192
     claims._PATIENCE_SECONDS = 1
     stopped = events.with_suffix(".stopped")
     stopped.unlink(missing_ok=True)

@@ -1,118 +1,156 @@
-"""Carries out a plan of files, on all ranks and workers: checks what is stored, then copies the pieces."""
+"""Carries out a plan, on all ranks and workers: checks what is stored, and then copies the pieces."""
 
 import functools
 import time
-from collections.abc import Callable
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from lmprep_common.run.job import Job, Run, UnresumableError
-from lmprep_common.run.layout import CopyPlan
+from lmprep_common.run.copy_plan import SPANS_FILE, Check, CopyPlan, DamagedInputError, Piece
+from lmprep_common.run.job import Job, Run
 from lmprep_common.storage.corpus import SPAN
-from lmprep_common.storage.disk_array import close_files, from_file
+from lmprep_common.storage.disk_array import DiskArray, close_files, from_file
 from lmprep_common.storage.files import CorruptDataError, Writer, as_bytes, checksum_of, crc32
 
 _LEAST_TASK_BYTES = 4 << 20
 _LEAST_CHECK_BYTES = 32 << 20
+_FEWEST_TASKS = 64  # of a stage that is large enough
+_CRC = np.dtype("<u4")
 
 
-def check(plan: CopyPlan, run: Run) -> None:
-    """Before any piece is copied, or the copy's checksum would vouch for damaged tokens."""
+def check_stored_bytes(plan: CopyPlan, run: Run) -> None:
+    """This must come before any piece is copied, or the copy's checksum would vouch for damaged tokens."""
+    tasks = _cut_into_tasks(plan.checks, 4 * plan.world_size, _LEAST_CHECK_BYTES)
 
     def work(task: int) -> bytes:
-        for number, offset, size, crc in tasks[task].tolist():
-            file, path = plan.files[number], place_of(plan, run, number)
-            if file.root >= 0 and not path.exists():
-                continue  # removed once it was copied. If not, the copy fails
-            if checksum_of(path, offset, size) != crc:
-                if file.is_input:
-                    shown = run.output.folder / file.name if file.name else path
-                    raise UnresumableError(f"An input is damaged: {shown} does not match its checksum.")
-                raise CorruptDataError(f"{path} does not match its checksum.")
+        for row in tasks[task].tolist():
+            _check(Check(*row), plan, run)
         return b""
 
-    tasks = _tasks(plan.checks, 4 * plan.world_size, _LEAST_CHECK_BYTES)
-    run.claims.share(f"check-{plan.folder.name}", len(tasks), work, run.workers, lambda _: None)
+    run.claims.run_shared(f"check-{plan.folder.name}", len(tasks), work, run.workers)
 
 
-def copy(plan: CopyPlan, job: Job, run: Run) -> tuple[Callable[[], np.ndarray], int]:
-    """Gives the way to every piece's checksum, and how many bytes this rank did."""
-    stage, tasks = f"copy-{plan.folder.name}", _tasks(plan.pieces, 16 * plan.world_size, _LEAST_TASK_BYTES)
-    roots, old_result = functools.cache(lambda: job.backing_arrays(run, plan.state)), run.claims.old_results(stage)
+def _check(check: Check, plan: CopyPlan, run: Run) -> None:
+    file = plan.files[check.file]
+    path = _current_path(plan, run, check.file)
+    if file.array is not None and not path.exists():
+        return  # it was removed once it was copied. If not, the copy fails
+    if checksum_of(path, check.offset, check.size) == check.crc:
+        return
+    if file.input_path:
+        raise DamagedInputError(f"{file.input_path} does not match its checksum")
+    raise CorruptDataError(f"{path} does not match its checksum.")
 
-    def work(task: int) -> bytes:
-        ranges, earlier = tasks[task][["file", "offset", "size"]].tolist(), old_result(task)
-        if earlier and earlier == _as_result([checksum_of(place_of(plan, run, n), *at) or 0 for n, *at in ranges]):
-            return earlier
-        crcs, all_spans = [], from_file(run.output.work / plan.files[0].path, SPAN)
-        with Writer() as writer:
-            for number, offset, _, root, dtype, first, count, _ in tasks[task].tolist():
-                spans = all_spans.read(first, first + count)
-                if (spans["start"] + spans["length"]).max() > len(roots()[root]):
-                    raise CorruptDataError("The output that this job was extending is gone.")
-                data = as_bytes(roots()[root].gather(spans["start"], spans["length"]).astype(dtype, copy=False))
-                crcs.append(crc32(data))
-                writer.write(run.output.work / plan.files[number].path, offset, data, create=False)
-        close_files()  # or a removed part would keep its room
-        return _as_result(crcs)
 
-    removable, mine = _removable_after(plan, tasks), set[int]()
-    done_bytes, looked_at = 0, 0.0
+class Copier:
+    """One rank's part in copying the pieces. A task is a run of pieces, and its result is their checksums."""
 
-    def did(task: int | None) -> None:
-        """Whoever copies a part's last piece removes it, once all earlier pieces are safe too."""
-        nonlocal done_bytes, looked_at
-        if task is not None:
-            done_bytes += int(tasks[task]["size"].sum())
-            mine.update(removable.keys() & {task})
-        if mine and time.monotonic() - looked_at > 0.001 * run.world_size:
-            safe, looked_at = min(run.claims.left(stage, range(len(tasks))), default=len(tasks)), time.monotonic()
-            for task in [task for task in mine if task < safe]:
-                mine.remove(task)
-                for path in removable[task]:
-                    with suppress(FileNotFoundError):
-                        (run.output.work / path).unlink()
+    def __init__(self, plan: CopyPlan, job: Job, run: Run) -> None:
+        self.copied_bytes = 0  # by this rank
+        self._plan = plan
+        self._job = job
+        self._run = run
+        self._stage = f"copy-{plan.folder.name}"
+        self._tasks = _cut_into_tasks(plan.pieces, 16 * plan.world_size, _LEAST_TASK_BYTES)
+        self._parts_by_last_reader = _parts_by_last_reader(plan, self._tasks)
+        self._awaiting_removal: set[int] = set()  # tasks done here, whose part files are still there
+        self._looked_at = 0.0
 
-    def checksums() -> np.ndarray:
-        results = b"".join(run.claims.result(stage, task) for task in range(len(tasks)))
-        if len(results) != 4 * len(plan.pieces):
+    def copy(self) -> None:
+        """Returns once all ranks together have copied every piece."""
+        self._run.claims.run_shared(self._stage, len(self._tasks), self._do_task, self._run.workers, self._on_done)
+
+    def checksums(self) -> np.ndarray:
+        """The checksum of every piece, as it was taken from memory."""
+        results = b"".join(self._run.claims.result(self._stage, task) for task in range(len(self._tasks)))
+        if len(results) != _CRC.itemsize * len(self._plan.pieces):
             raise CorruptDataError("The checksums of the copied pieces are damaged.")
-        return np.frombuffer(results, "<u4")
+        return np.frombuffer(results, _CRC)
 
-    run.claims.share(stage, len(tasks), work, run.workers, did)
-    return checksums, done_bytes
+    @functools.cached_property
+    def _backing_arrays(self) -> list[DiskArray]:
+        return self._job.backing_arrays(self._run, self._plan.state)
+
+    def _do_task(self, task: int) -> bytes:
+        pieces = [Piece(*row) for row in self._tasks[task].tolist()]
+        earlier = self._run.claims.earlier_result(self._stage, task)
+        if earlier and earlier == self._checksums_on_disk(pieces):
+            return earlier
+        work = self._run.output.work
+        all_spans = from_file(work / self._plan.files[SPANS_FILE].path, SPAN)
+        checksums = []
+        with Writer() as writer:
+            for piece in pieces:
+                data = self._gather(piece, all_spans)
+                checksums.append(crc32(data))
+                writer.write(work / self._plan.files[piece.file].path, piece.offset, data, create=False)
+        close_files()  # or a removed part would keep its room
+        return np.array(checksums, _CRC).tobytes()
+
+    def _checksums_on_disk(self, pieces: list[Piece]) -> bytes:
+        checksums = []
+        for piece in pieces:
+            path = _current_path(self._plan, self._run, piece.file)
+            checksums.append(checksum_of(path, piece.offset, piece.size) or 0)
+        return np.array(checksums, _CRC).tobytes()
+
+    def _gather(self, piece: Piece, all_spans: DiskArray) -> memoryview:
+        spans = all_spans.read(piece.first_span, piece.first_span + piece.span_count)
+        array = self._backing_arrays[piece.array]
+        if (spans["start"] + spans["length"]).max() > len(array):
+            raise CorruptDataError("The output that this job was extending is gone.")
+        return as_bytes(array.gather(spans["start"], spans["length"]).astype(piece.dtype, copy=False))
+
+    def _on_done(self, task: int | None) -> None:
+        if task is not None:
+            self.copied_bytes += int(self._tasks[task]["size"].sum())
+            if task in self._parts_by_last_reader:
+                self._awaiting_removal.add(task)
+        # Each look lists a folder, so many ranks look less often.
+        if self._awaiting_removal and time.monotonic() - self._looked_at > 0.001 * self._run.world_size:
+            self._remove_copied_parts()
+
+    def _remove_copied_parts(self) -> None:
+        """Whoever has copied a part's last piece removes that part, once all earlier pieces are safe too."""
+        left = self._run.claims.left(self._stage, range(len(self._tasks)))
+        self._looked_at = time.monotonic()
+        first_left = min(left, default=len(self._tasks))
+        for task in sorted(self._awaiting_removal):
+            if task < first_left:
+                self._awaiting_removal.remove(task)
+                for path in self._parts_by_last_reader[task]:
+                    (self._run.output.work / path).unlink(missing_ok=True)
 
 
-def place_of(plan: CopyPlan, run: Run, number: int) -> Path:
-    """A task that was stopped while it published has moved some files to where they belong."""
+def _current_path(plan: CopyPlan, run: Run, number: int) -> Path:
+    """Where a file of the plan is. A task that was stopped while it published has moved some to the output."""
     file = plan.files[number]
     path = run.output.work / file.path
-    return run.output.folder / file.name if file.name and not path.exists() else path
+    if file.name and not path.exists():
+        return run.output.folder / file.name
+    return path
 
 
-def _as_result(crcs: list[int]) -> bytes:
-    return np.array(crcs, "<u4").tobytes()
+def _cut_into_tasks(ranges: np.ndarray, count: int, least_bytes: int) -> list[np.ndarray]:
+    """Cuts checks or pieces into `count` runs or more that are about equal in bytes, if there are bytes enough."""
+    if not len(ranges):
+        return []
+    sizes = ranges["size"]
+    starts = np.cumsum(sizes) - sizes
+    task_bytes = max(least_bytes, int(sizes.sum()) // max(_FEWEST_TASKS, count))
+    cuts = np.flatnonzero(np.diff(starts // task_bytes)) + 1
+    return [ranges[first:stop] for first, stop in pairwise([0, *cuts.tolist(), len(ranges)])]
 
 
-def _tasks(ranges: np.ndarray, count: int, least_bytes: int) -> list[np.ndarray]:
-    """Runs of ranges, about equal in bytes: `count` of them, or 64 if that is more."""
-    starts = np.cumsum(ranges["size"]) - ranges["size"]
-    step = max(least_bytes, int(ranges["size"].sum()) // max(64, count))
-    cuts = (np.flatnonzero(np.diff(starts // step)) + 1).tolist()
-    return [ranges[first:stop] for first, stop in pairwise([0, *cuts, len(ranges)]) if stop]
-
-
-def _removable_after(plan: CopyPlan, tasks: list[np.ndarray]) -> dict[int, list[str]]:
+def _parts_by_last_reader(plan: CopyPlan, tasks: list[np.ndarray]) -> dict[int, list[str]]:
     """For each task, the part files that no later task reads."""
-    removable: dict[int, list[str]] = {}
-    for root in {file.root for file in plan.files} - {-1}:
-        lows = [task["low"][task["root"] == root].min(initial=2**62) for task in tasks]
-        lowest_from_here = np.minimum.accumulate(np.array(lows, np.int64)[::-1])[::-1]
+    parts: dict[int, list[str]] = {}
+    for array in {file.array for file in plan.files if file.array is not None}:
+        lowest_of_task = [task["lowest_start"][task["array"] == array].min(initial=2**62) for task in tasks]
+        lowest_from_task_on = np.minimum.accumulate(np.array(lowest_of_task, np.int64)[::-1])[::-1]
         for file in plan.files:
-            if file.root == root:
-                last_reader = max(0, int(np.searchsorted(lowest_from_here, file.stop)) - 1)
-                removable.setdefault(last_reader, []).append(file.path)
-    return removable
+            if file.array == array:
+                last_reader = max(0, int(np.searchsorted(lowest_from_task_on, file.stop)) - 1)
+                parts.setdefault(last_reader, []).append(file.path)
+    return parts

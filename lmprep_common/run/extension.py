@@ -1,177 +1,219 @@
-"""A job that has new inputs for its finished output. The documents of the old inputs are taken from that output."""
+"""A finished output that a job adds new inputs to. The documents of the old inputs are taken from that output."""
 
-import dataclasses
-import functools
 import json
-import logging
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import accumulate, groupby
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
-from lmprep_common.export.job import add_inputs
-from lmprep_common.export.merge import as_root, roots_of, with_eos_last
 from lmprep_common.formats import npy
-from lmprep_common.messages import counted
+from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.urls import without_secrets
-from lmprep_common.run import identity
-from lmprep_common.run.folder import OutputFolder
-from lmprep_common.run.job import Run
-from lmprep_common.run.layout import Layout
-from lmprep_common.run.ledger import Parts
-from lmprep_common.run.results import Cause, Results
-from lmprep_common.run.text_job import TextJob
-from lmprep_common.settings import TokenizerSettings
+from lmprep_common.run.layout import Layout, TokenRange
+from lmprep_common.run.results import Cause, InputResults, KeyTotals
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.corpus import DROPPED_ROW, Corpus, joined_corpora, placed, regrouped
+from lmprep_common.storage.corpus import DROPPED_ROW, Corpus, joined_corpora, regrouped, with_offsets
 from lmprep_common.storage.disk_array import DiskArray
-from lmprep_common.storage.manifest import Counts, Manifest, Source
+from lmprep_common.storage.manifest import Manifest, Recipe, TokenSetInfo
 from lmprep_common.storage.row_order import selection, sorted_rows
-from lmprep_common.tokens.documents import Documents
-from lmprep_common.tokens.finished import find_streams
+from lmprep_common.tokens.own import OwnTokenSet
 
-log = logging.getLogger(__name__)
-
-
-def extending(job: TextJob, output: OutputFolder) -> TextJob:
-    """`job` itself, if there is nothing to take over."""
-    if not (old := output.extendable()):
-        return job
-    outputs = [Documents(stream, TokenizerSettings()) for stream in find_streams(output.manifest_path)]
-    recipe, stream = outputs[0].recipes[0], outputs[0].stream
-    # Text's files are named after archive members, retmmap's index lacks the documents, and a copy of a released
-    # script may change tokens as it writes them.
-    if not stream.kind.holds_tokens or (recipe.chunking and recipe.sentences) or recipe.own_encoding is None:
-        log.warning("warning: this output cannot be taken apart, so all inputs are read again.")
-        return job
-    extension = Extension(job, old, outputs, identity.input_changes(old, output.job)[2])
-    log.info("Keeping the tokens of %s.", counted(len(extension.left_out), "input"))
-    return extension
+_LINE_BITS = 40  # in the key by which rows are put back in input order
 
 
-class Extension(TextJob):
-    def __init__(self, job: TextJob, old: Manifest, outputs: list[Documents], places: list[int]) -> None:
-        vars(self).update(vars(job))
-        self.old, self.outputs = old, outputs
-        self.left_out: dict[int, int] = {place: number for number, place in enumerate(places)}  # new place: old
+@dataclass(kw_only=True)
+class OldOutput:
+    """The output that is extended."""
 
-    def roots(self, run: Run, state: np.ndarray) -> list[DiskArray]:
-        """Each has the old output's values after the new ones."""
-        old = [root for each in self.outputs for root in roots_of([each])]
-        return [as_root(pair) for pair in zip(super().roots(run, state), old, strict=True)]
+    token_sets: list[OwnTokenSet]  # one for each key
+    places: list[int]  # the number that each of its inputs has in the job
 
-    def results(self, parts: Parts, entries: np.ndarray, layout: Layout) -> Results:
-        return _Results(self, parts, entries, layout)
+    @property
+    def manifest(self) -> Manifest:
+        return self.token_sets[0].manifest
+
+    @property
+    def folder(self) -> Path:
+        return self.token_sets[0].folder
+
+    def appended_to(self, new_arrays: list[DiskArray]) -> list[DiskArray]:
+        """Returns the job's backing arrays: each has the new inputs' values, and then this output's."""
+        old_arrays = [array for token_set in self.token_sets for array in _arrays_of(token_set)]
+        return [_end_to_end(new, old) for new, old in zip(new_arrays, old_arrays, strict=True)]
 
 
-class _Results(Results):
-    def __init__(self, job: Extension, parts: Parts, entries: np.ndarray, layout: Layout) -> None:
-        super().__init__(job.pipeline, parts, entries, layout)
-        self._job, self._old, self._folder = job, job.old, job.outputs[0].stream.folder
-        self._kept: dict[int, list[Corpus]] = {}
-        self._bad: dict[str, list[bytes]] = defaultdict(list)
-        for file in self._old.outputs:
-            if file.name.endswith(manifests.BAD_RECORDS):
-                for line in (self._folder / file.name).read_bytes().splitlines():
-                    self._bad[json.loads(line)["file"]].append(line)
+class KeptResults(InputResults):
+    """What the old output holds. `files` are all of the job's inputs, and `layout` has its backing arrays."""
 
-    def add_sources(self, verify_all: bool) -> None:
-        super().add_sources(verify_all)
-        spans = {}
-        for key, each in enumerate(self._job.outputs):
-            stream, first_root = each.stream, key * self.arrays
-            masks = [stream.folder / name for name in self._old.streams[key].masks]
-            start = len(self.layout.roots[first_root]) - len(stream.tokens)
-            for number, stop in enumerate(accumulate(map(len, stream.pieces), initial=start)):
-                for root, paths in enumerate([stream.token_files, masks][: self.arrays] if number else [], first_root):
-                    spans[paths[number - 1]] = root, start, stop
-                start = stop
-        add_inputs(self._job.outputs, self.layout, spans)
+    def __init__(self, old: OldOutput, files: list[InputFile], layout: Layout) -> None:
+        self.inputs = old.places
+        self._old = old
+        self._files = files
+        self._layout = layout
+        self._old_numbers = {place: number for number, place in enumerate(old.places)}
+        self._corpora: dict[int, list[Corpus]] = {}  # by key, one for each old input
+        self._bad_records = _bad_records_by_path(old)
+        self.totals = [self._totals_of(token_set.info) for token_set in old.token_sets]
 
-    def tallies(self) -> list[tuple[Counts, list[Source], set[Cause]]]:
-        tallies = super().tallies()
-        for (counts, sources, causes), old in zip(tallies, self._old.streams, strict=True):
-            counts.add(old.counts)
-            for place, number in self._job.left_out.items():
-                sources[place] = dataclasses.replace(old.sources[number], path=sources[place].path)
-            causes.update(old.causes)
-            if old.counts.dropped and not old.dropped_table:  # release 0.1 kept no list, and half of one would mislead
-                causes.clear()
-        return tallies
+    def add_recipes_to(self, recipes: list[Recipe]) -> None:
+        """`recipes` has the job's own for each key. Old inputs that were treated in another way keep theirs."""
+        for key, total in enumerate(self.totals):
+            numbers = {_way_of(recipes[key]): key}
+            for source in total.sources.values():
+                assert source.recipe is not None
+                recipe = self._old.token_sets[key].recipes[source.recipe]
+                if _way_of(recipe) not in numbers:
+                    numbers[_way_of(recipe)] = len(recipes)
+                    recipes.append(recipe)
+                source.recipe = numbers[_way_of(recipe)]
 
-    def of_inputs(self, key: int, inputs: Iterable[int]) -> Corpus:
-        if key not in self._kept:
-            self._kept[key] = list(self._by_source(key))
-        kept, parts = self._job.left_out, []
-        for is_kept, group in groupby(inputs, kept.__contains__):
-            run = list(group)
-            parts += [self._kept[key][kept[input]] for input in run] if is_kept else [super().of_inputs(key, run)]
-        return joined_corpora(parts)
+    def add_files_to(self, layout: Layout) -> None:
+        for key, token_set in enumerate(self._old.token_sets):
+            ranges = {}
+            sizes = [len(piece) for piece in token_set.pieces]
+            for array, paths in zip(self._arrays(key), [token_set.token_files, token_set.mask_files], strict=False):
+                start = len(layout.backing_arrays[array]) - sum(sizes)
+                for path, size in zip(paths, sizes, strict=True):
+                    ranges[path] = TokenRange(array, start, start + size)
+                    start += size
+            layout.add_finished(token_set, ranges)
+
+    def corpus(self, key: int, inputs: Sequence[int]) -> Corpus:
+        if key not in self._corpora:
+            self._corpora[key] = list(self._corpus_of_each_input(key))
+        return joined_corpora([self._corpora[key][self._old_numbers[input]] for input in inputs])
+
+    def members(self, key: int, input: int) -> Iterator[tuple[str, Corpus]]:
+        yield self._files[input].path, self.corpus(key, [input])
 
     def dropped(self, key: int, input: int, causes: dict[Cause, int]) -> Iterator[np.ndarray]:
-        old = self._old.streams[key]
-        if input not in self._job.left_out:
-            yield from super().dropped(key, input, causes)
-        elif old.dropped_table:
-            table, number = npy.read(self._folder / old.dropped_table), self._job.left_out[input]
-            first, stop = (
-                bisect_left(range(len(table)), n, key=lambda at: table.read(at, at + 1)["source"][0])
-                for n in (number, number + 1)
-            )
-            for rows in table.part(first, stop).blocks():
-                rows["source"], rows["cause"] = input, np.array([causes[c] for c in old.causes])[rows["cause"]]
-                yield rows.astype(DROPPED_ROW)
+        info = self._old.token_sets[key].info
+        if not info.dropped_table:
+            return
+        table = npy.read(self._old.folder / info.dropped_table)
+        new_causes = np.array([causes[cause] for cause in info.causes])
+
+        def first_row_of(source: int) -> int:
+            return bisect_left(range(len(table)), source, key=lambda row: table.read(row, row + 1)["source"][0])
+
+        number = self._old_numbers[input]
+        for rows in table.part(first_row_of(number), first_row_of(number + 1)).blocks():
+            rows["source"] = input
+            rows["cause"] = new_causes[rows["cause"]]
+            yield rows.astype(DROPPED_ROW)
 
     def bad_records(self, input: int) -> Iterator[bytes]:
-        if input not in self._job.left_out:
-            return super().bad_records(input)
-        was, path = self._old.streams[0].sources[self._job.left_out[input]].path, self.pipeline.inputs[input].path
-        records = (json.loads(line) | {"file": without_secrets(path)} for line in self._bad[was])
-        return (manifests.encode(record, indent=None) for record in records)
+        old_path = self._old.token_sets[0].info.sources[self._old_numbers[input]].path
+        for line in self._bad_records[old_path]:
+            record = json.loads(line) | {"file": without_secrets(self._files[input].path)}
+            yield manifests.encode(record, indent=None)
 
-    def _by_source(self, key: int) -> Iterator[Corpus]:
-        """The documents of each old input, in input order, with the number that the input has now."""
-        documents, sources = self._job.outputs[key], self._old.streams[key].sources
-        roots = self.layout.roots[key * self.arrays : (key + 1) * self.arrays]
-        arrays = [root.part(len(root) - len(documents.stream.tokens), len(root)) for root in roots]
-        if documents.stream.kind.starts_with_separator:
-            arrays = list(map(with_eos_last, arrays))
-        assert documents.table is not None
-        table, places = documents.table, np.array(list(self._job.left_out), np.uint32)
-        lengths = documents.indexed_sequences or DiskArray(
-            "<i4", [len(table)], lambda _, a, b: table.read(a, b)["length"]
+    def checksum(self, input: int) -> str | None:
+        return self._old.manifest.inputs[self._old_numbers[input]].crc32
+
+    def _totals_of(self, info: TokenSetInfo) -> KeyTotals:
+        totals = KeyTotals(counts=info.counts, causes=set(info.causes))
+        totals.lists_drops = bool(info.dropped_table) or not info.counts.dropped
+        for place, source in zip(self._old.places, info.sources, strict=True):
+            totals.sources[place] = replace(source, path=without_secrets(self._files[place].path))
+        return totals
+
+    def _arrays(self, key: int) -> range:
+        """Returns the numbers of a key's backing arrays."""
+        count = len(self._layout.backing_arrays) // len(self._old.token_sets)
+        return range(key * count, (key + 1) * count)
+
+    def _whole_corpus(self, key: int) -> Corpus:
+        token_set = self._old.token_sets[key]
+        arrays = []
+        for number in self._arrays(key):
+            backing = self._layout.backing_arrays[number]
+            arrays.append(token_set.with_eos_last(backing.part(len(backing) - len(token_set.tokens), len(backing))))
+        return Corpus(
+            tokens=arrays[0],
+            mask=arrays[1] if token_set.has_mask else None,
+            sequence_lengths=token_set.sequence_lengths,
+            documents=len(token_set),
+            rows=token_set.rows,
+            scratch=self._layout.scratch,
         )
-        bounds = [0, *accumulate(source.documents for source in sources)]
 
-        def renumbered(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-            for rows in blocks:
-                rows["source"] = places[rows["source"]]
-                yield rows
-
-        def order(rows: np.ndarray) -> np.ndarray:
-            return rows["source"].astype(np.uint64) << np.uint64(40) | rows["line"]
-
-        if not _is_sorted(map(order, documents.rows())):
-            whole = Corpus(arrays[0], lengths, len(table), documents.rows, self.layout.scratch, mask=_mask(arrays))
-            ordered = sorted_rows(documents.rows(), len(table), order, whole.scratch, (0, len(sources) << 40))
-            yield from (selection(whole, renumbered(rows)) for rows in regrouped(ordered, bounds))
+    def _corpus_of_each_input(self, key: int) -> Iterator[Corpus]:
+        """Yields the documents of each old input in the order of their lines, also if the output was shuffled."""
+        token_set = self._old.token_sets[key]
+        sources = token_set.info.sources
+        whole = self._whole_corpus(key)
+        bounds = list(accumulate((source.documents for source in sources), initial=0))
+        if not _is_sorted(map(_input_order, whole.rows())):
+            key_bounds = (0, len(sources) << _LINE_BITS)
+            ordered = sorted_rows(whole.rows(), whole.documents, _input_order, whole.scratch, key_bounds)
+            for rows in regrouped(ordered, bounds):
+                yield selection(whole, self._renumbered(rows))
             return
-        token, sequence = 0, 0
+        first_token = 0
+        first_sequence = 0
         for number, source in enumerate(sources):
-            span = bounds[number], bounds[number + 1]
-            sequences = sum(int(rows["sequences"].sum(dtype=np.int64)) for rows in documents.table_rows(*span))
-            parts = [array.part(token, token + source.tokens) for array in arrays]
-            rows = functools.partial(lambda span: placed(renumbered(documents.table_rows(*span))), span)
-            yield Corpus(
-                parts[0], lengths.part(sequence, sequence + sequences), source.documents, rows, mask=_mask(parts)
-            )
-            token, sequence = token + source.tokens, sequence + sequences
+            documents = range(bounds[number], bounds[number + 1])
+            tokens = range(first_token, first_token + source.tokens)
+            corpus = self._stretch_of(whole, token_set, documents, tokens, first_sequence)
+            yield corpus
+            first_token = tokens.stop
+            first_sequence += len(corpus.sequence_lengths)
+
+    def _stretch_of(
+        self, whole: Corpus, token_set: OwnTokenSet, documents: range, tokens: range, first_sequence: int
+    ) -> Corpus:
+        def rows() -> Iterator[np.ndarray]:
+            return with_offsets(self._renumbered(token_set.table_rows(documents.start, documents.stop)))
+
+        sequences = sum(int(block["sequences"].sum(dtype=np.int64)) for block in rows())
+        return Corpus(
+            tokens=whole.tokens.part(tokens.start, tokens.stop),
+            mask=None if whole.mask is None else whole.mask.part(tokens.start, tokens.stop),
+            sequence_lengths=whole.sequence_lengths.part(first_sequence, first_sequence + sequences),
+            documents=len(documents),
+            rows=rows,
+        )
+
+    def _renumbered(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Gives the rows of one input the number that it has now."""
+        for rows in blocks:
+            rows["source"] = self._old.places[rows["source"][0]]
+            yield rows
 
 
-def _mask(arrays: list[DiskArray]) -> DiskArray | None:
-    return next(iter(arrays[1:]), None)
+def _arrays_of(token_set: OwnTokenSet) -> list[DiskArray]:
+    if token_set.has_mask:
+        return [token_set.tokens, token_set.loss_mask]
+    return [token_set.tokens]
+
+
+def _end_to_end(*arrays: DiskArray) -> DiskArray:
+    """Unlike `concatenate`, this never gives a view of one of the arrays."""
+    lengths = [len(array) for array in arrays]
+    return DiskArray(arrays[0].dtype, lengths, lambda number, start, stop: arrays[number].read(start, stop))
+
+
+def _bad_records_by_path(old: OldOutput) -> dict[str, list[bytes]]:
+    lines = defaultdict(list)
+    for file in old.manifest.outputs:
+        if file.name.endswith(manifests.BAD_RECORDS):
+            for line in (old.folder / file.name).read_bytes().splitlines():
+                lines[json.loads(line)["file"]].append(line)
+    return lines
+
+
+def _way_of(recipe: Recipe) -> str:
+    """Returns a text that is equal for recipes that treat a document alike."""
+    return json.dumps(replace(recipe, edited_by_script=False), default=vars, sort_keys=True)
+
+
+def _input_order(rows: np.ndarray) -> np.ndarray:
+    return rows["source"].astype(np.uint64) << np.uint64(_LINE_BITS) | rows["line"]
 
 
 def _is_sorted(blocks: Iterable[np.ndarray]) -> bool:
@@ -181,3 +223,7 @@ def _is_sorted(blocks: Iterable[np.ndarray]) -> bool:
             return False
         last = keys[-1]
     return True
+
+
+def extending(job, output):  # type: ignore  # REMOVE
+    return job

@@ -1,7 +1,7 @@
 """A job's claim on its output folder: is it finished, is another job in the way, where does unfinished work go.
 
-Unfinished work lives in a hidden folder named after the job's fingerprint. Folders appear and vanish by rename,
-so any number of ranks may do all of this at once.
+The work folder is named after the job's fingerprint. Folders appear and vanish by rename, so any number of ranks
+may do all of this at once.
 """
 
 import glob
@@ -14,25 +14,29 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from lmprep_common import UserError
 from lmprep_common.messages import some_of
 from lmprep_common.reading.urls import is_url, without_secrets
-from lmprep_common.run import identity
-from lmprep_common.run.claims import fresh_listing
-from lmprep_common.settings import RunSettings
+from lmprep_common.run import identity, work_folder
+from lmprep_common.run.deleted_inputs import deleted_inputs
+from lmprep_common.run.work_folder import STATUS_FOLDER, fresh_listing, hidden_name
+from lmprep_common.settings import JobSettings, RunSettings
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.disk_array import close_files
 from lmprep_common.storage.files import save
-from lmprep_common.storage.manifest import Manifest, prefixed
+from lmprep_common.storage.manifest import JobKind, Manifest, prefixed
 
 log = logging.getLogger(__name__)
 
 _CACHE_SECONDS = 70  # longer than NFS keeps a lookup by default
+_POLL_SECONDS = 0.2
 
 
 class OutputFolder:
+    """`job` describes the job before any work, and `patterns` match the files that a trainer would take for its own."""
+
     def __init__(self, settings: RunSettings, prefix: str, patterns: Sequence[str], job: Manifest) -> None:
         if "/" in prefix or prefix.startswith("."):
             raise UserError(f"prefix={prefix} must be a plain name. The folder goes in output_dir.")
@@ -41,132 +45,28 @@ class OutputFolder:
                 f"output_dir={without_secrets(settings.output_dir)} is a URL, but an output needs a file system. "
                 "Write to a folder, and upload that when it is finished."
             )
-        self.folder, self.prefix, self.job = Path(settings.output_dir).expanduser(), prefix, job
-        self.overwrite, self._settings, self._patterns = settings.overwrite, settings, patterns
+        self.job = job
+        self.prefix = prefix
+        self.overwrite = settings.overwrite
+        self.folder = Path(settings.output_dir).expanduser()
         self.manifest_path = self.folder / prefixed(prefix, manifests.MANIFEST)
-        self._work_prefix = "." + prefixed(prefix, manifests.WORK_FOLDER)
-        self._trash_prefix = "." + prefixed(prefix, "lmprep-trash-")
-        self.work = self.folder / (self._work_prefix + identity.fingerprint(job))
+        self.status_folder = self.folder / hidden_name(prefix, STATUS_FOLDER)
+        self._settings = settings
+        self._patterns = patterns
+        self._work_prefix = hidden_name(prefix, manifests.WORK_FOLDER)
+        self._trash_prefix = hidden_name(prefix, "lmprep-trash-")
+        self._fingerprint = identity.fingerprint(job)
+        self.work = self.folder / (self._work_prefix + self._fingerprint)
 
-    def finished(self) -> Manifest | None:
-        manifest = self.manifest()
-        is_whole = manifest and not self._changes(manifest) and not manifests.missing_or_resized(manifest, self.folder)
-        return manifest if is_whole else None
-
-    def extendable(self) -> Manifest | None:
-        """The finished output, if new inputs are all that sets this job apart from it."""
-        if not (old := self.manifest()) or identity.changes(old, self.job, self._settings):
-            return None
-        changed, added, _ = identity.input_changes(old, self.job)
-        return old if added and not changed and not manifests.missing_or_resized(old, self.folder) else None
-
-    def check(self) -> None:
-        """Refuses to go on if that would mix with or replace other data."""
-        if self.folder.exists() and not self.folder.is_dir():
-            raise UserError(f"output_dir={self.folder} is a file, not a folder.")
-        if self.overwrite or not self.folder.is_dir():
-            return
-        # In the order in which a finishing job changes them, so that it cannot slip between two looks.
-        in_the_way, is_ours = self.trainers_files(), self.work.exists()
-        for other in self._other_work():
-            if any(other.glob("parts/*.ledger")) or any(other.glob("plan/*")) or any(other.glob("assembly-*/files/*")):
-                self.refuse_if_other_job(other)
-            is_ours = True  # it is this job, or has done nothing, and it checked the folder when it began
-        if manifest := self.manifest():
-            if changes := self._changes(manifest):
-                can_grow = hasattr(self._settings, "extend") and self.extendable()
-                if not (can_grow and self._settings.shared("extend")):
-                    self._refuse(
-                        "a finished output", changes, "extend=true adds the new files to it. " * bool(can_grow)
-                    )
-            elif problems := manifests.missing_or_resized(manifest, self.folder):
-                raise UserError(f"The finished output is damaged: {some_of(problems)}. overwrite=true makes it again.")
-        elif in_the_way and not is_ours:
-            raise self.without_manifest(in_the_way)
-
-    def without_manifest(self, names: list[str]) -> UserError:
-        return UserError(
-            f"{self.folder} holds {some_of(names)} without a manifest. "
-            "Choose another output_dir, or add overwrite=true to replace files of the same name."
-        )
-
-    def refuse_if_other_job(self, work: Path) -> None:
-        if not (started := read_start(work)):
-            changes = ["its job.json is lost"] * work.exists()
-        else:
-            old, details = started
-            changes = self._changes(old)
-            if details.get("work_version") == identity.WORK_VERSION:  # or none of its work would be used
-                changes += identity.differences(old.versions, self.job.versions)
-        if changes:
-            self._refuse("unfinished work", changes)
-
-    def claim(self) -> None:
-        """Makes or joins the work folder."""
-        self.check()
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if not self.work.exists():
-            (new := self.trash_name()).mkdir()
-            try:
-                self._record_start(new)
-                new.rename(self.work)
-            except OSError:
-                shutil.rmtree(new, ignore_errors=True)
-                if self.work.name not in fresh_listing(self.folder):
-                    raise
-        self.mend()
-        for other in self._other_work():
-            with suppress(FileNotFoundError):
-                if any(other.glob("parts/*.ledger")):
-                    log.info("The unfinished work in %s cannot be used, and is done again.", other.name)
-                other.rename(moved := self.work / secrets.token_hex(8))
-                # It may have put some of its files in place. The second name is release 0.1's.
-                for listing in [*moved.glob("owned/*.json"), *moved.glob("**/manifest.re[ap]*")]:
-                    listing.rename(self.work / "owned" / f"{secrets.token_hex(8)}.json")
-                shutil.rmtree(moved, ignore_errors=True)
-
-    def mend(self) -> None:
-        """Cleaners of scratch space take empty folders and old files."""
-        for name in ("parts", "board", "plan", "owned"):
-            (self.work / name).mkdir(exist_ok=True)
-        if not (started := read_start(self.work)) or identity.fingerprint(started[0]) != self.work.name[-16:]:
-            self._record_start(self.work)
-
-    def wait_if_published(self) -> Manifest | None:
-        """Once a listing shows the manifest and no work, this node's cached names and sizes only need to expire."""
-        deadline = time.monotonic() + _CACHE_SECONDS
-        while not (manifest := self.finished()) and time.monotonic() < deadline and self.folder.is_dir():
-            names = fresh_listing(self.folder)
-            if self.manifest_path.name not in names or any(name.startswith(self._work_prefix) for name in names):
-                break
-            time.sleep(0.2)
-        return manifest
-
-    def started_with(self, name: str) -> Any:
-        """A fact of the job's first start."""
-        return started[1].get(name) if (started := read_start(self.work)) else None
-
-    def require_work(self) -> None:
-        """For when something is missing: was the whole work folder taken away, and by whom?"""
-        if self.work.name not in fresh_listing(self.folder):
-            for other in self._other_work():
-                self.refuse_if_other_job(other)
-            if manifest := self.manifest():
-                self._refuse("a finished output", self._changes(manifest))
-            raise UserError(f"{self.work} was removed while the job ran. The same command starts it again.")
-
-    def clean_up(self) -> None:
-        close_files()
-        with suppress(OSError):  # it is gone already, or the finished folder is read-only
-            self.work.rename(self.trash_name())
-        for trash in self._starting_with(self._trash_prefix):
-            shutil.rmtree(trash, ignore_errors=True)
+    # What is in the folder.
 
     def manifest(self) -> Manifest | None:
-        deadline, path = time.monotonic() + _CACHE_SECONDS, self.manifest_path
+        """The manifest that is there, whichever job it belongs to."""
+        path = self.manifest_path
+        deadline = time.monotonic() + _CACHE_SECONDS
         try:
             while not os.path.lexists(path) and path.name in fresh_listing(self.folder) and time.monotonic() < deadline:
-                time.sleep(0.2)  # until this node forgets that it was not there
+                time.sleep(_POLL_SECONDS)  # until this node forgets that it was not there
             return manifests.load(path)
         except (FileNotFoundError, NotADirectoryError):
             return None
@@ -175,38 +75,223 @@ class OutputFolder:
                 return None
             raise UserError(f"{error} Choose another output_dir, or add overwrite=true to replace it.") from None
 
+    def finished(self) -> Manifest | None:
+        """The manifest, if this very job is finished and all of its files are there."""
+        manifest = self.manifest()
+        if not manifest or self._changes(manifest) or manifests.missing_or_resized(manifest, self.folder):
+            return None
+        return manifest
+
+    def extendable(self) -> Manifest | None:
+        """The manifest of the finished output, if new inputs are all that sets this job apart from it."""
+        old = self.manifest()
+        if not old or identity.changes(old, self.job, self._settings):
+            return None
+        changed, added, _ = identity.input_changes(old, self.job)
+        if changed or not added or manifests.missing_or_resized(old, self.folder):
+            return None
+        return old
+
+    def same_job_but_for_inputs(self) -> Manifest | None:
+        """The manifest of the finished output, if only inputs set this job apart from it.
+
+        A job that was stopped while it replaced that output has removed the manifest, and then its own stands in.
+        """
+        old = self.manifest()
+        if old is None and self.folder.is_dir():
+            for work in filter(work_folder.has_plan, self._starting_with(self._work_prefix)):
+                start = work_folder.read_start(work)
+                old = start.job if start else old
+        if old is None or identity.changes(old, self.job, self._settings):
+            return None
+        return old
+
+    def why_not_extendable(self) -> str:
+        """What is wrong with the finished output's files or old inputs. It is empty if nothing is."""
+        old = self.manifest()
+        if not old:
+            return ""
+        return some_of(manifests.missing_or_resized(old, self.folder) + identity.input_changes(old, self.job).changed)
+
+    def wait_if_published(self) -> Manifest | None:
+        """Like `finished`, but if a listing shows a manifest and no work, waits for this node's cache to expire."""
+        deadline = time.monotonic() + _CACHE_SECONDS
+        while not (manifest := self.finished()) and time.monotonic() < deadline and self.folder.is_dir():
+            names = fresh_listing(self.folder)
+            if self.manifest_path.name not in names or any(name.startswith(self._work_prefix) for name in names):
+                break
+            time.sleep(_POLL_SECONDS)
+        return manifest
+
     def trainers_files(self) -> list[str]:
-        """Those in the folder that a trainer would take for this job's. A pattern may also be a plain name."""
-        patterns = {spelling for pattern in self._patterns for spelling in (pattern, glob.escape(pattern))}
-        return sorted({name for pattern in patterns for name in glob.glob(pattern, root_dir=self.folder)})
+        """The files in the folder that a trainer would take for this job's."""
+        names: set[str] = set()
+        for pattern in self._patterns:
+            names.update(glob.glob(pattern, root_dir=self.folder))
+            names.update(glob.glob(glob.escape(pattern), root_dir=self.folder))  # it may be a plain name
+        return sorted(names)
 
-    def trash_name(self) -> Path:
-        return self.folder / (self._trash_prefix + secrets.token_hex(8))
+    def has_work(self) -> bool:
+        return self.work.name in fresh_listing(self.folder)
 
-    def _record_start(self, work: Path) -> None:
-        details = {"work_version": identity.WORK_VERSION, "batch_bytes": self._settings.shared("batch_bytes")}
-        save(work / "job.json", manifests.encode(vars(self.job) | details))
+    # Refusing it.
 
-    def _starting_with(self, prefix: str) -> list[Path]:
-        return [self.folder / name for name in os.listdir(self.folder) if name.startswith(prefix)]
+    def check(self) -> None:
+        """Refuses to go on if that would mix with or replace other data."""
+        if self.folder.exists() and not self.folder.is_dir():
+            raise UserError(f"output_dir={self.folder} is a file, not a folder.")
+        if self.overwrite or not self.folder.is_dir():
+            return
+        # Files, work, manifest: the order in which a finishing job changes them, so it cannot slip between two looks.
+        in_the_way = self.trainers_files()
+        was_checked = self.work.exists()
+        for other in self._other_work():
+            if work_folder.has_batches(other) or work_folder.has_plan(other):
+                self._refuse_if_other_job(other)
+            was_checked = True  # it is this job, or has done nothing, and it checked the folder when it began
+        manifest = self.manifest()
+        if manifest:
+            self._check_finished_output(manifest)
+        elif in_the_way and not was_checked:
+            self.refuse_unlisted(in_the_way)
 
-    def _other_work(self) -> list[Path]:
-        return [path for path in self._starting_with(self._work_prefix) if path != self.work]
+    def refuse_unlisted(self, names: list[str]) -> NoReturn:
+        raise UserError(
+            f"{self.folder} holds {some_of(names)} without a manifest. "
+            "Choose another output_dir, or add overwrite=true to replace files of the same name."
+        )
+
+    def require_work(self) -> None:
+        """Explains a missing file, if the whole work folder was taken away: by another job, or by someone else."""
+        if self.has_work():
+            return
+        for other in self._other_work():
+            self._refuse_if_other_job(other)
+        manifest = self.manifest()
+        if manifest:
+            self._refuse("a finished output", self._changes(manifest))
+        raise UserError(f"{self.work} was removed while the job ran. The same command starts it again.")
+
+    def _check_finished_output(self, manifest: Manifest) -> None:
+        changes = self._changes(manifest)
+        if not changes:
+            problems = manifests.missing_or_resized(manifest, self.folder)
+            if problems:
+                raise UserError(f"The finished output is damaged: {some_of(problems)}. overwrite=true makes it again.")
+            return
+        if not isinstance(self._settings, JobSettings) or identity.changes(manifest, self.job, self._settings):
+            self._refuse("a finished output", changes, old=manifest)
+        if self.extendable():
+            if not self._settings.extend:
+                self._refuse("a finished output", changes, hint="extend=true adds the new files to it. ")
+            return
+        hint = ""
+        if deleted_inputs(manifest, self.job) and not self._settings.extend:
+            hint = "extend=true keeps the deleted files' tokens, and adds any new files. "
+        self._refuse("a finished output", changes + manifests.missing_or_resized(manifest, self.folder), hint, manifest)
+
+    def _refuse_if_other_job(self, work: Path) -> None:
+        start = work_folder.read_start(work)
+        if not start:
+            if work.exists():
+                self._refuse("unfinished work", ["its job.json is lost"])
+            return
+        changes = self._changes(start.job)
+        if start.work_version == identity.WORK_VERSION:  # or none of its work would be used
+            changes += identity.differences(start.job.versions, self.job.versions)
+        if changes:
+            self._refuse("unfinished work", changes)
 
     def _changes(self, old: Manifest) -> list[str]:
         changed, added, _ = identity.input_changes(old, self.job)
         return identity.changes(old, self.job, self._settings) + changed + added
 
-    def _refuse(self, what: str, changes: list[str], hint: str = "") -> None:
-        raise UserError(
-            f"{self.folder} holds {what} of a different job: {some_of(changes, 8)}. "
-            f"{hint}Choose another output_dir, or add overwrite=true to replace it."
-        )
+    def _refuse(self, what: str, changes: list[str], hint: str = "", old: Manifest | None = None) -> NoReturn:
+        way_out = "Choose another output_dir, or add overwrite=true to replace it."
+        if old and old.kind is not JobKind.EXPORT and deleted_inputs(old, self.job):
+            way_out += " Some of its inputs are deleted, so it may be the only copy of their tokens."
+        raise UserError(f"{self.folder} holds {what} of a different job: {some_of(changes, 8)}. {hint}{way_out}")
+
+    # Making and removing the work folder.
+
+    def claim(self) -> None:
+        """Makes the work folder, or joins the one that is there."""
+        self.check()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not self.work.exists():
+            self._create_work()
+        self.restore_work_dirs()
+        for other in self._other_work():
+            with suppress(FileNotFoundError):  # another rank was quicker
+                self._discard_work(other)
+
+    def restore_work_dirs(self) -> None:
+        """Makes again what a cleaner of scratch space may have taken: empty folders and old files."""
+        for name in (work_folder.PARTS, work_folder.CLAIMS, work_folder.PLAN, work_folder.OWNED):
+            (self.work / name).mkdir(exist_ok=True)
+        start = work_folder.read_start(self.work)
+        if not start or identity.fingerprint(start.job) != self._fingerprint:
+            self._record_start(self.work)
+
+    def clean_up(self, keep_status: bool = False) -> None:
+        """Removes the hidden folders. They are renamed first, so that no task finds half of one."""
+        close_files()
+        for hidden in [self.work] if keep_status else [self.work, self.status_folder]:
+            with suppress(OSError):  # it is gone already, or the finished folder is read-only
+                hidden.rename(self._new_trash_name())
+        for trash in self._starting_with(self._trash_prefix):
+            shutil.rmtree(trash, ignore_errors=True)
+
+    def note_input_times(self, manifest: Manifest) -> None:
+        """Enters the inputs' present times in this job's finished manifest, so that they are not read once more."""
+        places = identity.input_changes(manifest, self.job).kept
+        times = [self.job.inputs[place].mtime_ns for place in places]
+        if times == [file.mtime_ns for file in manifest.inputs] or self._other_work():
+            return
+        with suppress(OSError):  # the folder is read-only
+            stored = json.loads(self.manifest_path.read_bytes())  # as it is: an older release's stays one
+            if stored["outputs"] != [vars(file) for file in manifest.outputs]:
+                return  # another job has replaced it
+            for file, mtime_ns in zip(stored["inputs"], times, strict=True):
+                file["mtime_ns"] = mtime_ns
+            scratch = self._new_trash_name()
+            scratch.mkdir()
+            save(self.manifest_path, manifests.encode(stored), through=scratch)
+
+    def _create_work(self) -> None:
+        new = self._new_trash_name()
+        new.mkdir()
+        try:
+            self._record_start(new)
+            new.rename(self.work)
+        except OSError:
+            shutil.rmtree(new, ignore_errors=True)
+            if not self.has_work():  # or another rank has made it
+                raise
+
+    def _discard_work(self, other: Path) -> None:
+        if work_folder.has_batches(other):
+            log.info("The unfinished work in %s cannot be used, and is done again.", other.name)
+        moved = other.rename(self.work / secrets.token_hex(8))
+        # That job may have put some of its files in place, and only these lists say which they are.
+        for listing in list(moved.glob(f"{work_folder.OWNED}/*.json")):
+            listing.rename(self.work / work_folder.OWNED / f"{secrets.token_hex(8)}.json")
+        shutil.rmtree(moved, ignore_errors=True)
+
+    def _record_start(self, work: Path) -> None:
+        batch_bytes = self._settings.batch_bytes if isinstance(self._settings, JobSettings) else None
+        work_folder.record_start(work, self.job, batch_bytes)
+
+    def _new_trash_name(self) -> Path:
+        return self.folder / (self._trash_prefix + secrets.token_hex(8))
+
+    def _other_work(self) -> list[Path]:
+        return [path for path in self._starting_with(self._work_prefix) if path != self.work]
+
+    def _starting_with(self, prefix: str) -> list[Path]:
+        return [self.folder / name for name in os.listdir(self.folder) if name.startswith(prefix)]
 
 
-def read_start(work: Path) -> tuple[Manifest, dict[str, Any]] | None:
-    """The job of a work folder, and all that was noted of its first start. None if that is lost."""
-    with suppress(FileNotFoundError, UserError):
-        content = (work / "job.json").read_bytes()
-        return manifests.decode(content, work), json.loads(content)
-    return None
+def read_start(work: Path) -> tuple[Manifest, dict[str, Any]] | None:  # REMOVE
+    start = work_folder.read_start(work)
+    return (start.job, start._asdict()) if start else None

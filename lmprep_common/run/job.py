@@ -9,11 +9,13 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.format import Format
-from lmprep_common.reading.inputs import InputFile
+from lmprep_common.reading.files import InputFile
 from lmprep_common.run.claims import TaskClaims
+from lmprep_common.run.copy_plan import DamagedInputError
 from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.layout import Layout
+from lmprep_common.run.status_records import TaskRecorder
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.disk_array import DiskArray
 from lmprep_common.storage.manifest import Manifest
@@ -30,6 +32,7 @@ class Run:
     settings: RunSettings
     output: OutputFolder
     claims: TaskClaims
+    recorder: TaskRecorder
     rank: int
     world_size: int
     workers: int
@@ -43,6 +46,9 @@ class Job(ABC):
     inputs: list[InputFile]
     format: Format
 
+    def configure(self, settings: RunSettings) -> None:  # noqa: B027  # optional
+        """Applies the keys that hold for every job of this kind, whatever its script does."""
+
     @abstractmethod
     def patterns(self) -> list[str]:
         """Gives globs for the files that a trainer would take for this job's."""
@@ -50,6 +56,13 @@ class Job(ABC):
     @abstractmethod
     def describe(self, manifest: Manifest, folder: Path) -> None:
         """Adds to the manifest what is known before any work. It may refuse the folder."""
+
+    def inputs_to_record(self, output: OutputFolder) -> list[InputFile]:
+        """Returns `inputs`, with any others that the job takes from what is in its folder."""
+        return self.inputs
+
+    def build_on(self, output: OutputFolder) -> None:  # noqa: B027  # optional
+        """Lets the job use a finished output that is in its folder."""
 
     def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:  # REMOVE the body: it becomes abstract
         """Says what to expect of the job, and writes nothing to its folder."""
@@ -79,6 +92,10 @@ class Job(ABC):
     def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:  # REMOVE the body: it becomes abstract
         """Opens the layout's backing arrays again, in any rank, from the layout's `state`."""
         return self.roots(run, state)  # type: ignore[attr-defined]
+
+    def give_up_input(self, error: DamagedInputError, settings: RunSettings) -> None:
+        """Refuses to go on, unless the job can be laid out anew without the damaged file."""
+        raise UnresumableError(f"An input is damaged: {error.problem}. Restore that file, or make its output again.")
 
     def check_finished(self, manifest: Manifest, folder: Path) -> None:  # noqa: B027  # optional
         """May refuse a finished output that has this job's identity, but that these settings would not have given."""

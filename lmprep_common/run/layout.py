@@ -1,114 +1,117 @@
 """The plan of a job's files, made by one task. It writes all but the tokens, and says where those come from.
 
-A *root* is an array of tokens that any rank can open. A file whose tokens lie ready in a part file takes that file
-over. All other tokens are cut into *pieces*, each a list of spans of a root, for any rank to copy.
+A *backing array* is an array of tokens that any rank can open. A file whose tokens lie ready in a part file takes
+that file over. All other tokens are cut into *pieces*, each a list of spans of a backing array, for any rank to copy.
 """
 
-import io
-import json
 import os
 import secrets
 import shutil
-import zipfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats import npy
+from lmprep_common.run.copy_plan import (
+    CHECK,
+    FENCE,
+    PIECE,
+    SPANS_FILE,
+    Check,
+    CopyPlan,
+    DamagedInputError,
+    Piece,
+    PlannedFile,
+)
+from lmprep_common.run.input_checksums import RangeChecksum
+from lmprep_common.run.publisher import is_inside_folder
+from lmprep_common.run.work_folder import DRAFT_PREFIX, PLAN
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.corpus import SPAN, TABLE_ROW, Corpus, Written, with_columns
-from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, close_files, joined
-from lmprep_common.storage.files import CorruptDataError, Writer, as_bytes, crc32, save
+from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, View, close_files, joined
+from lmprep_common.storage.files import Writer, as_bytes, crc32
 from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Source, TokenSetInfo, prefixed
+from lmprep_common.tokens.token_set import TokenSet
 
-_RANGE = [("file", "<i8"), ("offset", "<i8"), ("size", "<i8")]
-_CHECK = np.dtype([*_RANGE, ("crc", "<u4")])
-_PIECE = np.dtype([*_RANGE, ("root", "<i8"), ("dtype", "<U3"), ("first_span", "<i8"), ("spans", "<i8"), ("low", "<i8")])
+CHECK_BYTES = 32 << 20  # the size of a range that one task checks
 _ALIGNMENT = 4 << 20  # NFS clients write whole pages, so two must never share one
-_MOST_PIECE_BYTES = _CHECK_BYTES = 32 << 20
-_SPANS_FILE = 0
+_MOST_PIECE_BYTES = 32 << 20
 
 
-@dataclass
-class File:
-    path: str  # from the work folder
-    name: str | None = None  # in the output, if it is to be published
-    size: int = 0
-    is_input: bool = False  # so damage to it cannot be mended here
-    root: int = -1  # of a part file: it may be removed once all pieces still to copy lie past `stop` in this root
-    stop: int = 0
+class TokenRange(NamedTuple):
+    """A stretch of one of the backing arrays."""
+
+    array: int
+    start: int
+    stop: int
 
 
-@dataclass
-class CopyPlan:
-    folder: Path
-    manifest: Manifest
-    files: list[File]
-    checks: np.ndarray  # ranges whose checksum is known
-    pieces: np.ndarray
-    state: np.ndarray
-    world_size: int  # for which the tasks are cut
+class _ReadyFile(NamedTuple):
+    """A file that holds exactly one `TokenRange`, so that it can become an output as it is."""
 
-    @classmethod
-    def load(cls, folder: Path) -> "CopyPlan":
-        try:
-            with np.load(io.BytesIO((folder / "plan.npz").read_bytes())) as stored:  # a zip has checksums of its own
-                if stored.zip.testzip():
-                    raise ValueError
-                files, world_size = json.loads(stored["files"].tobytes())
-                manifest = manifests.decode(stored["manifest"].tobytes(), folder)
-                checks, pieces, state = (stored[name] for name in ("checks", "pieces", "state"))
-        except (ValueError, KeyError, EOFError, OSError, RuntimeError, zipfile.BadZipFile):
-            raise CorruptDataError(f"The plan in {folder} is damaged.") from None
-        return cls(folder, manifest, [File(**file) for file in files], checks, pieces, state, world_size)
+    number: int
+    header_bytes: int | None  # the room before a part file's tokens; None for a finished file, which has its header
 
 
 class Layout:
     def __init__(self, work: Path, manifest: Manifest, world_size: int) -> None:
-        self.manifest, self._work, self._world_size = manifest, work, world_size
-        self.roots: list[DiskArray] = []
-        self.state = np.empty(0)  # what the job needs to open its roots again
-        # Drafted out of the way, then renamed to plan/. The name inside is never used twice.
+        self.manifest = manifest
+        self.backing_arrays: list[DiskArray] = []
+        self.state = np.empty(0)  # what the job needs to open its backing arrays again
+        self._work = work
+        self._world_size = world_size
+        # The plan is drafted out of the way, and the draft then renamed. The name inside is never used twice.
         self._name = secrets.token_hex(8)
-        self.draft = work / f"draft-{self._name}"
-        self.folder, self.scratch = self.draft / self._name, self.draft / "scratch"
-        for folder in (self.draft, self.folder, self.scratch, self.folder / "old"):
+        self._draft = work / f"{DRAFT_PREFIX}{self._name}"
+        self._folder = self._draft / self._name
+        self.scratch = self._draft / "scratch"
+        for folder in (self._draft, self._folder, self.scratch, self._folder / FENCE):
             folder.mkdir()
-        (self.folder / "old" / "fence").write_text("The files of an older output are removed by moving them here.")
-        self._files: list[File] = []
-        self._checks: list[list[int]] = []
-        self._pieces: list[tuple[int | str, ...]] = []
-        self._ready: dict[tuple[int, int, int], tuple[int, int | None]] = {}  # by root and span: file and offset
+        (self._folder / FENCE / "fence").write_text("The files of an older output are removed by moving them here.")
+        self._files: list[PlannedFile] = []
+        self._checks: list[Check] = []
+        self._pieces: list[Piece] = []
+        self._ready: dict[TokenRange, _ReadyFile] = {}
         self._writer = Writer()
-        self._new_file(None)
+        self._new_file(name=None)  # the SPANS_FILE
 
-    @property
-    def backing_arrays(self) -> list[DiskArray]:
-        return self.roots
+    # What the tokens are read from.
 
-    @backing_arrays.setter
-    def backing_arrays(self, arrays: list[DiskArray]) -> None:
-        self.roots = arrays
-
-    def add_part(self, path: Path, ranges: Sequence[tuple[int, int, int]], *span: int | bool) -> None:
-        """`span` is its root, start and stop, and whether it holds exactly that, in order, with room for a header."""
-        root, start, stop, is_whole = span
+    def add_part(self, path: Path, ranges: Sequence[RangeChecksum], tokens: TokenRange, is_whole: bool) -> None:
+        """Adds a part file. It `is_whole` if it holds exactly these tokens, in order, after room for a header."""
+        number = len(self._files)
         if is_whole:
-            self._ready[root, start, stop] = len(self._files), ranges[0][0]
-        self._checks += [[len(self._files), *each] for each in ranges]
-        self._files.append(File(str(path.relative_to(self._work)), None, sum(ranges[-1][:2]), root=root, stop=stop))
+            self._ready[tokens] = _ReadyFile(number, header_bytes=ranges[0].offset)
+        self._checks += [Check(number, each.offset, each.size, each.crc) for each in ranges]
+        size = ranges[-1].offset + ranges[-1].size
+        self._files.append(
+            PlannedFile(path=str(path.relative_to(self._work)), size=size, array=tokens.array, stop=tokens.stop)
+        )
 
-    def add_input(self, path: Path, output: manifests.Output, span: tuple[int, int, int] | None = None) -> None:
-        """A finished file that is read from. With a root's `span`, an output of just those tokens links to it."""
-        if span:
-            self._ready[span] = len(self._files), None
-        self._checks.append([len(self._files), 0, output.size, int(output.crc32, 16)])
-        self._files.append(File(os.path.abspath(path), None, output.size, is_input=True))
+    def add_finished(self, token_set: TokenSet, ranges: Mapping[Path, TokenRange] | None = None) -> None:
+        """Has finished files checked, or the new checksums would vouch for damaged tokens.
 
-    def add_stream(
+        What the layout itself reads is checked now. An output of just the tokens in one of `ranges` links to that file.
+        """
+        problems = token_set.problems_outside_bulk()
+        if problems:
+            raise DamagedInputError(problems[0])
+        for path, output in token_set.bulk_checksums().items():
+            self.add_input(path, output, ranges.get(path) if ranges else None)
+
+    def add_input(self, path: Path, output: manifests.Output, tokens: TokenRange | None = None) -> None:
+        number = len(self._files)
+        if tokens:
+            self._ready[tokens] = _ReadyFile(number, header_bytes=None)
+        self._checks.append(Check(number, 0, output.size, int(output.crc32, 16)))
+        self._files.append(PlannedFile(path=os.path.abspath(path), size=output.size, input_path=str(path)))
+
+    # What is written.
+
+    def add_token_set(
         self,
         name: str,
         stem: str,
@@ -118,129 +121,189 @@ class Layout:
         counts: Counts,
         sources: list[Source],
     ) -> TokenSetInfo:
-        """A set of token files, with its document table and its part of the manifest."""
-        files, masks = (list(map(self.add, some)) for some in (written.files, written.masks))
-        rows = _exactly(corpus.documents, (with_columns(block, TABLE_ROW) for block in written.rows))
+        """Adds a set of token files, with its document table and its part of the manifest."""
+        files = [self.add(file) for file in written.files]
+        masks = [self.add(file) for file in written.masks]
+        rows = _table_rows(written.rows, corpus.documents)
         table = self.add(npy.write_chunks(prefixed(stem, manifests.TABLE), TABLE_ROW, corpus.documents, rows))
         for file in written.side_files:
             self.add(file)
-        stream = TokenSetInfo(name, written.format, files, table, corpus.tokens.dtype.name, markers, counts, sources)
+        info = TokenSetInfo(
+            name=name,
+            format=written.format,
+            files=files,
+            table=table,
+            dtype=corpus.tokens.dtype.name,
+            markers=markers,
+            counts=counts,
+            sources=sources,
+        )
         if corpus.mask is not None:
-            stream.masks = masks or files  # without files of its own, it lies in those of the tokens
-        self.manifest.streams.append(stream)
-        return stream
+            info.masks = masks or files  # without files of its own, it lies in those of the tokens
+        self.manifest.streams.append(info)
+        return info
 
-    add_token_set = add_stream
+    add_stream = add_token_set  # REMOVE
+    roots = property(
+        lambda self: self.backing_arrays, lambda self, arrays: setattr(self, "backing_arrays", arrays)
+    )  # REMOVE
 
     def add_tokenizer(self, prefix: str, content: bytes) -> None:
         assert self.manifest.tokenizer
         self.manifest.tokenizer.file = self.add(OutputFile(prefixed(prefix, manifests.TOKENIZER), [content]))
 
     def add(self, file: OutputFile) -> str:
-        if os.path.isabs(file.name) or ".." in Path(file.name).parts:
+        """Adds a file to the output, and returns its name."""
+        if not is_inside_folder(file.name):
             raise UserError(f"The script names a file {file.name}, which is outside output_dir.")
-        if not (isinstance(file.chunks, list) and self._take_over(file.name, file.chunks)):
-            number = self._new_file(file.name)
-            for chunk in file.chunks:
-                if not isinstance(chunk, DiskArray):
-                    self._append(number, chunk)
-                elif (root := self._root_of(chunk)) is not None and not self._files[number].size % chunk.dtype.itemsize:
-                    self._cut_into_pieces(number, chunk, root)
-                else:
-                    for block in chunk.blocks():
-                        self._append(number, block)
+        # Chunks that are made as they are asked for cannot be looked at first.
+        if isinstance(file.chunks, list) and self._take_over(file.name, file.chunks):
+            return file.name
+        number = self._new_file(file.name)
+        for chunk in file.chunks:
+            if isinstance(chunk, DiskArray):
+                self._append_array(number, chunk)
+            else:
+                self._append(number, chunk)
         return file.name
+
+    # The end.
 
     def commit(self) -> None:
         """Of two tasks that lay out at once, the second fails to rename, and goes on with the first one's plan."""
         names = [file.name for file in self._files if file.name]
         if len(set(names)) < len(names):
             raise UserError("The script gives two of its files the same name.")
-        self.manifest.lmprep_format = max(stream.format_version for stream in self.manifest.streams)
-        texts = json.dumps([self._files, self._world_size], default=vars).encode(), manifests.encode(self.manifest)
-        files, manifest = (np.frombuffer(text, np.uint8) for text in texts)
-        checks, pieces = np.array(list(map(tuple, self._checks)), _CHECK), np.array(self._pieces, _PIECE)
-        np.savez(buffer := io.BytesIO(), files=files, manifest=manifest, checks=checks, pieces=pieces, state=self.state)
         self._writer.sync()
-        save(self.folder / "plan.npz", buffer.getvalue())
+        plan = CopyPlan(
+            folder=self._folder,
+            manifest=self.manifest,
+            files=self._files,
+            checks=np.array(self._checks, CHECK),
+            pieces=np.array(self._pieces, PIECE),
+            state=self.state,
+            world_size=self._world_size,
+        )
+        plan.save()
         close_files()
         shutil.rmtree(self.scratch)
         try:
-            self.draft.rename(self._work / "plan")
+            self._draft.rename(self._work / PLAN)
         except OSError:
-            if not self.draft.exists():
+            if not self._draft.exists():
                 raise
 
     def discard(self) -> None:
         self._writer.close()
-        shutil.rmtree(self.draft, ignore_errors=True)
+        shutil.rmtree(self._draft, ignore_errors=True)
 
-    def _path(self, number: int) -> Path:
-        return self.folder / f"{number}.staged"  # not a name that a trainer's recursive glob would take
+    def _draft_path(self, number: int) -> Path:
+        return self._folder / f"{number}.staged"  # not a name that a trainer's recursive glob would take
+
+    def _committed_path(self, number: int) -> str:
+        return f"{PLAN}/{self._name}/{self._draft_path(number).name}"
 
     def _new_file(self, name: str | None) -> int:
-        self._writer.write(self._path(number := len(self._files)), 0, b"")
-        self._files.append(File(f"plan/{self._name}/{number}.staged", name))
+        number = len(self._files)
+        self._writer.write(self._draft_path(number), 0, b"")
+        self._files.append(PlannedFile(path=self._committed_path(number), name=name))
         return number
 
     def _append(self, number: int, chunk: bytes | np.ndarray) -> None:
-        file, data = self._files[number], as_bytes(chunk)
-        self._writer.write(self._path(number), file.size, data)
-        last = self._checks[-1] if self._checks else [-1]
-        if last[0] == number and last[1] + last[2] == file.size and last[2] < _CHECK_BYTES:
-            last[2:] = last[2] + len(data), crc32(data, last[3])
+        file = self._files[number]
+        data = as_bytes(chunk)
+        self._writer.write(self._draft_path(number), file.size, data)
+        last = self._checks[-1] if self._checks else None
+        if last and last.file == number and last.offset + last.size == file.size and last.size < CHECK_BYTES:
+            self._checks[-1] = last._replace(size=last.size + len(data), crc=crc32(data, last.crc))
         else:
-            self._checks.append([number, file.size, len(data), crc32(data)])
+            self._checks.append(Check(number, file.size, len(data), crc32(data)))
         file.size += len(data)
 
-    def _root_of(self, array: DiskArray) -> int | None:
-        return next((number for number, root in enumerate(self.roots) if root is array.root), None)
+    def _append_array(self, number: int, values: DiskArray) -> None:
+        backing = self._backing_of(values)
+        if backing is not None and self._files[number].size % values.dtype.itemsize == 0:
+            self._cut_into_pieces(number, values, backing)
+            return
+        for block in values.blocks():  # no other rank could read these
+            self._append(number, block)
+
+    def _backing_of(self, values: DiskArray) -> int | None:
+        for number, array in enumerate(self.backing_arrays):
+            if array is values.root:
+                return number
+        return None
+
+    def _range_of(self, values: Chunk) -> TokenRange | None:
+        """Returns the one stretch of a backing array that these values are, if they are one."""
+        if not isinstance(values, DiskArray) or values.dtype != values.root.dtype:
+            return None
+        backing = self._backing_of(values)
+        if backing is None or (isinstance(values, View) and not values.is_plain):
+            return None
+        starts, lengths = joined(values.spans(0, len(values)))
+        if len(starts) != 1:
+            return None
+        return TokenRange(backing, int(starts[0]), int(starts[0] + lengths[0]))
 
     def _take_over(self, name: str, chunks: list[Chunk]) -> bool:
-        *headers, tokens = chunks or [b""]
-        if not isinstance(tokens, DiskArray) or (root := self._root_of(tokens)) is None or not self._ready:
+        """Makes a ready file the output `name`, if the chunks are a header and then just that file's tokens."""
+        if not chunks or not self._ready or any(isinstance(chunk, DiskArray) for chunk in chunks[:-1]):
             return False
-        if not getattr(tokens, "is_plain", True) or tokens.dtype != tokens.root.dtype:
+        tokens = self._range_of(chunks[-1])
+        if tokens is None or tokens not in self._ready:
             return False
-        starts, lengths = joined(tokens.spans(0, len(tokens)))
-        span = root, int(starts.sum()), int(starts.sum() + lengths.sum())
-        if len(starts) != 1 or span not in self._ready or any(isinstance(chunk, DiskArray) for chunk in headers):
-            return False
-        (number, offset), header = self._ready.pop(span), b"".join(map(as_bytes, headers))
-        file = self._files[number]
-        if offset is None:
+        ready = self._ready.pop(tokens)
+        file = self._files[ready.number]
+        header = b"".join(as_bytes(chunk) for chunk in chunks[:-1])
+        if ready.header_bytes is None:
             try:
-                os.link(file.path, self._path(number))
+                os.link(file.path, self._draft_path(ready.number))
             except OSError:  # this file system has no hard links
                 return False
-            file.path = f"plan/{self._name}/{number}.staged"
-        elif offset != len(header):
+            file.path = self._committed_path(ready.number)
+        elif ready.header_bytes != len(header):
             return False
         elif header:
             self._writer.write(self._work / file.path, 0, header, create=False)
-            self._checks.append([number, 0, len(header), crc32(header)])
-        file.name, file.root = name, -1
+            self._checks.append(Check(ready.number, 0, len(header), crc32(header)))
+        file.name = name
+        file.array = None
         return True
 
-    def _cut_into_pieces(self, number: int, array: DiskArray, root: int) -> None:
-        file, spans_file, width = self._files[number], self._files[_SPANS_FILE], array.dtype.itemsize
+    def _cut_into_pieces(self, number: int, values: DiskArray, backing: int) -> None:
+        file = self._files[number]
+        width = values.dtype.itemsize
         # A shuffle reads less if its pieces are large; ranks share better, and parts go sooner, if they are small.
-        share = len(array.root) * width // (16 * self._world_size * _ALIGNMENT)
-        step, start = min(_MOST_PIECE_BYTES, max(1, share) * _ALIGNMENT), 0
-        while start < len(array):
-            stop = min(len(array), start + (step - file.size % step) // width)
-            starts, lengths = joined(array.spans(start, stop))
+        alignments = len(values.root) * width // (16 * self._world_size * _ALIGNMENT)
+        piece_bytes = min(_MOST_PIECE_BYTES, max(1, alignments) * _ALIGNMENT)
+        start = 0
+        while start < len(values):
+            stop = min(len(values), start + (piece_bytes - file.size % piece_bytes) // width)
+            starts, lengths = joined(values.spans(start, stop))
             spans = np.empty(len(starts), SPAN)
-            spans["start"], spans["length"] = starts, lengths
-            source = root, array.dtype.str, spans_file.size // SPAN.itemsize, len(spans), int(starts.min())
-            self._pieces.append((number, file.size, (stop - start) * width, *source))
-            self._append(_SPANS_FILE, spans)
-            file.size, start = file.size + (stop - start) * width, stop
+            spans["start"] = starts
+            spans["length"] = lengths
+            piece = Piece(
+                file=number,
+                offset=file.size,
+                size=(stop - start) * width,
+                array=backing,
+                dtype=values.dtype.str,
+                first_span=self._files[SPANS_FILE].size // SPAN.itemsize,
+                span_count=len(spans),
+                lowest_start=int(starts.min()),
+            )
+            self._pieces.append(piece)
+            self._append(SPANS_FILE, spans)
+            file.size += piece.size
+            start = stop
 
 
-def _exactly(count: int, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+def _table_rows(blocks: Iterable[np.ndarray], documents: int) -> Iterator[np.ndarray]:
+    count = 0
     for block in blocks:
-        count -= len(block)
-        yield block
-    if count:
+        count += len(block)
+        yield with_columns(block, TABLE_ROW)
+    if count != documents:
         raise UserError("The script's writer must give one row for each document. Drop documents before it.")

@@ -1,145 +1,238 @@
 """Finished batches on disk: the ledgers that list them, and the reading of them.
 
-Tokens lie in part files, and each batch's rows and counts in a notes file. Each run of a rank has a ledger, and
+Tokens lie in *part* files, and each batch's rows and counts in a *notes* file. Each run of a rank has a *ledger*, and
 enters a batch there, with checksums taken from memory, once its bytes are synced. No byte has two writers, so no
-lock is needed, and a batch done twice does no harm.
+lock is needed, and a batch that is done twice does no harm.
 """
 
 import functools
 import json
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
 
-from lmprep_common.run.claims import fresh_listing
-from lmprep_common.steps.pipeline import BatchResult, Encoded, Notes
+from lmprep_common.run.work_folder import fresh_listing
+from lmprep_common.steps.encoded_batch import BatchMeta, DocumentRows, EncodedBatch
 from lmprep_common.storage.disk_array import DiskArray, RawFile
 from lmprep_common.storage.files import CorruptDataError, Writer, checksum_of, crc32
 
-_NONE = np.empty(0, np.uint32)
+_WORD = np.dtype("<u4")  # the columns in a notes file are stored as these
+_EMPTY = np.empty(0, _WORD)
 
 
-def entry_type(keys: int, arrays: int) -> np.dtype:
-    """`arrays` counts those of all keys. Each has a part file of its own, so that it can stay there."""
-    which = [("input", "<u4"), ("segment", "<i8"), ("batch", "<i4"), ("last", "?")]
-    counts = [("lines", "<u4"), ("stored_bytes", "<i8"), ("documents", "<u4", (keys,)), ("sequences", "<u4", (keys,))]
-    tokens = [("part", "<u8"), ("is_home", "?"), *((name, "<i8", (arrays,)) for name in ("offsets", "sizes", "crcs"))]
-    notes = [("notes", "<u8"), ("notes_offset", "<i8"), ("notes_size", "<i8"), ("notes_crc", "<u4")]
-    return np.dtype([*which, *counts, *tokens, *notes, ("crc", "<u4")])
+class Entry(NamedTuple):
+    """One batch in a ledger. A ledger is an array whose columns have these names, in this order."""
+
+    input: int
+    segment: int  # counted across the job
+    batch: int  # counted within the segment
+    last: bool  # of its segment
+    lines: int
+    stored_bytes: int  # how much of the input file it accounts for
+    # A range of the input file, with its checksum. Those of a file's batches lie end to end.
+    input_offset: int
+    input_size: int
+    input_crc: int
+    # These have a value for each key.
+    documents: Sequence[int]
+    sequences: Sequence[int]
+    # These have a value for each array. A key has an array of ids, and perhaps a second one for its mask.
+    sizes: Sequence[int]
+    crcs: Sequence[int]
+    notes_size: int
+    notes_crc: int
+    # The rest is known once the batch is written.
+    part: int = 0
+    is_in_place: bool = False
+    offsets: Sequence[int] = ()
+    notes: int = 0
+    notes_offset: int = 0
+    crc: int = 0  # of the entry itself; it must come last
 
 
-def notes_bytes(result: BatchResult) -> bytes:
-    """How many values each column has, the columns, and JSON. A column that says nothing is left empty."""
-    columns = []
-    for stream in result.streams:
-        is_counting = not len(stream.lines) or stream.lines[-1] == len(stream.lines)
-        columns += [stream.hashes.view(np.uint32), stream.lengths, _NONE if is_counting else stream.lines]
-        columns += [_NONE if values is None else values for values in (stream.sequences, stream.sequence_lengths)]
-    numbers = np.concatenate([list(map(len, columns)), *columns], dtype="<u4", casting="unsafe")
-    return numbers.tobytes() + json.dumps(result.notes, default=vars).encode()
+class LedgerShape(NamedTuple):
+    """What two runs must have in common to share batches. Each ledger's name states it."""
+
+    keys: int
+    arrays: int  # of all keys together
+    batch_bytes: int
+
+    @property
+    def suffix(self) -> str:
+        return f".{self.keys}-{self.arrays}-{self.batch_bytes}.ledger"
+
+    @property
+    def entry_type(self) -> np.dtype:
+        types: dict[str, Any] = dict.fromkeys(Entry._fields, "<i8")
+        types |= dict.fromkeys(["input", "batch", "lines", "input_crc", "notes_crc", "crc"], "<u4")
+        types |= dict.fromkeys(["last", "is_in_place"], "?")
+        types |= dict.fromkeys(["part", "notes"], "<u8")
+        types |= dict.fromkeys(["documents", "sequences"], ("<u4", (self.keys,)))
+        types |= dict.fromkeys(["offsets", "sizes", "crcs"], ("<i8", (self.arrays,)))
+        return np.dtype(list(types.items()))
+
+
+class _StoredRows(NamedTuple):
+    """One key's columns in a notes file. A column that says nothing is left empty."""
+
+    hashes: np.ndarray
+    lengths: np.ndarray
+    lines: np.ndarray
+    sequences: np.ndarray
+    sequence_lengths: np.ndarray
+
+
+class _Notes(NamedTuple):
+    rows: list[_StoredRows]  # for each key
+    meta: np.ndarray  # bytes of JSON
+
+
+def notes_bytes(batch: EncodedBatch) -> bytes:
+    """Returns a batch's notes: how many values each column has, then the columns, and then its meta as JSON."""
+    columns: list[np.ndarray] = []
+    for key in batch.keys:
+        rows = key.rows
+        lines_just_count = not len(rows.lines) or rows.lines[-1] == len(rows.lines)
+        columns += _StoredRows(
+            hashes=rows.hashes.view(_WORD),
+            lengths=rows.lengths,
+            lines=_EMPTY if lines_just_count else rows.lines,
+            sequences=_EMPTY if rows.sequences is None else rows.sequences,
+            sequence_lengths=_EMPTY if rows.sequence_lengths is None else rows.sequence_lengths,
+        )
+    sizes = [len(column) for column in columns]
+    words = np.concatenate([sizes, *columns], dtype=_WORD, casting="unsafe")
+    return words.tobytes() + json.dumps(batch.meta, default=vars).encode()
 
 
 class Parts:
-    """`shape` is the number of keys and of arrays. Batches depend on `batch_bytes`, so each ledger names all three."""
+    """The folder of a job's part files, notes files and ledgers."""
 
-    def __init__(self, folder: Path, shape: tuple[int, int], batch_bytes: int) -> None:
-        self.folder, self._keys, self.entry_type = folder, shape[0], entry_type(*shape)
-        self._kind = f"{shape[0]}-{shape[1]}-{batch_bytes}.ledger"
-        self._run, self._ledger_size = secrets.token_hex(8), 0
+    def __init__(self, folder: Path, shape: LedgerShape) -> None:
+        self.folder = folder
+        self.entry_type = shape.entry_type
+        self._shape = shape
+        self._run = secrets.token_hex(8)
+        self._ledger_size = 0
         self._file = functools.cache(RawFile)
 
     @classmethod
-    def of_any_job(cls, folder: Path, batch_bytes: int) -> np.ndarray:
-        """The entries there, for one who does not know the job's shape."""
-        ledger = next(folder.glob(f"*-{batch_bytes}.ledger"), None)
-        keys, arrays, _ = map(int, ledger.suffixes[-2][1:].split("-")) if ledger else (1, 1, 0)
-        parts = cls(folder, (keys, arrays), batch_bytes)
-        return parts.committed(parts.ledgers()) if ledger else np.empty(0, parts.entry_type)
+    def of_any_job(cls, folder: Path, batch_bytes: int) -> Self:
+        """Opens the folder for a caller that does not know the job's keys and arrays."""
+        for ledger in folder.glob(f"*-{batch_bytes}.ledger"):
+            numbers = ledger.suffixes[-2].removeprefix(".").split("-")
+            return cls(folder, LedgerShape(*map(int, numbers)))
+        return cls(folder, LedgerShape(keys=1, arrays=1, batch_bytes=batch_bytes))
 
     def path(self, part: int, array: int) -> Path:
+        """Each array has a part file of its own, so that it can stay there."""
         return self.folder / f"{part:016x}.{array}.part"
 
-    def notes_path(self, part: int) -> Path:
-        return self.folder / f"{part:016x}.notes"
+    def notes_path(self, notes: int) -> Path:
+        return self.folder / f"{notes:016x}.notes"
 
-    def commit(self, entries: list[tuple[Any, ...]], owner: str) -> None:
-        """`owner` is the world size and rank."""
+    def commit(self, entries: list[Entry], owner: str) -> np.ndarray:
+        """Appends to this run's ledger, whose name starts with `owner`. Returns the entries as they are stored."""
         records = np.array(entries, self.entry_type)
         records["crc"] = _checksums(records)
         with Writer() as writer:
-            writer.write(self.folder / f"{owner}.{self._run}.{self._kind}", self._ledger_size, records)
+            writer.write(self.folder / f"{owner}.{self._run}{self._shape.suffix}", self._ledger_size, records)
         self._ledger_size += records.nbytes
+        return records
 
     def ledgers(self) -> list[str]:
-        """Each name starts with its owner."""
-        return [name for name in fresh_listing(self.folder) if name.endswith(f".{self._kind}")]
+        """Returns the names of the ledgers that this job can use."""
+        return [name for name in fresh_listing(self.folder) if name.endswith(self._shape.suffix)]
 
     def committed(self, ledgers: Iterable[str], verify_all: bool = False) -> np.ndarray:
-        """The entries whose files are still there, in input order, each batch once. If careful, all is read."""
+        """Returns the entries whose files are still there, in input order, and each batch once.
+
+        With `verify_all`, their bytes are read too, and entries that fail their checksums are left out.
+        """
+        entries = self._read_ledgers(ledgers)
+        usable = np.flatnonzero(self._files_exist(entries))
+        if verify_all and len(usable):
+            usable = usable[[self._is_intact(entries[number]) for number in usable]]
+        places = entries["segment"][usable] << 32 | entries["batch"][usable]
+        _, firsts = np.unique(places, return_index=True)
+        return entries[usable[firsts]]
+
+    def meta(self, entry: np.void) -> BatchMeta:
+        return msgspec.convert(json.loads(self._notes(entry).meta.tobytes()), BatchMeta)
+
+    def rows(self, entry: np.void, key: int) -> DocumentRows:
+        stored = self._notes(entry).rows[key]
+        is_split = bool(len(stored.sequences))
+        return DocumentRows(
+            lengths=stored.lengths,
+            hashes=stored.hashes.view(np.uint64),
+            lines=stored.lines if len(stored.lines) else np.arange(1, len(stored.lengths) + 1),
+            sequences=stored.sequences if is_split else None,
+            sequence_lengths=stored.sequence_lengths if is_split else None,
+        )
+
+    def array(self, entries: np.ndarray, array: int, dtype: np.dtype) -> DiskArray:
+        """Returns one of the batches' arrays, joined across `entries`."""
+        parts = entries["part"]
+        offsets = entries["offsets"][:, array]
+        file_of = functools.cache(lambda part: self._file(self.path(part, array)))
+
+        def read(batch: int, start: int, stop: int) -> np.ndarray:
+            return file_of(int(parts[batch])).read(dtype, int(offsets[batch]) + start * dtype.itemsize, stop - start)
+
+        return DiskArray(dtype, entries["sizes"][:, array] // dtype.itemsize, read)
+
+    def _read_ledgers(self, ledgers: Iterable[str]) -> np.ndarray:
         found = []
         for name in sorted(ledgers):
             data = (self.folder / name).read_bytes()
             records = np.frombuffer(data, self.entry_type, len(data) // self.entry_type.itemsize)
             found.append(records[records["crc"] == _checksums(records)])
-        # Where two runs did the same, the longer one's batches are taken, so that its homes stay whole.
-        entries = np.concatenate([np.empty(0, self.entry_type), *sorted(found, key=len, reverse=True)])
-        del found
+        # Where two runs did the same, the longer one's batches are taken, so that its in-place files stay whole.
+        found.sort(key=len, reverse=True)
+        return np.concatenate([np.empty(0, self.entry_type), *found])
+
+    def _files_exist(self, entries: np.ndarray) -> np.ndarray:
         names = set(fresh_listing(self.folder))
-        there = [notes for notes in np.unique(entries["notes"]) if self.notes_path(notes).name in names]
-        is_there = np.isin(entries["notes"], there)
-        for array in range(entries["sizes"].shape[1]):
-            there = [part for part in np.unique(entries["part"]) if self.path(part, array).name in names]
-            is_there &= np.isin(entries["part"], there) | (entries["sizes"][:, array] == 0)
-        usable = np.flatnonzero(is_there)
-        if verify_all and len(usable):
-            usable = usable[[self._is_intact(entries[number]) for number in usable]]
-        keys = entries["segment"][usable] << 31 | entries["batch"][usable]
-        return entries[usable[np.unique(keys, return_index=True)[1]]]
+        notes_there = [notes for notes in np.unique(entries["notes"]) if self.notes_path(notes).name in names]
+        exist = np.isin(entries["notes"], notes_there)
+        for array in range(self._shape.arrays):
+            parts_there = [part for part in np.unique(entries["part"]) if self.path(part, array).name in names]
+            exist &= np.isin(entries["part"], parts_there) | (entries["sizes"][:, array] == 0)
+        return exist
 
-    def notes(self, entry: Any) -> Notes:
-        data, columns = self._notes(entry)
-        return msgspec.convert(json.loads(data[4 * (len(columns) + sum(map(len, columns))) :].tobytes()), Notes)
-
-    def encoded(self, entry: Any, key: int) -> Encoded:
-        """Without its tokens."""
-        hashes, lengths, lines, sequences, sequence_lengths = self._notes(entry)[1][5 * key : 5 * key + 5]
-        lines = lines if len(lines) else np.arange(1, len(lengths) + 1)
-        split = (sequences, sequence_lengths) if len(sequences) else (None, None)
-        return Encoded([], lengths, hashes.view(np.uint64), lines, *split)
-
-    def array(self, entries: np.ndarray, array: int, dtype: np.dtype) -> DiskArray:
-        """One of the batches' arrays, joined across `entries`."""
-        parts, offsets = entries["part"], entries["offsets"][:, array]
-        file = functools.cache(lambda part: self._file(self.path(part, array)))
-
-        def read(piece: int, start: int, stop: int) -> np.ndarray:
-            return file(int(parts[piece])).read(dtype, int(offsets[piece]) + start * dtype.itemsize, stop - start)
-
-        return DiskArray(dtype, entries["sizes"][:, array] // dtype.itemsize, read)
-
-    def _notes(self, entry: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+    def _notes(self, entry: np.void) -> _Notes:
         path = self.notes_path(entry["notes"])
         data = self._file(path).read(np.dtype("u1"), int(entry["notes_offset"]), int(entry["notes_size"]))
         if crc32(data.data) != entry["notes_crc"]:
             raise CorruptDataError(f"{path} does not match its checksum.")
-        numbers, count = data[: len(data) // 4 * 4].view("<u4"), 5 * self._keys
-        return data, np.split(numbers[count:], np.cumsum(numbers[:count]))[:count]
+        words = data[: len(data) - len(data) % _WORD.itemsize].view(_WORD)
+        width = len(_StoredRows._fields)
+        position = width * self._shape.keys
+        columns = []
+        for size in words[:position].tolist():
+            columns.append(words[position : position + size])
+            position += size
+        rows = [_StoredRows(*columns[first : first + width]) for first in range(0, len(columns), width)]
+        return _Notes(rows, meta=data[position * _WORD.itemsize :])
 
-    def _is_intact(self, entry: Any) -> bool:
-        ranges: list[Any] = [
-            (self.notes_path(entry["notes"]), *(entry[f"notes_{name}"] for name in ("offset", "size", "crc")))
-        ]
-        columns = zip(entry["offsets"], entry["sizes"], entry["crcs"], strict=True)
-        ranges += [(self.path(entry["part"], array), *extent) for array, extent in enumerate(columns)]
-        return all(checksum_of(path, int(offset), int(size)) == crc for path, offset, size, crc in ranges if size)
+    def _is_intact(self, record: np.void) -> bool:
+        entry = Entry(*record.tolist())
+        if checksum_of(self.notes_path(entry.notes), entry.notes_offset, entry.notes_size) != entry.notes_crc:
+            return False
+        for array in range(self._shape.arrays):
+            size = int(entry.sizes[array])
+            if size and checksum_of(self.path(entry.part, array), int(entry.offsets[array]), size) != entry.crcs[array]:
+                return False
+        return True
 
 
 def complete_segments(entries: np.ndarray, segment_count: int) -> np.ndarray:
-    """For each segment, whether its last batch and all before it are among `entries`."""
+    """Returns for each segment whether its last batch and all before it are among `entries`."""
     needed = np.full(segment_count, -1)
     last = entries[entries["last"]]
     needed[last["segment"]] = last["batch"] + 1
@@ -148,4 +241,5 @@ def complete_segments(entries: np.ndarray, segment_count: int) -> np.ndarray:
 
 def _checksums(records: np.ndarray) -> np.ndarray:
     rows = records.view(np.uint8).reshape(len(records), records.itemsize)
-    return np.array([crc32(row[:-4].data, 1) for row in rows], np.uint32)
+    # Starting from 1 keeps a run of zeros, as a crash may leave, from passing for an entry.
+    return np.array([crc32(row[: -_WORD.itemsize].data, 1) for row in rows], np.uint32)

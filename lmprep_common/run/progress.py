@@ -3,52 +3,86 @@
 import logging
 import sys
 import time
-from collections import Counter
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from lmprep_common.storage.manifest import Counts
+
 log = logging.getLogger(__name__)
 
+_BAR_SECONDS = 0.2
 _LINE_SECONDS = 30
 
 
+@dataclass(kw_only=True)
+class Totals:
+    """How much work some batches were."""
+
+    counts: Counts = field(default_factory=Counts)  # of all keys together
+    stored_bytes: int = 0  # of the input files, which may be compressed
+
+    def add(self, other: "Totals") -> None:
+        self.counts.add(other.counts)
+        self.stored_bytes += other.stored_bytes
+
+
 class Progress:
-    """`total` and `done` are in bytes of the input files; the rate is in bytes of text."""
+    """`total_bytes` and `done_bytes` count the input files. With `log_interval`, so many documents give a line."""
 
-    def __init__(self, total: int, done: int, log_interval: int | None) -> None:
-        self.totals: Counter[str] = Counter()
-        self._total, self._done_before, self._log_interval = max(1, total), done, log_interval
-        self._started = self._shown_at = time.monotonic()
-        self._read_when_shown = 0
-        self._bar: Any = None
-        if sys.stderr.isatty():
-            from tqdm import tqdm
+    def __init__(self, total_bytes: int, done_bytes: int, log_interval: int | None, counts_tokens: bool) -> None:
+        self.totals = Totals()  # of this run
+        self._total_bytes = max(1, total_bytes)
+        self._bytes_done_before = done_bytes
+        self._log_interval = log_interval
+        self._counts_tokens = counts_tokens
+        self._started = time.monotonic()
+        self._shown_at = self._started
+        self._documents_when_shown = 0
+        self._bar = _new_bar(self._total_bytes, done_bytes) if sys.stderr.isatty() else None
 
-            tqdm.monitor_interval = 0  # no thread before the workers fork
-            layout = "{percentage:3.0f}%|{bar}| {desc}"
-            self._bar = tqdm(total=self._total, initial=done, bar_format=layout, leave=False, dynamic_ncols=True)
-
-    def update(self, totals: Counter[str] | None) -> None:
-        self.totals.update(totals)
+    def show_if_due(self) -> None:
         now = time.monotonic()
-        done = min(self._total, self._done_before + self.totals["stored_bytes"])
         if self._bar is not None:
-            if now - self._shown_at > 0.2:
-                self._bar.n, self._shown_at = done, now
-                self._bar.set_description_str(self._status(done))
+            if now - self._shown_at > _BAR_SECONDS:
+                self._shown_at = now
+                self._bar.n = self._done_bytes()
+                self._bar.set_description_str(self._status())
             return
-        is_due = self._log_interval and self.totals["read"] - self._read_when_shown >= self._log_interval
-        if is_due or now - self._shown_at > _LINE_SECONDS:
-            self._shown_at, self._read_when_shown = now, self.totals["read"]
-            read = f"{self.totals['read']:,}"
-            log.info("%3.0f%%, %s documents, %s", 100 * done / self._total, read, self._status(done))
+        documents = self.totals.counts.read
+        is_asked_for = self._log_interval and documents - self._documents_when_shown >= self._log_interval
+        if is_asked_for or now - self._shown_at > _LINE_SECONDS:
+            self._shown_at = now
+            self._documents_when_shown = documents
+            percent = 100 * self._done_bytes() / self._total_bytes
+            log.info("%3.0f%%, %s documents, %s", percent, f"{documents:,}", self._status())
 
-    def _status(self, done: int) -> str:
-        elapsed = time.monotonic() - self._started
-        stored = self.totals["stored_bytes"]
-        left = timedelta(seconds=round(elapsed * (self._total - done) / stored)) if stored else "?"
-        return f"{self.totals['text_bytes'] / 1e6 / elapsed:.1f} MB/s, {self.totals['tokens']:,} tokens, ETA {left}"
+    def text_bytes_per_second(self) -> float:
+        return self.totals.counts.text_bytes / (time.monotonic() - self._started)
+
+    def seconds_left(self) -> float | None:
+        if not self.totals.stored_bytes:
+            return None
+        return (time.monotonic() - self._started) * (self._total_bytes - self._done_bytes()) / self.totals.stored_bytes
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+    def _done_bytes(self) -> int:
+        return min(self._total_bytes, self._bytes_done_before + self.totals.stored_bytes)
+
+    def _status(self) -> str:
+        seconds = self.seconds_left()
+        time_left = "?" if seconds is None else str(timedelta(seconds=round(seconds)))
+        counts = self.totals.counts
+        written = f"{counts.tokens:,} tokens" if self._counts_tokens else f"{counts.written:,} kept"
+        return f"{self.text_bytes_per_second() / 1e6:.1f} MB/s, {written}, ETA {time_left}"
+
+
+def _new_bar(total_bytes: int, done_bytes: int) -> Any:
+    from tqdm import tqdm
+
+    tqdm.monitor_interval = 0  # no thread before the workers fork
+    bar_format = "{percentage:3.0f}%|{bar}| {desc}"
+    return tqdm(total=total_bytes, initial=done_bytes, bar_format=bar_format, leave=False, dynamic_ncols=True)

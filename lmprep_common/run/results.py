@@ -1,179 +1,146 @@
-"""From all the finished batches to the layout: the counts, the format's files and the lists of what was left out."""
+"""From what a job's inputs gave to its layout: the counts, the format's files and the lists of what was left out."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from itertools import groupby, pairwise
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import numpy as np
 
-from lmprep_common import UserError
 from lmprep_common.formats import npy
 from lmprep_common.formats.format import Format
-from lmprep_common.reading.records import SourceDigest
-from lmprep_common.reading.urls import without_secrets
-from lmprep_common.run.job import UnresumableError
 from lmprep_common.run.layout import Layout
-from lmprep_common.run.ledger import Parts
-from lmprep_common.steps.pipeline import Pipeline
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.corpus import DROPPED_ROW, ROW, Corpus, JobCorpus, joined_corpora, placed
-from lmprep_common.storage.disk_array import DiskArray, OutputFile
-from lmprep_common.storage.files import combined
+from lmprep_common.storage.corpus import DROPPED_ROW, Corpus, Inputs, joined_corpora
+from lmprep_common.storage.disk_array import OutputFile
 from lmprep_common.storage.manifest import Counts, Source, prefixed
 
-_CHECK_BYTES = 32 << 20
+Cause = tuple[str, str]  # of a drop: its reason, and a detail that may be empty
 
-Cause = tuple[str, str]
+
+@dataclass(kw_only=True)
+class KeyTotals:
+    """What some inputs gave for one JSON key."""
+
+    counts: Counts = field(default_factory=Counts)
+    sources: dict[int, Source] = field(default_factory=dict)  # by the input's number
+    causes: set[Cause] = field(default_factory=set)
+    lists_drops: bool = True  # whether each dropped document is known, and not only their number
+
+    def add(self, other: "KeyTotals") -> None:
+        self.counts.add(other.counts)
+        self.sources |= other.sources
+        self.causes |= other.causes
+        self.lists_drops = self.lists_drops and other.lists_drops
+
+
+class InputResults(ABC):
+    """What some of a job's inputs gave. They were read by this job, or are kept from the output that it extends.
+
+    Inputs and keys are given by their numbers in the job.
+    """
+
+    inputs: Sequence[int]
+    totals: list[KeyTotals]  # for each key
+
+    @abstractmethod
+    def add_files_to(self, layout: Layout) -> None:
+        """Names the files that hold the tokens, so that they are checked, and taken over where they can be."""
+
+    @abstractmethod
+    def corpus(self, key: int, inputs: Sequence[int]) -> Corpus:
+        """Returns the documents of these inputs, in the order given."""
+
+    @abstractmethod
+    def members(self, key: int, input: int) -> Iterator[tuple[str, Corpus]]:
+        """Yields the name and documents of an input or, if it is an archive, of each member that is a file of them."""
+
+    @abstractmethod
+    def dropped(self, key: int, input: int, causes: dict[Cause, int]) -> Iterator[np.ndarray]:
+        """Yields blocks of DROPPED_ROW, in the order of their lines. `causes` gives the number of each cause."""
+
+    @abstractmethod
+    def bad_records(self, input: int) -> Iterator[bytes]:
+        """Yields a line of JSON for each record that could not be read."""
+
+    @abstractmethod
+    def checksum(self, input: int) -> str | None:
+        """Returns the CRC-32 of the input file, if it is known."""
 
 
 class Results:
-    """`entries` must hold all batches of the job, in order."""
+    """What all of a job's inputs gave. Each input is in exactly one of `parts`."""
 
-    def __init__(self, pipeline: Pipeline, parts: Parts, entries: np.ndarray, layout: Layout) -> None:
-        self.pipeline, self.layout, self.keys = pipeline, layout, pipeline.options.keys
-        self._parts, self._entries = parts, entries
-        self._bounds = np.searchsorted(entries["input"], np.arange(len(pipeline.inputs) + 1))
-        self._lines_before = np.cumsum(entries["lines"], dtype=np.uint64) - entries["lines"]
-        self._lines_before -= self._lines_before[self._bounds[entries["input"]]]
-        self.arrays = entries["sizes"].shape[1] // len(self.keys)  # of each key
-        sizes = np.pad(entries["sizes"], ((1, 0), (0, 0))).cumsum(0)
-        self._starts = sizes // [root.dtype.itemsize for root in layout.roots]  # of each batch, in each root
+    def __init__(self, parts: list[InputResults], keys: Sequence[str], layout: Layout) -> None:
+        self._parts = parts
+        self._keys = keys
+        self._layout = layout
+        self._inputs = range(len(layout.manifest.inputs))
+        self._part_of: dict[int, InputResults] = {}
+        self.totals = [KeyTotals() for _ in keys]
+        for part in parts:
+            self._part_of |= dict.fromkeys(part.inputs, part)
+            for total, of_part in zip(self.totals, part.totals, strict=True):
+                total.add(of_part)
 
-    def lay_out(self, format: Format, verify_all: bool) -> None:
-        manifest, tallies = self.layout.manifest, self.tallies()
-        has_bad_records = any(counts.bad_records for counts, _, _ in tallies)
-        for key, (counts, _, _) in zip(self.keys, tallies, strict=True):
-            if not counts.tokens:
-                read = f"{counts.read:,} records read{counts.drops()}"
-                example = f" The first bad record: {next(self._bad_lines()).decode()}" if has_bad_records else ""
-                raise UnresumableError(f"The job gave no tokens for {key!r}: {read}.{example}")
-        if has_bad_records and not self.pipeline.options.skip_bad:
-            raise UserError("This job skipped bad records earlier. Finish it with on_bad_record=skip.")
-        self.add_sources(verify_all)
-        for number, (key, (counts, sources, causes)) in enumerate(zip(self.keys, tallies, strict=True)):
-            stem = prefixed(format.prefix, key if len(self.keys) > 1 else "")
-            corpus = self._corpus(number, [self.of_inputs(number, range(len(self.pipeline.inputs)))])
-            stream = self.layout.add_stream(key, stem, format.write(corpus), corpus, manifest.markers, counts, sources)
-            if causes:
-                stream.causes, inputs = sorted(causes), range(len(self.pipeline.inputs))
-                numbers = {cause: place for place, cause in enumerate(stream.causes)}
-                rows = (rows for input in inputs for rows in self.dropped(number, input, numbers))
-                name, count = prefixed(stem, manifests.DROPPED), sum(counts.dropped.values())
-                stream.dropped_table = self.layout.add(npy.write_chunks(name, DROPPED_ROW, count, rows))
-            manifest.recipes.append(self.pipeline.recipe(key, counts.edited_by_script > 0))
-        if has_bad_records:
-            self.layout.add(OutputFile(prefixed(format.prefix, manifests.BAD_RECORDS), self._bad_lines()))
-        if self.pipeline.tokenizer:
-            self.layout.add_tokenizer(format.prefix, self.pipeline.tokenizer.saved)
+    @property
+    def has_bad_records(self) -> bool:
+        return any(total.counts.bad_records for total in self.totals)
 
-    def tallies(self) -> list[tuple[Counts, list[Source], set[Cause]]]:
-        """For each key."""
-        inputs = [(without_secrets(file.path), file.format) for file in self.pipeline.inputs]
-        found = [(Counts(), [Source(*file, key) for file in inputs], set[Cause]()) for key in range(len(self.keys))]
-        digests = [[SourceDigest() for _ in inputs] for _ in self.keys]
-        for entry in self._entries:
-            for key, tally in enumerate(self._parts.notes(entry).tallies):
-                counts, sources, causes = found[key]
-                counts.add(tally.counts)
-                digests[key][entry["input"]].add(tally.digest, int(entry["lines"]))
-                sources[entry["input"]].documents += tally.counts.written
-                sources[entry["input"]].tokens += tally.counts.tokens
-                causes.update((reason, detail) for reason, _, details in tally.drops for detail in details or [""])
-        for (_, sources, _), of_key in zip(found, digests, strict=True):
-            for source, digest in zip(sources, of_key, strict=True):
-                source.digest = f"{digest.value:016x}"
-        return found
+    def bad_records(self) -> Iterator[bytes]:
+        for input in self._inputs:
+            yield from self._part_of[input].bad_records(input)
 
-    def add_sources(self, verify_all: bool) -> None:
-        """Every part file, with the checksums of its ranges and the stretch of its root that it holds."""
-        for root in range(self._entries["sizes"].shape[1]):
-            numbers = np.flatnonzero(self._entries["sizes"][:, root])
-            numbers = numbers[np.argsort(self._entries["part"][numbers], kind="stable")]
-            for same in np.split(numbers, np.flatnonzero(np.diff(self._entries["part"][numbers])) + 1):
-                if len(same):
-                    self._add_source(root, same, verify_all)
+    def lay_out(self, format: Format) -> None:
+        for part in self._parts:
+            part.add_files_to(self._layout)
+        for input, described in enumerate(self._layout.manifest.inputs):
+            described.crc32 = self._part_of[input].checksum(input)
+        for key in range(len(self._keys)):
+            self._add_token_set(key, format)
+        if self.has_bad_records:
+            self._layout.add(OutputFile(prefixed(format.prefix, manifests.BAD_RECORDS), self.bad_records()))
 
-    def of_inputs(self, key: int, inputs: Iterable[int]) -> Corpus:
-        runs: list[list[int]] = []
-        for input in inputs:
-            if runs and runs[-1][1] == self._bounds[input]:
-                runs[-1][1] = self._bounds[input + 1]
-            else:
-                runs.append([self._bounds[input], self._bounds[input + 1]])
-        return joined_corpora([self._of_batches(key, first, stop) for first, stop in runs])
-
-    def dropped(self, key: int, input: int, causes: dict[Cause, int]) -> Iterator[np.ndarray]:
-        for number in range(*self._bounds[input : input + 2]):
-            blocks = [np.empty(0, DROPPED_ROW)]
-            for reason, lines, details in self._parts.notes(self._entries[number]).tallies[key].drops:
-                blocks.append(rows := np.empty(len(lines), DROPPED_ROW))
-                rows["source"], rows["line"] = input, np.array(lines, np.uint64) + self._lines_before[number]
-                rows["cause"] = [causes[reason, detail] for detail in details] if details else causes[reason, ""]
-            rows = np.concatenate(blocks)
-            yield rows[np.argsort(rows["line"], kind="stable")]
-
-    def bad_records(self, input: int) -> Iterator[bytes]:
-        """JSON lines. Within an archive's member, lines count from the member's start."""
-        for number in range(*self._bounds[input : input + 2]):
-            notes, path = self._parts.notes(self._entries[number]), without_secrets(self.pipeline.inputs[input].path)
-            for line, reason, detail, document in notes.bad:
-                line += (notes.lines_before or 0) if notes.member else int(self._lines_before[number])
-                member = {"member": names} if (names := "/".join(filter(None, [notes.member, document]))) else {}
-                record = {"file": path, **member, "line": line, "reason": reason, "detail": detail}
-                yield manifests.encode(record, indent=None)
-
-    def _bad_lines(self) -> Iterator[bytes]:
-        return (line for input in range(len(self.pipeline.inputs)) for line in self.bad_records(input))
-
-    def _add_source(self, root: int, numbers: np.ndarray, verify_all: bool) -> None:
-        entries, path = self._entries[numbers], self._parts.path(self._entries["part"][numbers[0]], root)
-        offsets, sizes, crcs = (entries[column][:, root] for column in ("offsets", "sizes", "crcs"))
-        is_apart = offsets[1:] != (offsets + sizes)[:-1]
-        cuts = np.flatnonzero(is_apart | (np.diff(offsets // _CHECK_BYTES) != 0)) + 1
-        batches, bounds = np.stack([sizes, crcs], axis=1), pairwise([0, *cuts.tolist(), len(numbers)])
-        ranges = [(int(offsets[a]), int(sizes[a:b].sum()), combined(batches[a:b].tolist())) for a, b in bounds]
-        start, stop = int(self._starts[numbers[0], root]), int(self._starts[numbers[-1] + 1, root])
-        is_whole = entries["is_home"][0] and not is_apart.any()
-        is_whole = is_whole and (stop - start) * self.layout.roots[root].dtype.itemsize == sizes.sum()
-        is_whole = is_whole and not (verify_all and path.stat().st_size != offsets[-1] + sizes[-1])
-        self.layout.add_part(path, ranges, root, start, stop, bool(is_whole))
-
-    def _corpus(self, key: int, parts: Sequence[Corpus]) -> JobCorpus:
-        def by_member() -> Iterator[tuple[str, JobCorpus]]:
-            origins = [(int(entry["input"]), self._parts.notes(entry).member) for entry in self._entries]
-            for (input, member), group in groupby(range(len(origins)), origins.__getitem__):
-                numbers = list(group)
-                part = self._of_batches(key, numbers[0], numbers[-1] + 1)
-                yield member or self.pipeline.inputs[input].path, self._corpus(key, [part])
-
-        return JobCorpus(
-            **vars(replace(joined_corpora(parts), key=self.keys[key], scratch=self.layout.scratch)),
-            of_inputs=lambda inputs: self._corpus(key, [self.of_inputs(key, inputs)]),
-            by_member=by_member,
-            input_count=len(self.pipeline.inputs),
+    def _add_token_set(self, key: int, format: Format) -> None:
+        total = self.totals[key]
+        stem = prefixed(format.prefix, self._keys[key] if len(self._keys) > 1 else "")
+        inputs = Inputs(
+            count=len(self._inputs),
+            select=functools.partial(self._corpus, key),
+            members=functools.partial(self._members, key),
         )
-
-    def _of_batches(self, key: int, first: int, stop: int) -> Corpus:
-        entries = self._entries[first:stop]
-
-        def rows() -> Iterator[np.ndarray]:
-            for number, entry in enumerate(entries, first):
-                if entry["documents"][key]:
-                    batch = self._parts.encoded(entry, key)
-                    block = np.zeros(len(batch.lengths), ROW)
-                    block["length"], block["hash"], block["source"] = batch.lengths, batch.hashes, entry["input"]
-                    block["line"] = batch.lines.astype(np.uint64) + self._lines_before[number]
-                    block["sequences"] = 1 if batch.sequences is None else batch.sequences
-                    yield block
-
-        def sequence_lengths(number: int, start: int, stop: int) -> np.ndarray:
-            batch = self._parts.encoded(entries[number], key)
-            return (batch.lengths if batch.sequence_lengths is None else batch.sequence_lengths)[start:stop]
-
-        roots = range(key * self.arrays, (key + 1) * self.arrays)
-        tokens, *mask = (
-            self.layout.roots[n].part(int(self._starts[first, n]), int(self._starts[stop, n])) for n in roots
+        corpus = replace(self._corpus(key, self._inputs), inputs=inputs)
+        info = self._layout.add_token_set(
+            name=self._keys[key],
+            stem=stem,
+            written=format.write(corpus),
+            corpus=corpus,
+            markers=self._layout.manifest.markers,
+            counts=total.counts,
+            sources=[total.sources[input] for input in self._inputs],
         )
-        lengths = DiskArray("<i4", entries["sequences"][:, key], sequence_lengths)
-        documents = int(entries["documents"][:, key].sum(dtype=np.int64))
-        return Corpus(tokens, lengths, documents, lambda: placed(rows()), mask=next(iter(mask), None))
+        if total.causes and total.lists_drops:  # half a list would mislead
+            info.causes = sorted(total.causes)
+            count = sum(total.counts.dropped.values())
+            rows = self._dropped(key, info.causes)
+            info.dropped_table = self._layout.add(
+                npy.write_chunks(prefixed(stem, manifests.DROPPED), DROPPED_ROW, count, rows)
+            )
+
+    def _corpus(self, key: int, inputs: Sequence[int]) -> Corpus:
+        runs = [part.corpus(key, list(run)) for part, run in groupby(inputs, self._part_of.__getitem__)]
+        return self._for_format(key, joined_corpora(runs))
+
+    def _members(self, key: int) -> Iterator[tuple[str, Corpus]]:
+        for input in self._inputs:
+            for name, corpus in self._part_of[input].members(key, input):
+                yield name, self._for_format(key, corpus)
+
+    def _for_format(self, key: int, corpus: Corpus) -> Corpus:
+        return replace(corpus, key=self._keys[key], scratch=self._layout.scratch)
+
+    def _dropped(self, key: int, causes: list[Cause]) -> Iterator[np.ndarray]:
+        numbers = {cause: number for number, cause in enumerate(causes)}
+        for input in self._inputs:
+            yield from self._part_of[input].dropped(key, input, numbers)

@@ -8,16 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from lmprep_common import UserError
-from lmprep_common.messages import format_bytes
-from lmprep_common.run import copier
-from lmprep_common.run.claims import TaskClaims, fresh_listing
+from lmprep_common.messages import format_bytes, warn
+from lmprep_common.reading.files import InputFile
+from lmprep_common.run.claims import TaskClaims
+from lmprep_common.run.copier import Copier, check_stored_bytes
+from lmprep_common.run.copy_plan import CopyPlan, DamagedInputError
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.identity import Script, describe_job
 from lmprep_common.run.job import Job, Run, UnresumableError
-from lmprep_common.run.layout import CopyPlan, Layout
+from lmprep_common.run.layout import Layout
 from lmprep_common.run.pool import usable_cpus
 from lmprep_common.run.publisher import publish
+from lmprep_common.run.status_records import TaskRecorder
 from lmprep_common.run.summary import Summary, as_text
+from lmprep_common.run.work_folder import CLAIMS, DRAFT_PREFIX, current_plan
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.disk_array import close_files
 from lmprep_common.storage.files import CorruptDataError
@@ -25,82 +29,137 @@ from lmprep_common.storage.files import CorruptDataError
 log = logging.getLogger(__name__)
 
 _MOST_REPAIRS = 4
+_LAYOUT_TASK = "layout"
 
 
 def output_of(job: Job, settings: RunSettings, script: Script) -> OutputFolder:
-    description = describe_job(script, settings, job.inputs)
-    description.variant = job.format.variant
-    job.describe(description, Path(settings.output_dir).expanduser())
-    return OutputFolder(settings, job.format.prefix, job.patterns(), description)
+    """Makes the job ready to run, and describes it to its folder. Nothing is written."""
+
+    def described_with(inputs: list[InputFile]) -> OutputFolder:
+        description = describe_job(script, settings, inputs)
+        description.variant = job.format.variant
+        job.describe(description, Path(settings.output_dir).expanduser())
+        return OutputFolder(settings, job.format.prefix, job.patterns(), description)
+
+    job.configure(settings)
+    output = described_with(job.inputs)
+    inputs = job.inputs_to_record(output)
+    if len(inputs) > len(job.inputs):
+        output = described_with(inputs)
+    job.build_on(output)
+    return output
 
 
 def run_job(job: Job, settings: RunSettings, output: OutputFolder) -> None:
-    started, heading, run = time.monotonic(), "This job is already finished.", None
-    if not (manifest := output.finished()):
-        try:
-            output.claim()
-            rank, world_size = (0, 1) if settings.rank is None else (settings.rank, settings.world_size)
-            workers = usable_cpus() if settings.workers is None else settings.workers
-            run = Run(
-                settings=settings,
-                output=output,
-                claims=TaskClaims(output.work / "board", world_size),
-                rank=rank,
-                world_size=world_size,
-                workers=workers,
-            )
-            if _plan_folder(output) or job.do_share(run):
-                _finish(job, run)
-        except UnresumableError:
-            output.clean_up()
-            raise
-        except (OSError, UserError) as error:
-            # Another task may have finished the job, and removed the work from under this one.
-            if not (output.wait_if_published() if run or isinstance(error, FileNotFoundError) else output.finished()):
-                if run and isinstance(error, FileNotFoundError | CorruptDataError):
-                    output.require_work()
-                raise
-        if not (manifest := output.finished()):
+    """Does what this rank can do of the job, and prints the summary if the job is finished then."""
+    started = time.monotonic()
+    heading = "This job is already finished."
+    manifest = output.finished()
+    if not manifest:
+        text_bytes = _run_rank(job, settings, output)
+        manifest = output.finished()
+        if not manifest:
             return
-        seconds, size = time.monotonic() - started, run.text_bytes if run else 0
-        rate = f"{format_bytes(size)} of text in {seconds:.1f} s, {size / 1e6 / seconds:.1f} MB/s"
-        heading = f"Finished. This run took {rate if size else f'{seconds:.1f} s'}."
+        heading = f"Finished. This run took {_time_and_rate(time.monotonic() - started, text_bytes)}."
+    output.note_input_times(manifest)
     output.clean_up()
     job.check_finished(manifest, output.folder)
-    log.info("%s\n%s", heading, as_text(Summary.of_output(manifest, output.folder, job.format).lines(), indent="  "))
+    summary = Summary.of_output(manifest, output.folder, job.format)
+    log.info("%s\n%s", heading, as_text(summary.lines(), indent="  "))
     job.warn_about(manifest, output.folder, settings)
 
 
+def _time_and_rate(seconds: float, text_bytes: int) -> str:
+    if not text_bytes:
+        return f"{seconds:.1f} s"
+    return f"{format_bytes(text_bytes)} of text in {seconds:.1f} s, {text_bytes / 1e6 / seconds:.1f} MB/s"
+
+
+def _run_rank(job: Job, settings: RunSettings, output: OutputFolder) -> int:
+    """Returns how many bytes of text were read."""
+    run = None
+    try:
+        output.claim()
+        run = _new_run(settings, output)
+        with run.recorder.running():
+            job.begin(run)
+            if current_plan(output.work) or job.do_share(run):
+                _finish(job, run)
+    except UnresumableError:
+        output.clean_up(keep_status=run is not None and run.recorder.was_queued())  # a sweep's table needs the cause
+        raise
+    except (OSError, UserError) as error:
+        # Another task may have finished the job, and removed the work from under this one.
+        is_refusal = run is None and not isinstance(error, FileNotFoundError)
+        manifest = output.finished() if is_refusal else output.wait_if_published()
+        if not manifest:
+            if run and isinstance(error, FileNotFoundError | CorruptDataError):
+                output.require_work()
+            raise
+    return run.text_bytes if run else 0
+
+
+def _new_run(settings: RunSettings, output: OutputFolder) -> Run:
+    world_size = 1 if settings.rank is None else settings.world_size  # without a rank, this process does it all
+    return Run(
+        settings=settings,
+        output=output,
+        claims=TaskClaims(output.work / CLAIMS, world_size),
+        recorder=TaskRecorder(output, settings.rank or 0, world_size, settings.cluster.name == "slurm"),
+        rank=settings.rank or 0,
+        world_size=world_size,
+        workers=usable_cpus() if settings.workers is None else settings.workers,
+    )
+
+
 def _finish(job: Job, run: Run) -> None:
-    """Whatever is found damaged voids the plan. The next one does again what is lost."""
+    """Lays out, copies and publishes. Damage voids the plan, and the next one does again what is lost."""
     output = run.output
     for repairs in range(_MOST_REPAIRS + 1):
-        folder = None
+        plan_folder = None
         try:
-            run.claims.lead("layout", lambda: _lay_out(job, run), lambda: bool(_plan_folder(output)))
-            if folder := _plan_folder(output):
-                return _carry_out(CopyPlan.load(folder), job, run)
+            plan_folder = _agree_on_plan(job, run)
+            if plan_folder:
+                _carry_out(CopyPlan.load(plan_folder), job, run)
+                return
+        except DamagedInputError as error:
+            _start_over(run, plan_folder)
+            job.give_up_input(error, run.settings)
+            warn(f"{error.problem}. What it held is done again.")
         except (CorruptDataError, FileNotFoundError) as error:
-            if repairs == _MOST_REPAIRS or output.work.name not in fresh_listing(output.folder) or output.finished():
+            if repairs == _MOST_REPAIRS or not output.has_work() or output.finished():
                 raise
             cause = error if isinstance(error, CorruptDataError) else f"{error.filename} is missing."
-            log.warning("warning: %s What is lost is done again.", cause)
-            run.verify_all = True
-            close_files()
-            if folder:
-                with suppress(FileNotFoundError):
-                    shutil.rmtree(folder.rename(output.work / f"void-{folder.name}"), ignore_errors=True)
-            output.mend()
+            warn(f"{cause} What is lost is done again.")
+            _start_over(run, plan_folder)
     raise UserError(f"Other tasks keep finding damage in {output.work}. Stop them all, and run the command again.")
 
 
-def _plan_folder(output: OutputFolder) -> Path | None:
-    return next((output.work / "plan" / name for name in fresh_listing(output.work / "plan")), None)
+def _start_over(run: Run, plan_folder: Path | None) -> None:
+    run.verify_all = True
+    close_files()
+    if plan_folder:
+        with suppress(FileNotFoundError):  # another task has voided it
+            voided = plan_folder.rename(run.output.work / f"void-{plan_folder.name}")
+            shutil.rmtree(voided, ignore_errors=True)
+    run.output.restore_work_dirs()
+
+
+def _agree_on_plan(job: Job, run: Run) -> Path | None:
+    """Makes the layout, or waits for the task that does. Gives None if another task has voided it already."""
+    work = run.output.work
+    if not current_plan(work):
+        run.claims.trust_if_alive(_LAYOUT_TASK)  # the same command may have been started twice
+    run.claims.run_once(_LAYOUT_TASK, lambda: _lay_out(job, run), lambda: current_plan(work) is not None)
+    return current_plan(work)
 
 
 def _lay_out(job: Job, run: Run) -> None:
-    for draft in run.output.work.glob("draft-*") if run.world_size == 1 else []:  # of runs that were killed
-        shutil.rmtree(draft, ignore_errors=True)
+    # The drafts of runs that were killed take room. After a repair they stay: the damage may have been another
+    # live run's removing this one's draft, and the two would go on removing each other's.
+    if run.world_size == 1 and not run.verify_all:
+        for draft in run.output.work.glob(f"{DRAFT_PREFIX}*"):
+            shutil.rmtree(draft, ignore_errors=True)
     layout = Layout(run.output.work, copy.deepcopy(run.output.job), run.world_size)
     try:
         job.lay_out(run, layout)
@@ -110,18 +169,22 @@ def _lay_out(job: Job, run: Run) -> None:
 
 
 def _carry_out(plan: CopyPlan, job: Job, run: Run) -> None:
+    output = run.output
     started = time.monotonic()
-    copier.check(plan, run)
-    checksums, copied = copier.copy(plan, job, run)
-    total = int(plan.pieces["size"].sum())
-    if copied:
-        seconds = time.monotonic() - started
-        log.info("Rank %d copied %s of %s in %.1f s.", run.rank, format_bytes(copied), format_bytes(total), seconds)
+    check_stored_bytes(plan, run)
+    copier = Copier(plan, job, run)
+    copier.copy()
+    if copier.copied_bytes:
+        share = f"{format_bytes(copier.copied_bytes)} of {format_bytes(int(plan.pieces['size'].sum()))}"
+        log.info("Rank %d copied %s in %.1f s.", run.rank, share, time.monotonic() - started)
 
-    def work() -> None:
-        if not run.output.finished():
-            publish(plan, checksums(), run.output)
+    def publish_unless_finished() -> None:
+        if not output.finished():
+            publish(plan, copier.checksums(), output)
 
-    run.claims.lead(f"publish-{plan.folder.name}", work, lambda: _plan_folder(run.output) != plan.folder)
-    if not run.output.finished():
+    def is_plan_gone() -> bool:
+        return current_plan(output.work) != plan.folder
+
+    run.claims.run_once(f"publish-{plan.folder.name}", publish_unless_finished, is_plan_gone)
+    if not output.finished():
         raise CorruptDataError("Another task gave up the plan.")

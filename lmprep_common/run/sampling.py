@@ -12,15 +12,17 @@ import numpy as np
 
 from lmprep_common.formats.format import Format
 from lmprep_common.messages import counted, format_bytes, printable
-from lmprep_common.reading.batches import BY_LINE, Batch
-from lmprep_common.reading.inputs import InputFile
-from lmprep_common.reading.segments import expected_text_bytes, is_splittable, read_segment
+from lmprep_common.reading.batches import Batch
+from lmprep_common.reading.files import InputFile
+from lmprep_common.reading.segments import expected_text_bytes, read_segment
 from lmprep_common.run.estimate import ORDERING_BYTES, Effort, Estimate
 from lmprep_common.run.pool import usable_cpus
 from lmprep_common.run.summary import Line, Summary, TokenSetSummary
 from lmprep_common.run.work_plan import WorkPlan
 from lmprep_common.settings import RunSettings
-from lmprep_common.steps.pipeline import BatchResult, Pipeline, Reading
+from lmprep_common.steps.encoded_batch import BatchMeta, EncodedBatch
+from lmprep_common.steps.pipeline import Pipeline
+from lmprep_common.steps.source import Reading
 from lmprep_common.storage.corpus import TABLE_ROW
 from lmprep_common.storage.manifest import Counts
 from lmprep_common.text.tokenizer import Tokenizer
@@ -57,6 +59,7 @@ def estimate_from_sample(
         estimate.summary = _summary_of(sample, pipeline, dtype, workers)
         if sample.example:
             pipeline.advise(sample.example)
+        pipeline.check_counts(sample.counts, min(1.0, 1 / sample.scale))
     return estimate
 
 
@@ -66,7 +69,7 @@ class _Sample:
     def __init__(self, pipeline: Pipeline, dtype: np.dtype, effort: Effort) -> None:
         steps = pipeline.steps
         if effort is Effort.ROUGH:
-            steps = [step for step in steps if not step.is_own]
+            steps = [step for step in steps if not step.is_user_code or step is pipeline.encoder]
         options = dataclasses.replace(pipeline.options, batch_bytes=_BATCH_BYTES)
         self._pipeline = Pipeline(Reading(pipeline.inputs, options), steps)
         self._dtype = dtype
@@ -81,9 +84,10 @@ class _Sample:
         self._processed_bytes = 0
 
         self.counts = Counts()
+        self.metas: list[BatchMeta] = []  # of the batches before the example
         self.token_bytes = 0
         self.busy_seconds = 0.0
-        self.example: BatchResult | None = None  # the first batch that kept a document
+        self.example: EncodedBatch | None = None  # the first batch that kept a document
 
     @property
     def scale(self) -> float:
@@ -114,12 +118,12 @@ class _Sample:
         read_before = self._read_bytes
         for number, batch in enumerate(read_segment(file, segment, self._pipeline.options)):
             self._read_bytes += batch.size
-            if is_splittable(file) and batch.kind in BY_LINE:
+            if batch.is_range:
                 self._covered_bytes += batch.size
             else:
                 self._covered_bytes += batch.stored_bytes * expected_text_bytes(file) / max(1, file.size)
             if number == 0 or self._has_time_to_process():
-                self._process(file, segment, batch)
+                self._process(batch)
             if self._read_bytes - read_before > _LEAST_BYTES and time.monotonic() > leave_at and not batch.last:
                 self._is_all_read = False
                 return
@@ -130,17 +134,19 @@ class _Sample:
         earned = self._seconds * self._covered_bytes / max(1, self._expected_bytes)
         return self.busy_seconds <= max(elapsed, earned) / 2
 
-    def _process(self, file: InputFile, segment: int, batch: Batch) -> None:
+    def _process(self, batch: Batch) -> None:
         self._processed_bytes += batch.size
         started = time.monotonic()
-        result = self._pipeline.process(file, segment, batch, self._dtype)
+        result = self._pipeline.encode(batch, self._dtype)
         self.busy_seconds += time.monotonic() - started
-        for tally in result.notes.tallies:
-            self.counts.add(tally.counts)
-        for encoded in result.streams:
+        for key in result.meta.keys:
+            self.counts.add(key.counts)
+        for encoded in result.keys:
             self.token_bytes += sum(array.nbytes for array in encoded.arrays)
-        if not self.example and len(result.streams[0].lengths):
+        if not self.example and len(result.keys[0].rows.lengths):
             self.example = result
+        if not self.example:
+            self.metas.append(result.meta)
 
 
 def _sample_order(plan: WorkPlan) -> Iterator[tuple[InputFile, int]]:
@@ -171,6 +177,8 @@ def _summary_of(sample: _Sample, pipeline: Pipeline, dtype: np.dtype, workers: i
     summary.before.append(Line("input", f"{counted(len(pipeline.inputs), 'file')}, {text_size} of text"))
     if sample.example:
         summary.after += _first_document(sample.example, tokenizer)
+    elif explanation := pipeline.explain_no_tokens(sample.metas):
+        summary.after.append(Line("none kept", explanation.strip()))
     duration = _format_seconds(sample.busy_seconds * sample.scale / workers)
     summary.after.append(Line("time", f"{duration} on {counted(workers, 'core')}"))
     return summary
@@ -184,17 +192,18 @@ def _format_seconds(seconds: float) -> str:
     return f"{seconds:.1f} s"
 
 
-def _first_document(batch: BatchResult, tokenizer: Tokenizer | None) -> Iterator[Line]:
-    encoded = batch.streams[0]
-    length = encoded.lengths[0]
-    ids = encoded.arrays[0][:length].tolist()
+def _first_document(batch: EncodedBatch, tokenizer: Tokenizer | None) -> Iterator[Line]:
+    encoded = batch.keys[0]
     if not tokenizer:
-        yield Line("a document", repr(bytes(ids[:200]).decode(errors="ignore")))
+        text = batch.sample[0][:200]
+        yield Line("a document", repr(text.decode(errors="ignore") if isinstance(text, bytes) else text))
         return
+    length = encoded.rows.lengths[0]
+    ids = encoded.ids[:length].tolist()
     yield Line("a document", _both_ends([repr(tokenizer.id_to_token(token)) for token in ids]))
     yield Line("its ids", _both_ends([str(token) for token in ids]))
-    for mask in encoded.arrays[1:]:
-        yield Line("«trained»", _with_trained_marked(tokenizer, ids, mask[:length].tolist()))
+    if encoded.mask is not None:
+        yield Line("«trained»", _with_trained_marked(tokenizer, ids, encoded.mask[:length].tolist()))
 
 
 def _with_trained_marked(tokenizer: Tokenizer, ids: list[int], mask: list[int]) -> str:

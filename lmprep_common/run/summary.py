@@ -1,12 +1,13 @@
 """What an output holds, as it is printed at the end of a job, by a dry run and by inspect_tokens.py."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from lmprep_common.formats.format import Format
-from lmprep_common.messages import counted, format_bytes, some_of
+from lmprep_common.messages import counted, format_bytes, printable, some_of
 from lmprep_common.storage.manifest import (
     Counts,
     Decontamination,
@@ -29,7 +30,7 @@ class Line(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return f"{self.label:<{_LABEL_WIDTH - 1}} {self.text}"
+        return f"{self.label:<{_LABEL_WIDTH - 1}} {printable(self.text)}"
 
 
 @dataclass(kw_only=True)
@@ -60,15 +61,12 @@ class TokenSetSummary:
             yield Line("documents", f"{counts.read:,} read{repeated}, {counts.written:,} written{counts.drops()}")
         if self.recipe:
             yield from _recipe_lines(self.recipe, counts)
-        if counts.noted:
-            step_counts = [f"{count:,} {name}" for name, count in counts.noted.items()]
-            yield Line("counted", some_of(step_counts, _MOST_STEP_COUNTS))
+        yield from _counted_lines(counts.noted)
         if self.holds_tokens:
             yield Line("tokens", f"{counts.tokens:,} as {self.dtype}, by {self.tokenizer or 'an unknown tokenizer'}")
             if self.markers:
                 yield Line("markers", str(self.markers))
-        if self.packing:
-            yield from _packing_lines(self.packing)
+        yield from packing_lines(self.packing)
         if counts.unknown_tokens:
             yield Line("unknown", f"{counts.unknown_tokens / counts.tokens:.2%} of the tokens")
         if self.trainer:
@@ -108,19 +106,18 @@ class Summary:
             if info.counts.text_bytes:
                 summary.recipe = manifest.recipes[number]
             if info.format == format.name and info.files:
-                paths = [folder.absolute() / name for name in info.files]
-                summary.trainer = format.trainer_line(paths, format.path_of(paths))
+                summary.trainer = "\n".join(format.trainer_lines(manifest, info, folder))
             token_sets.append(summary)
         before = [Line("folder", str(folder))]
-        return cls(token_sets=token_sets, mix=manifest.mix, lineage=manifest.lineage, before=before)
+        notes = [Line("note", note) for note in format.trainer_notes(manifest, folder)]
+        return cls(token_sets=token_sets, mix=manifest.mix, lineage=manifest.lineage, before=before, after=notes)
 
     def lines(self) -> Iterator[Line]:
         yield from self.before
         for token_set in self.token_sets:
             yield from token_set.lines()
-        if self.mix:
-            yield from _mix_lines(self.mix)
-        yield from _lineage_lines(self.lineage, self.most_lineage)
+        yield from mix_lines(self.mix)
+        yield from lineage_lines(self.lineage, self.most_lineage)
         yield from self.after
 
 
@@ -147,6 +144,21 @@ def _recipe_lines(recipe: Recipe, counts: Counts) -> Iterator[Line]:
         yield Line("checked", _what_was_checked(recipe.decontaminated))
 
 
+def _counted_lines(step_counts: dict[str, int]) -> Iterator[Line]:
+    """What the steps counted. Names of the form "GROUP: WHAT" get a line for each group."""
+    groups = defaultdict(list)
+    for name, count in step_counts.items():
+        group, separator, what = name.partition(": ")
+        if separator:
+            groups[f"{group}: "].append(f"{count:,} {what}")
+        else:
+            groups[""].append(f"{count:,} {name}")
+    label = "counted"
+    for heading in sorted(groups):
+        yield Line(label, heading + some_of(groups[heading], _MOST_STEP_COUNTS))
+        label = ""
+
+
 def _what_was_checked(check: Decontamination) -> str:
     text = f"for {check.ngram} words in a row of {counted(check.items, 'evaluation item')}"
     if check.too_short:
@@ -154,7 +166,9 @@ def _what_was_checked(check: Decontamination) -> str:
     return text
 
 
-def _packing_lines(packing: Packing) -> Iterator[Line]:
+def packing_lines(packing: Packing | None) -> Iterator[Line]:
+    if packing is None:
+        return
     padded_share = packing.padding / (packing.rows * packing.length)
     yield Line(
         "packed",
@@ -168,22 +182,31 @@ def _packing_lines(packing: Packing) -> Iterator[Line]:
     )
 
 
-def _mix_lines(shares: list[Share]) -> Iterator[Line]:
-    """A table with a row for each source."""
+def mix_lines(shares: list[Share]) -> Iterator[Line]:
+    """A table with a row for each source, or nothing if there are none."""
+    if not shares:
+        return
     total_weight = sum(share.weight for share in shares)
+    has_validation = any(share.val_documents for share in shares)
     table = [["source", "available", "asked", "got", "weight", "share", "epochs"]]
+    if has_validation:
+        table[0] += ["val documents", "val tokens"]
     for share in shares:
-        tokens = [f"{share.available:,}", f"{share.asked:,}", f"{share.got:,}"]
-        ratios = [f"{share.weight / total_weight:.2%}", f"{share.share:.2%}", f"{share.epochs:.3f}"]
-        table.append([share.name, *tokens, *ratios])
+        row = [printable(share.name), f"{share.available:,}", f"{share.asked:,}", f"{share.got:,}"]
+        row += [f"{share.weight / total_weight:.2%}", f"{share.share:.2%}", f"{share.epochs:.3f}"]
+        if has_validation:
+            row += [f"{share.val_documents or 0:,}", f"{share.val_tokens or 0:,}"]
+        table.append(row)
     name_width, *widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     label = "mix"
     for name, *cells in table:
         yield Line(label, "  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]))
         label = ""
+    if has_validation:
+        yield Line("", "All but the last two columns are of the training split.")
 
 
-def _lineage_lines(lineage: list[Upstream], most: int) -> Iterator[Line]:
+def lineage_lines(lineage: list[Upstream], most: int) -> Iterator[Line]:
     for job in lineage[:most]:
         text = f"{Path(job.manifest).parent}, by {job.script.name}{job.total().drops()}"
         if job.decontaminated:
@@ -191,15 +214,3 @@ def _lineage_lines(lineage: list[Upstream], most: int) -> Iterator[Line]:
         yield Line("from", text)
     if len(lineage) > most:
         yield Line("from", counted(len(lineage) - most, "more job"))
-
-
-def mix_lines(shares: list[Share]) -> list[str]:  # REMOVE
-    return list(map(str, _mix_lines(shares))) if shares else []
-
-
-def lineage_lines(lineage: list[Upstream], most: int) -> list[str]:  # REMOVE
-    return list(map(str, _lineage_lines(lineage, most)))
-
-
-def packing_lines(packing: Packing | None) -> list[str]:  # REMOVE
-    return list(map(str, _packing_lines(packing))) if packing else []

@@ -1,238 +1,234 @@
-"""A job that reads text: each rank's share of the batches."""
+"""A job that reads a corpus. Every batch goes through its steps in a worker, and its format lays out the files."""
 
 import dataclasses
 import logging
-import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.format import Format
-from lmprep_common.messages import counted, format_bytes
+from lmprep_common.messages import counted, some_of, warn
 from lmprep_common.reading.docs import Docs
-from lmprep_common.run.batch_writer import Homes, Store
+from lmprep_common.reading.files import InputFile
+from lmprep_common.run import identity, work_folder
+from lmprep_common.run.batch_runner import BatchRunner
+from lmprep_common.run.copy_plan import DamagedInputError
+from lmprep_common.run.deleted_inputs import deleted_inputs
 from lmprep_common.run.estimate import Effort, Estimate
-from lmprep_common.run.job import Job, Run
+from lmprep_common.run.extension import KeptResults, OldOutput
+from lmprep_common.run.folder import OutputFolder
+from lmprep_common.run.job import Job, Run, UnresumableError
 from lmprep_common.run.layout import Layout
-from lmprep_common.run.ledger import Parts, complete_segments
-from lmprep_common.run.pool import Report, run_tasks
-from lmprep_common.run.progress import Progress
-from lmprep_common.run.results import Results
+from lmprep_common.run.ledger import LedgerShape, Parts
+from lmprep_common.run.ledger_results import LedgerResults
+from lmprep_common.run.results import InputResults, KeyTotals, Results
 from lmprep_common.run.sampling import estimate_from_sample
-from lmprep_common.run.work_plan import Span, Task, WorkPlan
-from lmprep_common.settings import RunSettings
-from lmprep_common.steps.pipeline import Pipeline, Reading
+from lmprep_common.run.work_plan import WorkPlan
+from lmprep_common.settings import JobSettings, RunSettings
+from lmprep_common.steps.decontamination import decontaminate
+from lmprep_common.steps.pipeline import Pipeline
+from lmprep_common.steps.source import Reading
+from lmprep_common.steps.step import SelfEncoding
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.disk_array import DiskArray
-from lmprep_common.storage.manifest import Manifest, TokenizerFacts
+from lmprep_common.storage.manifest import Manifest
+from lmprep_common.tokens.finding import token_sets_of
 
 log = logging.getLogger(__name__)
 
-_COPY_BYTES_A_SECOND = 200e6  # a cautious rate for one task, to bound the wait for other ranks
-_FEW_LEDGERS = 8
-_LEAST_PART_BYTES, _MOST_PART_BYTES = 4 << 20, 1 << 30
+_LEAST_BATCH_BYTES = 1024
 _HIGH_UNKNOWN_SHARE = 0.02
 
 
 class TextJob(Job):
-    """Every batch of `reading` goes through `steps`, in a worker. Then `format` lays out the files."""
-
-    left_out: Collection[int] = ()  # inputs that need no reading
-
     def __init__(self, reading: Reading, steps: Sequence[Callable[[Docs], Docs]], format: Format) -> None:
-        self.pipeline, self.inputs, self.format = Pipeline(reading, steps), reading.inputs, format
-        tokenizer, encoder = self.pipeline.tokenizer, self.pipeline.encoder
-        self.dtype = format.checked_dtype(*((tokenizer.vocab_size, tokenizer.max_id) if tokenizer else (0, 0)))
+        self.inputs = reading.inputs
+        self.pipeline = Pipeline(reading, steps, format)
+        tokenizer = self.pipeline.tokenizer
         if not tokenizer and format.holds_tokens:
             raise UserError(f"Give lm.encode_with the tokenizer, whose size decides the dtype of {format.name}.")
-        if encoder.has_mask and not format.mask_bytes:
-            raise UserError(f"format={format.name} cannot hold a loss mask.")
-        assert encoder.markers
-        self.markers = format.stored_markers(encoder.markers)
-        self.dtypes = [self.dtype, *[np.dtype(np.uint8)] * encoder.has_mask] * len(reading.options.keys)
+        self.format = format.check(self.pipeline.contents())
+        self.dtype = self.format.dtype(tokenizer.vocab_size, tokenizer.max_id) if tokenizer else self.format.dtype(0, 0)
+        self._extends = False
+        self._deleted: list[InputFile] = []  # inputs whose tokens exist only in the old output
+        self._all_inputs = self.inputs  # with those
+        self._old: OldOutput | None = None
+
+    # Before any work.
+
+    def configure(self, settings: RunSettings) -> None:
+        if not isinstance(settings, JobSettings):
+            return
+        self._extends = settings.extend
+        if settings.decontaminate and not self.pipeline.is_decontaminating:
+            self.pipeline = self.pipeline.with_step_before_encoder(decontaminate(settings))
 
     def patterns(self) -> list[str]:
         return [pattern for key in self.pipeline.options.keys for pattern in self.format.patterns(key)]
 
     def describe(self, manifest: Manifest, folder: Path) -> None:
-        from importlib.metadata import version
+        from importlib.metadata import version  # it is slow to import
 
-        steps, tokenizer = self.pipeline.steps, self.pipeline.tokenizer
-        libraries = [*(name for step in steps for name in step.libraries), *([tokenizer.library] if tokenizer else [])]
-        manifest.versions = {library: version(library) for library in libraries}
-        for step in steps:
+        tokenizer = self.pipeline.tokenizer
+        for step in self.pipeline.steps:
+            manifest.versions |= {library: version(library) for library in step.libraries}
             manifest.versions |= step.versions
             manifest.tracked |= step.tracked
-        manifest.tokenizer = TokenizerFacts(**tokenizer.describe()) if tokenizer else None
-        manifest.markers = self.markers
+        if tokenizer:
+            manifest.versions[tokenizer.library] = version(tokenizer.library)
+            manifest.tokenizer = tokenizer.facts()
+        manifest.markers = self.format.stored_markers(self.pipeline.encoder.markers)
+        manifest.user_steps = self.pipeline.user_steps
+
+    def inputs_to_record(self, output: OutputFolder) -> list[InputFile]:
+        old = output.same_job_but_for_inputs() if self._extends else None
+        self._deleted = deleted_inputs(old, output.job) if old else []
+        if self._deleted:
+            self._all_inputs = sorted([*self.inputs, *self._deleted], key=lambda file: file.path)
+        return self._all_inputs
+
+    def build_on(self, output: OutputFolder) -> None:
+        old = output.extendable() if self._extends else None
+        if old and self._can_be_taken_apart(old):
+            places = identity.input_changes(old, output.job).kept
+            self._old = OldOutput(token_sets=token_sets_of(output.manifest_path), places=places)
+            log.info("Keeping the tokens of %s.", counted(len(places), "input"))
+        elif self._deleted and output.manifest() and not output.finished():
+            raise UserError(
+                f"{output.folder} holds the only tokens of {self._deleted_names()}, but cannot be extended: "
+                f"{output.why_not_extendable() or 'its files cannot be taken apart'}. "
+                "Bring the old inputs back, or give the new ones an output_dir of their own."
+            )
+        elif old:
+            log.info("This output cannot be taken apart, so all inputs are read again.")
 
     def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:
         return estimate_from_sample(self.pipeline, self.dtype, self.format, settings, effort)
 
+    # The work.
+
+    def begin(self, run: Run) -> None:
+        start = work_folder.read_start(run.output.work)
+        first = start.batch_bytes if start else None
+        if first and first >= _LEAST_BATCH_BYTES and first != self.pipeline.options.batch_bytes:
+            log.info("Keeping batch_bytes=%d, with which this job was started.", first)
+            self.pipeline.options = dataclasses.replace(self.pipeline.options, batch_bytes=first)
+
     def do_share(self, run: Run) -> bool:
-        """A rank reads other ranks' ledgers only if they may hold some of its work, or all of the rest."""
-        plan, parts = self._plan(run)
-        shares = plan.shares(run.world_size, self.format.unit, self.left_out)
-        own, world = f"{run.world_size}-{run.rank}", f"{run.world_size}-"
-        ledgers = [name for name in parts.ledgers() if name.startswith(f"{own}.") or not name.startswith(world)]
-        self._do(run, plan, parts, shares[run.rank], parts.committed(ledgers))
-        run.claims.mark(f"{own}.finished")
-        others = [f"{world}{rank}" for rank, share in enumerate(shares) if share]
-
-        def unfinished() -> list[str]:
-            names = set(run.claims.names())
-            return [rank for rank in others if f"{rank}.finished" not in names]
-
-        if not (left := unfinished()):
-            return True
-        ledgers = parts.ledgers()
-        if len(ledgers) <= _FEW_LEDGERS or not all(name.startswith(world) for name in ledgers):
-            everything = plan.shares(1, left_out=self.left_out)[0]
-            if not self._pending(plan, everything, parts.committed(ledgers))[0]:
-                return True
-        # The end of the job goes quicker with this rank, so it waits, but no longer than that would take alone.
-        own_bytes = int(parts.committed(name for name in ledgers if name.startswith(f"{own}."))["sizes"].sum())
-        deadline = time.monotonic() + own_bytes * len(others) / _COPY_BYTES_A_SECOND
-
-        def has_waited_enough() -> bool:
-            return time.monotonic() > deadline or left[0] not in unfinished()
-
-        while left and time.monotonic() < deadline and {f"{rank}.live" for rank in left} <= set(run.claims.names()):
-            if not run.claims.wait_while_alive(f"{left[0]}.live", has_waited_enough):
-                break
-            left = unfinished()
-        if left := unfinished():
-            log.info("Rank %d is done. Still to finish: %s.", run.rank, counted(len(left), "other rank"))
-        return not left
+        return self._batch_runner(run, self._plan(), self._parts(run)).do_share()
 
     def lay_out(self, run: Run, layout: Layout) -> None:
-        """Every rank is done, so whatever is missing now was lost, and is done here."""
-        plan, parts = self._plan(run)
-        entries = parts.committed(parts.ledgers(), run.verify_all)
-        everything = plan.shares(1, left_out=self.left_out)[0]
-        if again := self._do(run, plan, parts, everything, entries):
-            entries = np.concatenate([entries, np.array(again, parts.entry_type)])
-            entries = entries[np.lexsort((entries["batch"], entries["segment"]))]
-        layout.state = entries = entries[~np.isin(entries["input"], list(self.left_out))]
-        layout.roots = self.roots(run, entries)
-        self.results(parts, entries, layout).lay_out(self.format, run.verify_all)
-
-    def results(self, parts: Parts, entries: np.ndarray, layout: Layout) -> Results:
-        return Results(self.pipeline, parts, entries, layout)
-
-    def roots(self, run: Run, state: np.ndarray) -> list[DiskArray]:
+        plan = self._plan()
         parts = self._parts(run)
-        return [parts.array(state, array, dtype) for array, dtype in enumerate(self.dtypes)]
+        layout.state = self._batch_runner(run, plan, parts).all_entries()
+        layout.backing_arrays = self.backing_arrays(run, layout.state)
 
-    def remarks(self, manifest: Manifest, folder: Path, settings: RunSettings) -> list[str]:
-        def total(name: str) -> int:
-            return sum(getattr(stream.counts, name) for stream in manifest.streams)
+        files = {input: plan.inputs[input] for input in plan.to_read}
+        read = LedgerResults(files, parts, layout.state, layout.backing_arrays, run.verify_all)
+        kept = KeptResults(self._old, self._all_inputs, layout) if self._old else None
+        all_parts: list[InputResults] = [read, kept] if kept else [read]
+        keys = self.pipeline.options.keys
+        results = Results(all_parts, keys, layout)
+        self._check(results, read)
 
-        warnings = []
-        if bad_records := total("bad_records"):
-            if not self.pipeline.options.skip_bad:
-                raise UserError(f"{folder} is finished, but was made with on_bad_record=skip and left bad records out.")
+        for key, total in zip(keys, results.totals, strict=True):
+            layout.manifest.recipes.append(self.pipeline.recipe(key, total.counts.edited_by_script > 0))
+        if kept:
+            kept.add_recipes_to(layout.manifest.recipes)
+        results.lay_out(self.format)
+        if self.pipeline.tokenizer:
+            layout.add_tokenizer(self.format.prefix, self.pipeline.tokenizer.saved)
+
+    def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:
+        parts = self._parts(run)
+        arrays = [parts.array(state, number, dtype) for number, dtype in enumerate(self._array_dtypes())]
+        return self._old.appended_to(arrays) if self._old else arrays
+
+    def give_up_input(self, error: DamagedInputError, settings: RunSettings) -> None:
+        problem = f"The output that is to be extended is damaged: {error.problem}."
+        if self._deleted:
+            raise UserError(f"{problem} Restore that file from a copy, since {self._deleted_names()} cannot be read.")
+        if not settings.overwrite:
+            raise UserError(f"{problem} Add overwrite=true to read all inputs again.")
+        self._old = None
+
+    # The finished output.
+
+    def check_finished(self, manifest: Manifest, folder: Path) -> None:
+        if not self.pipeline.options.skip_bad and any(info.counts.bad_records for info in manifest.streams):
+            raise UserError(f"{folder} is finished, but was made with on_bad_record=skip and left bad records out.")
+        self.pipeline.check_finished(manifest, folder)
+
+    def warn_about(self, manifest: Manifest, folder: Path, settings: RunSettings) -> None:
+        counts = manifests.Counts()
+        for info in manifest.streams:
+            counts.add(info.counts)
+        if counts.bad_records:
             listing = folder / manifests.prefixed(self.format.prefix, manifests.BAD_RECORDS)
-            warnings.append(f"left out {counted(bad_records, 'bad record')}. See {listing}.")
-        if replaced := total("surrogates_replaced"):
-            warnings.append(f"{counted(replaced, 'lone surrogate')} became U+FFFD.")
-        if matches := total("special_tokens_in_text"):
-            times, advice = counted(matches, "time"), "" if self.pipeline.encoder.has_mask else " See special_tokens."
-            warnings.append(f"text that spells a special token became that token {times}.{advice}")
-        if (share := total("unknown_tokens") / total("tokens")) > _HIGH_UNKNOWN_SHARE:
-            warnings.append(f"{share:.0%} of the tokens are unknown. Does this tokenizer cover the language?")
-        for step in self.pipeline.steps:
-            warnings += step.warnings(manifest)
-        return [f"warning: {warning}" for warning in warnings]
+            warn(f"left out {counted(counts.bad_records, 'bad record')}. See {listing}.")
+        if counts.surrogates_replaced:
+            warn(f"{counted(counts.surrogates_replaced, 'lone surrogate')} became U+FFFD.")
+        if counts.special_tokens_in_text:
+            advice = "" if self.pipeline.encoder.has_mask else " See special_tokens."
+            times = counted(counts.special_tokens_in_text, "time")
+            warn(f"text that spells a special token became that token {times}.{advice}")
+        if counts.unknown_tokens > _HIGH_UNKNOWN_SHARE * counts.tokens:
+            share = counts.unknown_tokens / counts.tokens
+            warn(f"{share:.0%} of the tokens are unknown. Does this tokenizer cover the language?")
+        self.pipeline.warn_about(manifest)
 
-    def _plan(self, run: Run) -> tuple[WorkPlan, Parts]:
-        options, first = self.pipeline.options, run.output.started_with("batch_bytes")
-        if isinstance(first, int) and first >= 1024 and first != options.batch_bytes:
-            log.info("Keeping batch_bytes=%d, with which this job was started.", first)
-            options = self.pipeline.options = dataclasses.replace(options, batch_bytes=first)
-        return WorkPlan(self.inputs, options), self._parts(run)
+    def _can_be_taken_apart(self, old: Manifest) -> bool:
+        recipe = old.recipes[0]
+        if not self.format.holds_tokens and not isinstance(self.format, SelfEncoding):
+            return False  # files of text are named after archives' members, which no table records
+        if recipe.chunking and recipe.sentences:
+            return False  # retmmap's index does not say which sentences make up a document
+        return recipe.own_encoding is not None  # or its script may have changed the ids as it wrote them
+
+    def _deleted_names(self) -> str:
+        return some_of([file.path for file in self._deleted], 2)
+
+    def _array_dtypes(self) -> list[np.dtype]:
+        of_key = [self.dtype]
+        if self.pipeline.encoder.has_mask:
+            of_key.append(np.dtype(np.uint8))
+        return of_key * len(self.pipeline.options.keys)
+
+    def _plan(self) -> WorkPlan:
+        return WorkPlan(self._all_inputs, self.pipeline.options, skipped=set(self._old.places) if self._old else ())
 
     def _parts(self, run: Run) -> Parts:
         options = self.pipeline.options
-        return Parts(run.output.work / "parts", (len(options.keys), len(self.dtypes)), options.batch_bytes)
+        shape = LedgerShape(keys=len(options.keys), arrays=len(self._array_dtypes()), batch_bytes=options.batch_bytes)
+        return Parts(run.output.work / work_folder.PARTS, shape)
 
-    def _do(
-        self, run: Run, plan: WorkPlan, parts: Parts, share: list[Span], entries: np.ndarray
-    ) -> list[tuple[Any, ...]]:
-        """Does what `entries` lack of the share, and returns its entries."""
-        pending, total_bytes, done_bytes = self._pending(plan, share, entries)
-        if not pending:
-            return []
-        own, work_bytes = f"{run.world_size}-{run.rank}", sum(plan.weight(task.input) for task in pending)
-        run.claims.mark(f"{own}.finished", False)
-        run.claims.mark(f"{own}.live")
-        workers = run.workers
-        if run.settings.workers is None:  # a small job does not fork for every core of a large machine
-            workers = min(workers, len(pending) + int(work_bytes // plan.options.batch_bytes))
-        self._announce(pending, workers, total_bytes, done_bytes)
-        header = self.format.header_bytes(self.dtype) if self.format.unit else 0
-        homes = Homes([header, *[0] * self.pipeline.encoder.has_mask] * len(plan.options.keys), self.format.unit)
-        part_bytes = min(_MOST_PART_BYTES, max(_LEAST_PART_BYTES, int(work_bytes) // (32 * max(1, workers))))
+    def _batch_runner(self, run: Run, plan: WorkPlan, parts: Parts) -> BatchRunner:
+        return BatchRunner(run, plan, parts, self.pipeline, self.format, self.dtype)
 
-        @contextmanager
-        def session(report: Report) -> Iterator[Callable[[Task], None]]:
-            def do(task: Task) -> None:
-                for number, batch in plan.batches(task):
-                    result = self.pipeline.process(self.inputs[task.input], task.segment, batch, self.dtype)
-                    if not (run.rank or task.turn or number):
-                        self.pipeline.advise(result)
-                    store.put(task, plan.first_segments[task.input] + task.segment, number, batch, result)
+    def _check(self, results: Results, read: LedgerResults) -> None:
+        """Refuses results that must not become an output."""
+        for key, total in zip(self.pipeline.options.keys, results.totals, strict=True):
+            if not total.counts.tokens:
+                nothing = "no tokens" if self.format.holds_tokens else "no documents"
+                message = f"The job gave {nothing} for {key!r}: {total.counts.read:,} records read"
+                message += f"{total.counts.drops()}.{self.pipeline.explain_no_tokens(read.metas())}"
+                if results.has_bad_records:
+                    message += f" The first bad record: {next(results.bad_records()).decode()}"
+                raise UnresumableError(message)
+            self.pipeline.check_counts(total.counts, 1.0)
+        if results.has_bad_records and not self.pipeline.options.skip_bad:
+            raise UserError("This job skipped bad records earlier. Finish it with on_bad_record=skip.")
+        self._refuse_deleted_read_again(results.totals[0], read.totals[0])
 
-            with Store(parts, homes, part_bytes, report) as store:
-                yield do
-
-        progress = Progress(total_bytes, done_bytes, run.settings.shared("log_interval"))
-        done: list[tuple[Any, ...]] = []
-        beaten_at = time.monotonic()
-
-        def receive(result: tuple[list[tuple[Any, ...]], Counter[str]] | None) -> None:
-            nonlocal beaten_at
-            if result:
-                parts.commit(result[0], own)
-                done.extend(result[0])
-            progress.update(result[1] if result else None)
-            if time.monotonic() - beaten_at > 1:
-                run.claims.mark(f"{own}.live")
-                beaten_at = time.monotonic()
-
-        with closing(progress), closing(homes):
-            run_tasks(
-                session, plan.tasks(plan.with_homes(pending, self.format.unit, workers), workers), workers, receive
-            )
-        run.text_bytes += progress.totals["text_bytes"]
-        return done
-
-    def _announce(self, pending: list[Task], workers: int, total_bytes: int, done_bytes: int) -> None:
-        resumed = f"; resuming with {format_bytes(done_bytes)} done" if done_bytes else ""
-        files = counted(len({task.input for task in pending}), "file")
-        log.info("Reading %s in %s with %s%s.", format_bytes(total_bytes), files, counted(workers, "worker"), resumed)
-        if tokenizer := self.pipeline.tokenizer:
-            after = ", ".join(f"{tokenizer.id_to_token(marker)} ({marker})" for marker in self.markers.after)
-            log.info("Tokenizer %s; after each document: %s.", tokenizer.name, after or "nothing")
-
-    @staticmethod
-    def _pending(plan: WorkPlan, share: list[Span], entries: np.ndarray) -> tuple[list[Task], int, int]:
-        """The share's unfinished segments, its bytes, and how many of those are done."""
-        complete = complete_segments(entries, plan.segment_count)
-        bounds = np.searchsorted(entries["segment"], np.arange(plan.segment_count + 1))
-        stored = np.concatenate([[0], np.cumsum(entries["stored_bytes"])])
-        pending = []
-        total = done = 0
-        for input, segments in share:
-            first, end = plan.first_segments[input : input + 2]
-            total += plan.inputs[input].size * len(segments) // (end - first)
-            done += int(stored[bounds[first + segments.stop]] - stored[bounds[first + segments.start]])
-            for segment in np.flatnonzero(~complete[first + segments.start : first + segments.stop]) + segments.start:
-                batches = entries["batch"][bounds[first + segment] : bounds[first + segment + 1]].tolist()
-                pending.append(Task(input, int(segment), frozenset(batches)) if batches else Task(input, int(segment)))
-        return pending, total, done
+    def _refuse_deleted_read_again(self, of_all: KeyTotals, of_new: KeyTotals) -> None:
+        """An input that seems deleted may have been renamed or compressed, and then seems new as well."""
+        paths = {file.path for file in self._deleted}
+        deleted = {each.digest: each for each in of_all.sources.values() if each.path in paths and each.documents}
+        for source in of_new.sources.values():
+            if source.digest in deleted:
+                raise UnresumableError(
+                    f"{source.path} holds the same texts as {deleted[source.digest].path}, whose tokens are in the "
+                    "output, so they would be there twice. Leave it out of input, or undo the change."
+                )

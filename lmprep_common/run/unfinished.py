@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.inputs import InputFile
-from lmprep_common.run.folder import read_start
+from lmprep_common.reading.files import InputFile
+from lmprep_common.run import work_folder
 from lmprep_common.run.ledger import Parts, complete_segments
 from lmprep_common.run.work_plan import WorkPlan
 from lmprep_common.storage.manifest import Manifest
@@ -23,17 +23,20 @@ class UnfinishedJob:
 
 def unfinished_job(work: Path) -> UnfinishedJob | None:
     """The job in the work folder `work`, or None if the record of it is lost."""
-    started = read_start(work)
-    if not started:
+    start = work_folder.read_start(work)
+    if not start:
         return None
-    job, details = started
-    batch_bytes = details.get("batch_bytes")
-    if not batch_bytes or any(work.glob("plan/*")):
+    job = start.job
+    if not start.batch_bytes or work_folder.has_plan(work):
         return UnfinishedJob(job=job)
 
-    entries = Parts.of_any_job(work / "parts", batch_bytes)
-    files = [InputFile(file.name, file.size, file.mtime_ns, file.format or "") for file in job.inputs]
-    plan = WorkPlan(files, ReadOptions(max_record_bytes=0, batch_bytes=batch_bytes))
+    parts = Parts.of_any_job(work / work_folder.PARTS, start.batch_bytes)
+    entries = parts.committed(parts.ledgers())
+    files = []
+    for file in job.inputs:
+        path = f"{job.input_root}/{file.name}"
+        files.append(InputFile(path=path, size=file.size, mtime_ns=file.mtime_ns, format=file.format or ""))
+    plan = WorkPlan(files, ReadOptions(max_record_bytes=0, batch_bytes=start.batch_bytes))
     is_whole = np.logical_and.reduceat(complete_segments(entries, plan.segment_count), plan.first_segments[:-1])
     missing = [file.name for file, whole in zip(job.inputs, is_whole, strict=True) if not whole]
     share = 1.0

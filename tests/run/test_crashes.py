@@ -122,7 +122,7 @@ def test_damage_to_each_kind_of_file_at_each_stage(name, stage):
     for path in sorted(work.rglob("*")):
         kind = re.sub(r"[0-9a-f]{12,}", "*", path.name) if path.is_dir() else path.suffix or path.name
         kinds.setdefault(kind, []).append(path)
-    assert {".json", "parts", "board"} <= kinds.keys()
+    assert {".json", "parts", "claims"} <= kinds.keys()
     for kind, paths in kinds.items():
         restore("stopped")
         path = generator.choice(paths)
@@ -131,7 +131,7 @@ def test_damage_to_each_kind_of_file_at_each_stage(name, stage):
             restore("stopped")
             damage(path, generator)
             # Damage to another rank's ledger looks as if that rank had not run.
-            ranks = ["rank=null"] * (kind in ("board", ".finished") or (stage == "first rank" and kind == "parts"))
+            ranks = ["rank=null"] * (kind in ("claims", ".finished") or (stage == "first rank" and kind == "parts"))
             assert_finishes([*job, *ranks], clean, (kind, damage.__name__))
 
 

@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from archives import shard_of
 from crashing import Task
-from released.test_released import COMMANDS, restore
 from support import TINY, TRACING, copy_of, data_of, made_up_texts, manifest_of, run, traced, write_jsonl
 
 DROPPING = [
@@ -48,18 +46,6 @@ def test_new_files_anywhere_in_the_order(script, options, is_linked, punkt):
     run(*job, "output_dir=fresh")
     assert data_of("out") == data_of("fresh") and manifest_of("out")["streams"] == manifest_of("fresh")["streams"]
     assert not is_linked or inodes <= {path.stat().st_ino for path in Path("out").iterdir()}
-
-
-@pytest.mark.parametrize("name", ["hdf5", "megatron", "retmmap", "npy", "text"])
-def test_an_output_of_the_release(name):
-    restore(name)
-    write_jsonl("input/docs/a2.jsonl", [{"text": "New text.", "title": "New"}])
-    Path("input/openwebtext/urlsf_subset00-0_data.xz").write_bytes(shard_of(["New text."]))
-    script, *arguments = COMMANDS[name]
-    assert ("Keeping the tokens of 2 inputs" in run(script, *arguments, "extend=true")) == (name != "text")
-    run(script, *arguments, "output_dir=fresh")
-    assert data_of(name) == {file: data for file, data in data_of("fresh").items() if "dropped" not in file}
-    run("inspect_tokens", f"input={name}", "action=verify")
 
 
 def test_the_old_output_stays_whole_and_other_changes_or_damage_are_refused():

@@ -1,0 +1,27 @@
+"""The inputs of a finished output that have been deleted since. `extend=true` keeps their tokens."""
+
+import os
+
+from lmprep_common.reading.files import InputFile
+from lmprep_common.reading.urls import is_url
+from lmprep_common.run import identity
+from lmprep_common.storage.manifest import Manifest
+
+
+def deleted_inputs(old: Manifest, new: Manifest) -> list[InputFile]:
+    """Returns the inputs of the stored job `old` that no longer exist, and that `new` does not find elsewhere."""
+    if not identity.input_changes(old, new).changed:
+        return []
+    new_paths = {os.path.join(new.input_root, file.name) for file in new.inputs}
+    new_names = {file.name for file in new.inputs}
+    # Where `input` has changed, a file of the same name may be the old one, moved and then edited.
+    may_have_moved = old.settings.get("input") != new.settings.get("input")
+    deleted = []
+    for file in old.inputs:
+        path = os.path.join(old.input_root, file.name)
+        if path in new_paths or (may_have_moved and file.name in new_names):
+            continue
+        if is_url(path) or os.path.exists(path):  # the command no longer names it, which may be a mistake
+            continue
+        deleted.append(InputFile(path=path, size=file.size, mtime_ns=file.mtime_ns, format=file.format or ""))
+    return deleted
