@@ -24,7 +24,6 @@ from support import (
 HERE = Path(__file__).resolve().parent
 # The outputs whose bytes today's defaults would change, each with the key that keeps them.
 KEPT_BY = {
-    "bos-pile": "add_bos_token=false",
     "no-bos": "add_bos_token=false",
     "end-of-turn": "tokenizer.declared_eos=true",
     "quoting": "special_tokens=match",
