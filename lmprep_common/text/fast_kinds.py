@@ -12,6 +12,7 @@ from typing import Any
 import orjson
 
 from lmprep_common.text.split_patterns import DISPUTED_BY_PATTERNS, NEW_LETTERS
+from lmprep_common.text.token_matcher import TokenMatcher
 from lmprep_common.text.tokenizer_json import (
     BYTE_OF,
     Json,
@@ -46,6 +47,7 @@ class _Handling(Enum):
     """What is done about one of a tokenizer's added tokens."""
 
     MATCH = auto()  # gigatoken matches it as the reference does
+    IGNORE = auto()  # it stays text, so gigatoken need not know of it
     AVOID = auto()  # a text that spells it goes to the reference
     GIVE_UP = auto()  # normalizing could spell it unseen, so every text goes to the reference
 
@@ -57,13 +59,17 @@ def fast_spec_for_json(spec: Json, match_special: bool) -> FastSpec | None:
     if "merges" not in model or has_affixes or spec.get("version", "1.0") != "1.0":
         return None
     fast = FastSpec(tokenizer_json=spec | {"added_tokens": []})
+    # A special token that stays text still hides any ordinary added token that overlaps it.
+    ignores_special = not match_special and not _can_overlap(spec["added_tokens"])
     for token in spec["added_tokens"]:
-        handling = _handling_of(token, spec, match_special)
+        handling = (
+            _Handling.IGNORE if ignores_special and token["special"] else _handling_of(token, spec, match_special)
+        )
         if handling is _Handling.GIVE_UP:
             return None
         if handling is _Handling.MATCH:
             fast.tokenizer_json["added_tokens"].append(token)
-        else:
+        elif handling is _Handling.AVOID:
             fast.avoided_tokens.append(token["content"])
     if model.get("byte_fallback"):
         is_trusted = _is_llama_kind(normalizers_of(spec), pre_tokenizers_of(spec)) and not model.get("ignore_merges")
@@ -97,6 +103,19 @@ def fast_spec_for_model(content: bytes, model: Any) -> FastSpec | None:
         else:
             fast.avoided_tokens.append(token["content"])
     return fast
+
+
+def _can_overlap(added_tokens: list[Json]) -> bool:
+    """Whether an ordinary added token can start within a special one."""
+    ordinary = {token["content"] for token in added_tokens if not token["special"]}
+    if not ordinary:
+        return False
+    starts = {token[:length] for token in ordinary for length in range(1, len(token) + 1)}
+    whole = TokenMatcher(ordinary)
+    for special in (token["content"] for token in added_tokens if token["special"]):
+        if whole.count(special) or any(special[start:] in starts for start in range(len(special))):
+            return True
+    return False
 
 
 def _handling_of(token: Json, spec: Json, match_special: bool) -> _Handling:

@@ -10,6 +10,7 @@ import orjson
 from lmprep_common import UserError
 from lmprep_common.messages import some_of
 from lmprep_common.settings import TokenizerSettings
+from lmprep_common.text.configured_tokens import with_configured_tokens
 from lmprep_common.text.fast_bpe import FastBpe
 from lmprep_common.text.fast_kinds import fast_spec_for_json
 from lmprep_common.text.reference import Reference
@@ -28,10 +29,12 @@ class HuggingFaceTokenizer(Tokenizer):
         self._is_built = file.is_built
         self.saved = file.content.removeprefix(codecs.BOM_UTF8)
         spec = _parse_spec(self.saved, file.name)
-        self._roles_in_file = spec.get("role_to_token") or {}
+        self._roles_in_file = spec.get("role_to_token") or file.markers
         if spec["model"].get("dropout"):  # it would give other ids on every run
             spec["model"]["dropout"] = None
             self.saved = orjson.dumps(spec)
+        if settings.added_tokens and not file.is_built:
+            self._add_configured_tokens(spec)
         self._compile(spec)
         if options.need_pad:
             self.pad_id = self._own_pad_id(spec)
@@ -72,6 +75,19 @@ class HuggingFaceTokenizer(Tokenizer):
         if self._is_built and not self._declared("add_eos_token"):
             return bool(self._declared("add_bos_token"))
         return bool(self.own_markers.before)
+
+    def _add_configured_tokens(self, spec: Json) -> None:
+        if not self.repository:
+            return
+        try:
+            declared = self.repository.declarations
+        except UserError as error:
+            raise UserError(f"{error} tokenizer.added_tokens=false does without the tokens that it may add.") from None
+        added_tokens = with_configured_tokens(spec, declared)
+        if added_tokens != (spec.get("added_tokens") or []):
+            spec["added_tokens"] = added_tokens
+            self.saved = orjson.dumps(spec)
+            self.has_tokens_from_configuration = True
 
     def _compile(self, spec: Json) -> None:
         """Loads `saved`, of which `spec` is the parsed form, into the library."""
@@ -124,7 +140,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def _declared(self, key: str) -> Any:
         if self._roles_in_file.get(key):
             return self._roles_in_file[key]
-        return self.repository.declarations().get(key) if self.repository else None
+        return self.repository.declarations.get(key) if self.repository else None
 
     def _undeclared_id(self, role: Role) -> int:
         markers = self.own_markers.after if role is Role.EOS else self.own_markers.before
@@ -147,10 +163,7 @@ def _parse_spec(content: bytes, name: str) -> Json:
     spec = parse_json(content, name)
     if isinstance(spec.get("model"), dict):
         return spec
-    hint = "A vocab.json goes in tokenizer.vocab_file."
-    if isinstance(spec.get("vocab"), list):
-        hint = "In place of Mistral's tekken.json, give the model's tokenizer.json."
-    raise UserError(f"{name} is not a tokenizer.json. {hint}")
+    raise UserError(f"{name} is not a tokenizer.json. A vocab.json goes in tokenizer.vocab_file.")
 
 
 def _ids_in_model(model: Json) -> set[int]:

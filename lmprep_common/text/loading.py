@@ -2,11 +2,13 @@
 
 import codecs
 import re
+from dataclasses import replace
 
 from lmprep_common import UserError
 from lmprep_common.settings import TokenizerSettings
 from lmprep_common.text.hugging_face import HuggingFaceTokenizer
 from lmprep_common.text.sentence_piece import SentencePieceTokenizer
+from lmprep_common.text.tekken import TEKKEN_MARKERS, is_tekken, tekken_as_tokenizer_json
 from lmprep_common.text.tokenizer import LoadOptions, Tokenizer
 from lmprep_common.text.tokenizer_files import TokenizerFile, locate
 
@@ -16,7 +18,7 @@ _STARTS_AS_TIKTOKEN = re.compile(rb"[A-Za-z0-9+/]+=* 0\r?\n")  # a token in base
 
 def load_tokenizer(
     settings: TokenizerSettings,
-    special_tokens: str = "match",
+    special_tokens: str | None = None,
     engine: str = "auto",
     need_pad: bool = False,
     add_bos_token: bool | None = None,
@@ -24,7 +26,8 @@ def load_tokenizer(
     """Finds and opens the tokenizer that the settings name.
 
     `special_tokens`, `engine` and `add_bos_token` are the keys of those names. With `need_pad`, a tokenizer that has no
-    pad id gains one, after its largest id.
+    pad id gains one, after its largest id. If `special_tokens` is None, the tokenizer's own library decides:
+    `tokenizers` matches them, and `sentencepiece` does not.
     """
     return open_tokenizer(locate(settings), settings, special_tokens, engine, need_pad, add_bos_token)
 
@@ -32,18 +35,23 @@ def load_tokenizer(
 def open_tokenizer(
     file: TokenizerFile,
     settings: TokenizerSettings,
-    special_tokens: str = "match",
+    special_tokens: str | None = None,
     engine: str = "auto",
     need_pad: bool = False,
     add_bos_token: bool | None = None,
 ) -> Tokenizer:
     """Opens a file that is already at hand. The other arguments are as for `load_tokenizer`."""
     _refuse_other_formats(file)
+    is_json = _STARTS_AS_JSON.match(file.content.removeprefix(codecs.BOM_UTF8))
+    if is_json and is_tekken(file.content):
+        file = replace(file, content=tekken_as_tokenizer_json(file.content, file.name), markers=TEKKEN_MARKERS)
+    if special_tokens is None:
+        special_tokens = "match" if is_json else "text"
     options = LoadOptions(
         special_tokens=special_tokens, add_bos_token=add_bos_token, use_fast_paths=engine == "auto", need_pad=need_pad
     )
     tokenizer: Tokenizer
-    if _STARTS_AS_JSON.match(file.content.removeprefix(codecs.BOM_UTF8)):
+    if is_json:
         tokenizer = HuggingFaceTokenizer(file, settings, options)
     else:
         tokenizer = SentencePieceTokenizer(file, settings, options)

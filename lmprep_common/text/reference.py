@@ -17,6 +17,7 @@ IS_BEFORE_1 = tokenizers.__version__.startswith("0.")
 _NEWER_MARKS = (
     "7fd 897-89f 8ca-8d3 9fe c3c d3b-d3c eba 1715 1abf-1aeb 1df6-1dfa a82c 105c0-11fff 16100-16fff 1e000-1e6ff"
 )
+_UNSPELLED = "\U0010fffe\ufdd0\U0010ffff"  # three noncharacters
 
 
 class Reference:
@@ -43,8 +44,39 @@ class Reference:
             self.library.post_processor = None  # it would trim the offsets
         self.added_tokens = _added_tokens_of(self.library)  # as in a tokenizer.json
         self._added_ids = {token["id"] for token in self.added_tokens}
+        # A Unigram model finds any of its pieces in a text, even a special token that is to stay text.
+        self._special_pieces: list[Json] = []
+        if self._special_stays_text and isinstance(spec["model"]["vocab"], list):
+            self._special_pieces = [token for token in self.added_tokens if token["special"]]
+            self._unk_id = spec["model"].get("unk_id")
+            self._content = content
 
     def encode(self, text: str) -> np.ndarray:
+        ids = self._encode_in_library(text)
+        if self._special_pieces and self._has_special_piece(text, ids):
+            return self._without_special_pieces.encode(text)
+        return ids
+
+    def _has_special_piece(self, text: str, ids: np.ndarray) -> bool:
+        found = self._added_ids.intersection(ids.tolist())
+        for token in self._special_pieces if found else ():
+            # Unknown characters give the id of <unk> too, and rightly so.
+            if token["id"] in found and (token["id"] != self._unk_id or token["content"] in text):
+                return True
+        return False
+
+    @functools.cached_property
+    def _without_special_pieces(self) -> "Reference":
+        """The same Unigram tokenizer, with names for its special tokens that no text spells."""
+        spec = orjson.loads(self._content)
+        hidden = {token["content"]: f"{_UNSPELLED}{token['id']}" for token in self._special_pieces}
+        spec["model"]["vocab"] = [[hidden.get(piece, piece), score] for piece, score in spec["model"]["vocab"]]
+        for token in spec["added_tokens"]:
+            token["content"] = hidden.get(token["content"], token["content"])
+        spec["post_processor"] = None
+        return Reference(orjson.dumps(spec), spec, self._name, match_special=True)
+
+    def _encode_in_library(self, text: str) -> np.ndarray:
         if IS_BEFORE_1:
             encoding = self.library.encode(self._with_newer_nfc(text), add_special_tokens=False)
             return np.array(encoding.ids, np.int64)

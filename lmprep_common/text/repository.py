@@ -1,5 +1,6 @@
 """The place that holds a tokenizer's files: a folder, or a repository on the Hugging Face Hub."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ class Repository:
             return {}
         return parse_json(path.read_bytes(), str(path))
 
+    @functools.cached_property
     def declarations(self) -> Json:
         """The content of tokenizer_config.json, with what transformers takes from a folder's older files."""
         declared = self.config("tokenizer_config.json")
@@ -49,6 +51,7 @@ class Repository:
         if "added_tokens_decoder" in declared:
             return roles | {key: value for key, value in declared.items() if value is not None}
         declared |= roles
+        declared["is_from_older_files"] = True  # these yield to a tokenizer.json, whereas the newer form overrides it
         special = _special_tokens_in(declared)
         declared["added_tokens_decoder"] = {
             token_id: {"content": token, "special": token in special}

@@ -29,6 +29,7 @@ O200K = (
     + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
     + _SPACES,
 )
+TEKKEN = (O200K[0].replace(f"{_CONTRACTION}?", "").replace("{1,3}", ""),)
 DEEPSEEK = (
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -40,5 +41,6 @@ DISPUTED_BY_PATTERNS: dict[tuple[str, ...], str] = {
     GPT4: NEW_LETTERS,
     QWEN2: NEW_LETTERS,
     O200K: f"{NEW_LETTERS} {_NEW_MARKS} {_NO_LONGER_LOWER_CASE}",
+    TEKKEN: f"{NEW_LETTERS} {_NEW_MARKS} {_NO_LONGER_LOWER_CASE}",
     DEEPSEEK: f"{NEW_LETTERS} {_NEW_MARKS} {_NEW_SYMBOLS}",
 }

@@ -1,5 +1,6 @@
 """The one interface that every tokenizer has, whichever library is behind it."""
 
+import contextlib
 import hashlib
 import re
 from abc import ABC, abstractmethod
@@ -61,6 +62,7 @@ class Tokenizer(ABC):
         self.name = file.name
         self.repository = file.repository
         self.settings = settings
+        self.has_tokens_from_configuration = False  # `saved` then differs from the file that was found
         self.unk_id: int | None = None
         self.pad_id: int | None = None
         self.added_tokens: Mapping[int, AddedToken] = {}
@@ -136,11 +138,23 @@ class Tokenizer(ABC):
 
     @property
     def eos_id(self) -> int:
-        """The id that ends a document: the user's choice, or else the tokenizer's own."""
-        chosen = self.chosen_eos_id()
-        if chosen is None:
-            return self._own_id(Role.EOS)
-        return chosen
+        """The id that ends a document of plain text: the user's choice, or else the tokenizer's own.
+
+        A chat model's EOS may end a turn, as <|im_end|> does. Its pretraining text ended in another token.
+        """
+        declared = self.declared_eos_id
+        if self.settings.declared_eos or self.chosen_eos_id() is not None:
+            return declared
+        token = self.id_to_token(declared) or ""
+        if not _END_OF_TURN.search(token):
+            return declared
+        ends_of_text = self.end_of_text_ids()
+        if not ends_of_text:
+            raise UserError(
+                f"The EOS of {self.name} is {token}, which ends a chat's turn. Set tokenizer.eos_token to the token "
+                f"that ends a document, or tokenizer.declared_eos=true to use {token}."
+            )
+        return ends_of_text[0]
 
     @property
     def declared_eos_id(self) -> int:
@@ -171,10 +185,10 @@ class Tokenizer(ABC):
 
     def facts(self) -> TokenizerFacts:
         """What a manifest records of this tokenizer."""
-        try:
+        eos_id = None
+        with contextlib.suppress(UserError):  # a job without EOS markers needs none
+            eos_id = self.declared_eos_id
             eos_id = self.eos_id
-        except UserError:  # a job without EOS markers needs none
-            eos_id = None
         return TokenizerFacts(
             name=self.name,
             revision=self.repository.revision if self.repository and self.repository.on_hub else None,

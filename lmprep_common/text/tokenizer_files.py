@@ -2,27 +2,29 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lmprep_common import UserError
-from lmprep_common.messages import warn
 from lmprep_common.settings import TokenizerSettings
 from lmprep_common.text.repository import Repository
+from lmprep_common.text.tokenizer_json import Json
 from lmprep_common.text.vocabulary_files import build_tokenizer_json
 
 # A repository gives the first of these that it has.
 _USUAL_NAMES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_TEKKEN = "tekken.json"
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(/(?P<file>.+[.](json|model)))?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class TokenizerFile:
     name: str  # what the user calls it
-    content: bytes  # a tokenizer.json or a SentencePiece model
+    content: bytes  # a tokenizer.json, a tekken.json or a SentencePiece model
     repository: Repository | None = None  # where its configuration is, if it has one
     is_bare: bool = False  # the user named the file itself. A SentencePiece model then keeps its own markers
     is_built: bool = False  # `content` was made from vocab.json and merges.txt, or from vocab.txt
+    markers: Json = field(default_factory=dict)  # those that its format fixes, by the keys of a configuration
 
 
 def locate(settings: TokenizerSettings) -> TokenizerFile:
@@ -68,27 +70,25 @@ def _from_repository(name: str, repository: Repository, lowercase: bool | None) 
         try:
             found = repository.find(file_name)
         except UserError as error:
-            return _from_cache_alone(repository, error)
+            raise UserError(f"{error}{_offer_of_cached_files(repository)}") from None
         if found:
             return TokenizerFile(name, found.read_bytes(), repository)
     vocabulary = repository.find("vocab.json") or repository.find("vocab.txt")
-    if not vocabulary:
-        raise UserError(f"{name} holds no tokenizer: looked for {', '.join(_USUAL_NAMES)}.")
-    merges = repository.find("merges.txt") if vocabulary.suffix == ".json" else None
-    content = build_tokenizer_json(vocabulary, merges, lowercase, repository.declarations())
-    return TokenizerFile(name, content, repository, is_built=True)
+    if vocabulary:
+        merges = repository.find("merges.txt") if vocabulary.suffix == ".json" else None
+        content = build_tokenizer_json(vocabulary, merges, lowercase, repository.declarations)
+        return TokenizerFile(name, content, repository, is_built=True)
+    tekken = repository.find(_TEKKEN)
+    if tekken:
+        return TokenizerFile(name, tekken.read_bytes(), repository)
+    looked_for = ", ".join([*_USUAL_NAMES, "vocab.json", "vocab.txt", _TEKKEN])
+    raise UserError(f"{name} holds no tokenizer: looked for {looked_for}.")
 
 
-def _from_cache_alone(repository: Repository, hub_error: UserError) -> TokenizerFile:
-    """A cached SentencePiece model, if the user has declared the Hub out of reach. A tokenizer.json could differ."""
-    from huggingface_hub import constants
-
-    cached = [path for path in map(repository.cached, _USUAL_NAMES) if path]
-    if not cached:
-        raise hub_error
-    model = cached[0]
-    if not constants.HF_HUB_OFFLINE:
-        raise UserError(f"{hub_error} Or use the cached model: tokenizer.path={repository.name}/{model.name}")
-    warn(f"Offline, so {repository.name} is its cached {model.name}. A tokenizer.json may number otherwise.")
-    is_bare = not repository.cached("tokenizer_config.json")
-    return TokenizerFile(repository.name, model.read_bytes(), repository, is_bare)
+def _offer_of_cached_files(repository: Repository) -> str:
+    """Cached files are never taken unasked, since a tokenizer.json that is out of reach may number tokens otherwise."""
+    for file_name in (*_USUAL_NAMES, _TEKKEN):
+        cached = repository.cached(file_name)
+        if cached:
+            return f" Or use the cached {file_name}: tokenizer.path={cached.parent}"
+    return ""

@@ -9,6 +9,7 @@ from pathlib import Path
 import orjson
 
 from lmprep_common import UserError
+from lmprep_common.text.configured_tokens import listed_tokens
 from lmprep_common.text.tokenizer_json import Json, parse_json, special_token
 
 # Merges that GPT-2's splitting cannot have taught: of a line break or a word to punctuation, or of a word's end.
@@ -22,17 +23,8 @@ def build_tokenizer_json(vocabulary: Path, merges: Path | None, lowercase: bool 
     """`declared` is the configuration that came with the files. Without `merges`, the vocabulary is BERT's."""
     parts = _gpt2_parts(vocabulary, merges, declared) if merges else _bert_parts(vocabulary, lowercase, declared)
     known = {token["content"] for token in parts["added_tokens"]}
-    parts["added_tokens"] += [token for token in _declared_tokens(declared) if token["content"] not in known]
+    parts["added_tokens"] += [token for token in listed_tokens(declared) if token["content"] not in known]
     return orjson.dumps({"version": "1.0", "truncation": None, "padding": None} | parts)
-
-
-def _declared_tokens(declared: Json) -> list[Json]:
-    """The tokens that a configuration adds, as entries of `added_tokens`, in the order of their ids."""
-    entries = []
-    for token_id, token in declared.get("added_tokens_decoder", {}).items():
-        defaults = special_token(token["content"], int(token_id))
-        entries.append({key: token.get(key, default) for key, default in defaults.items()})
-    return sorted(entries, key=lambda entry: entry["id"])
 
 
 def _gpt2_parts(vocabulary_file: Path, merges_file: Path, declared: Json) -> Json:

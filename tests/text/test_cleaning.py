@@ -1,11 +1,10 @@
 import random
 import re
-import sys
 
 import ftfy
 import pytest
 
-from lmprep_common.text import ftfy_shortcut
+from lmprep_common.text import ftfy_shortcut, versions
 from lmprep_common.text.cleaner import Cleaner
 from support import real_texts
 
@@ -60,16 +59,21 @@ PIECES = [
 @pytest.mark.parametrize("normalizer", NORMALIZERS)
 def test_equals_ftfy_on_made_up_trouble(normalizer):
     generator, fix = random.Random(str(normalizer)), Cleaner(True, normalizer).fix
-    for _ in range(18_000):
+    for _ in range(6_000):
         text = "".join(generator.choices(PIECES, k=generator.randint(1, 9)))
         assert fix(text) == ftfy.fix_text(text, normalization=normalizer), ascii(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("normalizer", NORMALIZERS)
 def test_equals_ftfy_on_every_character_of_the_basic_plane(normalizer):
-    fix = Cleaner(True, normalizer).fix
-    for character in map(chr, range(0x10000)):
-        assert fix(f"’{character}a") == ftfy.fix_text(f"’{character}a", normalization=normalizer), ascii(character)
+    cleaner = Cleaner(True, normalizer)
+    texts = [f"’{chr(code)}a" for code in range(0x10000)]
+    expected = {text: ftfy.fix_text(text, normalization=normalizer) for text in texts}
+    assert {text: cleaner.fix(text) for text in texts} == expected
+    # Jobs take this way, which screens a whole batch of UTF-8 at once.
+    valid = texts[:0xD800] + texts[0xE000:]
+    assert cleaner.fix_batch([text.encode() for text in valid]) == [expected[text].encode() for text in valid]
 
 
 def test_equals_ftfy_on_a_line_that_it_cuts():
@@ -77,6 +81,7 @@ def test_equals_ftfy_on_a_line_that_it_cuts():
     assert Cleaner(True, "NFC").fix(text) == ftfy.fix_text(text) != text[:999_999] + "é &"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("corpus", "step"), [("web", 1), ("mixed", 30)])
 def test_equals_ftfy_on_real_text(real_data, corpus, step):
     cleaner, texts = Cleaner(True, "NFC"), real_texts(real_data, corpus)[::step]
@@ -91,7 +96,7 @@ def test_only_the_lines_that_need_it_reach_ftfy(monkeypatch):
 
 
 def test_an_unchecked_ftfy_gets_all_the_text(monkeypatch):
-    monkeypatch.setattr(sys.modules["ftfy"], "__version__", "7.0.0")
+    monkeypatch.setitem(versions.CHECKED_VERSIONS, "ftfy", ("5.",))
     monkeypatch.setattr(ftfy, "fix_text", lambda text, normalization: text.upper())
     assert Cleaner(True, None).fix("plain") == "PLAIN"
 

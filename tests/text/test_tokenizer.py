@@ -3,6 +3,8 @@ import hashlib
 import http.server
 import json
 import os
+import random
+import re
 import shutil
 import subprocess
 import sys
@@ -15,8 +17,11 @@ from gigatoken._load.sentencepiece import sentencepiece_to_tokenizer_json
 
 from lmprep_common import UserError
 from lmprep_common.settings import TokenizerSettings
-from lmprep_common.text.tokenizer import Markers, load_tokenizer
-from support import DOCS, EOS, GPT2, hub_file, ids_of, reference, texts_of
+from lmprep_common.storage.manifest import MarkerIds
+from lmprep_common.text.advice import warn_of_surprises
+from lmprep_common.text.loading import load_tokenizer
+from lmprep_common.text.token_matcher import TokenMatcher
+from support import DOCS, EOS, GPT2, ROOT, TINY_FILE, hub_file, ids_of, reference, texts_of
 
 T5 = "google-t5/t5-small"
 BERT, NEOX, SMOLLM2 = "google-bert/bert-base-uncased", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"
@@ -56,7 +61,7 @@ def test_every_way_to_name_a_tokenizer():
         (BERT, 102, {"path": BERT}),
         (NEOX, 0, {"path": NEOX}),
         (SMOLLM2, 0, {"path": SMOLLM2}),
-        (f"{SMOLLM2}-Instruct", 2, {"path": f"{SMOLLM2}-Instruct"}),
+        (f"{SMOLLM2}-Instruct", 0, {"path": f"{SMOLLM2}-Instruct"}),
     ]:
         tokenizer = load(**settings)
         assert (tokenizer.eos_id, tokenizer.max_id) == (eos, max(reference(name).get_vocab().values()))
@@ -104,30 +109,86 @@ def test_merges_that_were_not_learnt_on_gpt2s_splitting_are_refused(real_data):
 
 def test_other_formats_are_named():
     ranks = b"".join(b"%s %d\n" % (base64.b64encode(bytes([byte])), byte) for byte in range(256))
-    for content, name in [(ranks, "tiktoken"), (b'{"config": {}, "vocab": []}', "tekken")]:
+    for content, message in [
+        (ranks, "tiktoken.*model's tokenizer.json"),
+        (b'{"config": {"default_num_special_tokens": 3}, "vocab": []}', "not a whole tekken.json"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ]:
         Path("tokenizer.model").write_bytes(content)
-        with pytest.raises(UserError, match=f"{name}.*model's tokenizer.json"):
+        with pytest.raises(UserError, match=message):
             load(path=".")
 
 
-def test_warnings(real_data):
-    mistral, code = real_data / "mistral.tokenizer.model", " def f():\n    return 'e\u0301'\n"
-    no_bos = folder_of({"tokenizer.model": mistral}, tokenizer_config={"add_bos_token": False})
-    for settings, before, adds_bos, expected in [
-        ({"path": GPT2}, [], False, None),
-        ({"path": NEOX}, [], False, None),
-        ({"path": "FacebookAI/roberta-base"}, [], True, None),
-        ({"path": mistral}, [], True, "add_bos_token=true"),
-        ({"path": mistral}, [1], True, None),
-        ({"path": no_bos}, [], False, None),
-        ({"path": f"{SMOLLM2}-Instruct"}, [], False, "'tokenizer.eos_token=<|endoftext|>'"),
-        ({"path": f"{SMOLLM2}-Instruct", "eos_token": "<|im_end|>"}, [], False, None),
-        ({"path": f"{T5}/spiece.model"}, [], False, r"def f():\n    return"),
-    ]:
-        tokenizer = load(**settings)
-        warnings = tokenizer.warnings(Markers(before, [tokenizer.eos_id]), ["Fine.", code, "", code + "<|endoftext|>"])
-        assert [expected in warning for warning in warnings] == [True] * bool(expected), (settings, warnings)
-        assert (tokenizer.adds_bos, tokenizer.special_matches) == (adds_bos, 0)
+def test_only_a_tokenizer_that_loses_text_is_warned_of(real_data, caplog):
+    code = " def f():\n    return 'e\u0301'\n"
+    sample = ["Fine.", code, "", code + "<|endoftext|>"]
+    for path in (GPT2, NEOX, real_data / "mistral.tokenizer.model"):
+        warn_of_surprises(load(path=path), MarkerIds(before=[], after=[]), sample)
+    assert not caplog.messages
+    warn_of_surprises(load(path=f"{T5}/spiece.model"), MarkerIds(before=[], after=[]), sample)
+    (warning,) = caplog.messages
+    assert r"def f():\n    return" in warning
+
+
+def test_bos_starts_a_document_where_the_tokenizer_puts_only_that(real_data):
+    def start_ids(path, add_bos_token=None):
+        return load_tokenizer(TokenizerSettings(path=str(path)), "auto", "reference", False, add_bos_token).start_ids
+
+    mistral = real_data / "mistral.tokenizer.model"
+    assert start_ids(mistral) == [1]
+    assert start_ids(mistral, add_bos_token=False) == []
+    assert start_ids(ROOT / "tests/released/0.2/input/with-bos") == reference_with_bos().encode("").ids != []
+    for path in (GPT2, BERT, "FacebookAI/roberta-base", f"{T5}/spiece.model"):
+        assert start_ids(path) == []
+    assert start_ids(GPT2, add_bos_token=True) == [EOS]
+    for config, expected in [({}, [1]), ({"add_bos_token": False}, []), ({"add_eos_token": True}, [])]:
+        folder = folder_of({"tokenizer.model": mistral}, tokenizer_config=config)
+        assert start_ids(folder) == start_ids(f"{folder}/tokenizer.model") == expected
+    as_opt = {"add_bos_token": True, "bos_token": "<|endoftext|>"}
+    assert start_ids(folder_of(pair_of(GPT2), tokenizer_config=as_opt)) == [EOS]
+
+
+def reference_with_bos():
+    return reference(ROOT / "tests/released/0.2/input/with-bos/tokenizer.json")
+
+
+def test_plain_text_does_not_end_with_a_chats_end_of_turn():
+    instruct = f"{SMOLLM2}-Instruct"
+    end_of_text, end_of_turn = map(reference(instruct).token_to_id, ["<|endoftext|>", "<|im_end|>"])
+    tokenizer = load(path=instruct)
+    assert (tokenizer.eos_id, tokenizer.facts().eos_id) == (end_of_text, end_of_text)
+    assert tokenizer.declared_eos_id == end_of_turn
+    assert load(path=instruct, eos_token="<|im_end|>").eos_id == end_of_turn
+    assert load_tokenizer(TokenizerSettings(path=instruct, declared_eos=True)).eos_id == end_of_turn
+
+    Path("renamed.json").write_text(TINY_FILE.read_text("utf-8").replace("<|endoftext|>", "<|eot_id|>"), "utf-8")
+    folder = folder_of({"tokenizer.json": "renamed.json"}, tokenizer_config={"eos_token": "<|eot_id|>"})
+    with pytest.raises(UserError, match=r"ends a chat's turn.*tokenizer.declared_eos=true"):
+        load(path=folder).eos_id  # noqa: B018
+
+
+@pytest.mark.parametrize("engine", ["auto", "reference"])
+def test_no_kind_of_tokenizer_finds_a_special_token_that_is_to_stay_text(engine, real_data):
+    mistral = real_data / "mistral.tokenizer.model"
+    Path("llama.json").write_text(sentencepiece_to_tokenizer_json(mistral.read_bytes()), "utf-8")
+    for path, token in [(mistral, "</s>"), ("llama.json", "</s>"), (T5, "</s>"), (BERT, "[SEP]")]:
+        texts = [f"one {token} two{token}", "one two"]
+        literal, matching = (load_tokenizer(TokenizerSettings(path=str(path)), m, engine) for m in ("auto", "match"))
+        token_id = matching.token_to_id(token)
+        assert matching.encode_batch(texts).ids.tolist().count(token_id) == 2, path
+        assert token_id not in literal.encode_batch(texts).ids, path
+        assert literal.count_special_tokens(texts).tolist() == [2, 0]
+
+
+def test_the_longest_token_is_found_among_many_with_one_start():
+    generator = random.Random(0)
+    for _ in range(50):
+        tokens = {"".join(generator.choices("<|é.", k=generator.randint(1, 5))) for _ in range(12)}
+        plain = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+        text = "".join(generator.choices("<|é.x", k=60))
+        matcher = TokenMatcher(tokens)
+        assert matcher.pattern.findall(text) == plain.findall(text)
+        assert matcher.count(text) == matcher.count(text.encode()) == len(plain.findall(text))
 
 
 def test_offsets_count_characters(real_data):
@@ -176,10 +237,11 @@ def hub():
         """In a process of its own, since the Hub's client reads its settings once."""
         code = f"""if True:
             from lmprep_common import UserError
-            from lmprep_common.text.tokenizer import TokenizerSettings, load_tokenizer
+            from lmprep_common.settings import TokenizerSettings
+            from lmprep_common.text.loading import load_tokenizer
             try:
-                facts = load_tokenizer(TokenizerSettings(path={path!r}, revision={revision!r})).describe()
-                print(facts["revision"], facts["eos_id"])
+                facts = load_tokenizer(TokenizerSettings(path={path!r}, revision={revision!r})).facts()
+                print(facts.revision, facts.eos_id)
             except UserError as error:
                 print(error)
         """
@@ -195,13 +257,16 @@ def hub():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_one_commit_serves_a_job_and_then_needs_no_network(hub):
     (commits, describe), first, second = hub, "1" * 40, "2" * 40
     model = Path(hub_file(T5, "spiece.model")).read_bytes()
     the = sentencepiece.SentencePieceProcessor(model_proto=model).piece_to_id("the")
     commits[first] = {"spiece.model": model, "tokenizer_config.json": b'{"eos_token": "the"}'}
     assert describe(path="our/model/spiece.model") == f"{first} 1"
-    assert describe(offline=True) == f"{first} 1"  # only the model is cached
+    # Only the model is cached, and the Hub may hold a tokenizer.json with other ids.
+    way_out = describe(offline=True).rpartition("Or use the cached spiece.model: tokenizer.path=")[2]
+    assert describe(offline=True, path=way_out) == "None 1"
     commits[second] = {"spiece.model": model}
     assert describe() == f"{first} {the}"  # `main` has moved, but the rest comes from the model's commit
     assert describe(second) == f"{second} 1"
@@ -209,10 +274,10 @@ def test_one_commit_serves_a_job_and_then_needs_no_network(hub):
     assert (describe(first), describe(second)) == (f"{first} {the}", f"{second} 1")
     assert "revision nowhere" in describe("nowhere")
     shutil.rmtree("cache/models--our--model/.no_exist")
-    assert "tokenizer.path=our/model/spiece.model" in describe()
+    assert describe().endswith(f"tokenizer.path={way_out}")
 
 
 def test_only_the_hub_has_revisions():
-    assert load(path=hub_file(GPT2)).describe()["revision"] is None
+    assert load(path=hub_file(GPT2)).facts().revision is None
     with pytest.raises(UserError, match="is local"):
         load(path=hub_file(GPT2), revision="main")

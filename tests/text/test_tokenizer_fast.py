@@ -17,26 +17,31 @@ from gigatoken._load.sentencepiece import sentencepiece_to_tokenizer_json
 
 from lmprep_common import UserError
 from lmprep_common.settings import TokenizerSettings
-from lmprep_common.text import fast_bpe, fast_kinds
-from lmprep_common.text.tokenizer import load_tokenizer
-from lmprep_common.text.tokenizer_files import special_token
-from support import GPT2, hub_file, ids_of, made_up_texts, real_texts, reference
+from lmprep_common.text import fast_bpe, versions
+from lmprep_common.text.loading import load_tokenizer
+from lmprep_common.text.split_patterns import DEEPSEEK, GPT4, O200K, QWEN2, TEKKEN
+from lmprep_common.text.tokenizer_json import BYTE_OF, special_token
+from support import GPT2, TINY_FILE, hub_file, ids_of, made_up_texts, real_texts, reference
 
 NEOX, SMOLLM2 = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
-GPT4, QWEN2, O200K, DEEPSEEK = fast_kinds._DISPUTED_BY_SPLITS
 CODES = [code for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
+SEPARATOR = fast_bpe._SEPARATOR.decode()
 PIECES = [
     *"aZ1 \n\r\t'.-/é中の٣²\u0301\xa0\u2003\u0085\x1c\x04ſ😀▁\u088f",
     *["'s", "'LL", "   ", " " * 17, "123", "the", "Ab", "==", "<0x41>", "<unk>", "<s>", "</s>", "<b>", "<|endoftext|>"],
-    *["<|im_end|>", "<mask>", fast_bpe._SEPARATOR],
+    *["<|im_end|>", "<mask>", SEPARATOR],
 ]
+
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def load_fast(path, **options):
     """The reference must not be what really runs."""
     tokenizer = load_tokenizer(TokenizerSettings(path=str(path)), **options)
     tokenizer.encode("a")
-    assert inspect.isbuiltin(tokenizer._fast._encode)
+    assert inspect.isbuiltin(tokenizer._fast._engine._encode)
     return tokenizer
 
 
@@ -54,7 +59,7 @@ def split(batch, dtype=np.uint32):
 def check_random_text(tokenizer, expected_ids):
     """One by one, and in batches with many, few and no texts that the reference must take."""
     generator = random.Random(0)
-    common = [piece for piece in PIECES if piece not in ("\x04", "٣", "²", "\u088f", fast_bpe._SEPARATOR)]
+    common = [piece for piece in PIECES if piece not in ("\x04", "٣", "²", "\u088f", SEPARATOR)]
     for share in (0, 0, 0.005, 1):
         choices = [PIECES if generator.random() < share else common for _ in range(2000)]
         texts = ["".join(generator.choices(pieces, k=generator.randint(0, 12))) for pieces in choices]
@@ -65,7 +70,7 @@ def check_random_text(tokenizer, expected_ids):
 def check_every_code_point(tokenizer, expected_ids, template):
     used = [code for code in CODES if code < 0x34000 or 0xE0000 <= code < 0xE0200]
     # A disputed character would excuse its neighbours.
-    used = [code for code in used if not tokenizer._fast._needs_reference(chr(code).encode())]
+    used = [code for code in used if not tokenizer._fast._screen.needs_reference(chr(code).encode())]
     assert len(used) > 140_000
     for start in range(0, len(used), 32):
         is_ideograph = 0x20000 <= used[start] < 0x34000 or 0x3400 <= used[start] < 0xD800
@@ -78,7 +83,7 @@ def check_every_code_point(tokenizer, expected_ids, template):
 
 def revealing(steps, use_regex, normalizer=None):
     """Neighbouring characters always merge unless they were split, which a trained vocabulary seldom shows."""
-    names = {byte: name for name, byte in fast_kinds.BYTE_OF.items()}
+    names = {byte: name for name, byte in BYTE_OF.items()}
     pairs = [(a, b) for a, b in itertools.product(range(192), range(245)) if not 128 <= b < 192]
     merges = [[names[a], names[b]] for a, b in sorted(pairs, key=lambda pair: max(pair) < 128)]
     vocabulary = {token: i for i, token in enumerate([*names.values(), *map("".join, merges)])}
@@ -95,6 +100,7 @@ def splits(patterns):
     return [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "normalizer"),
     [
@@ -103,6 +109,7 @@ def splits(patterns):
         pytest.param(splits(GPT4), None, id="gpt4"),
         pytest.param(splits(QWEN2), {"type": "NFC"}, id="qwen2"),
         pytest.param(splits(O200K), None, id="o200k"),
+        pytest.param(splits(TEKKEN), None, id="tekken"),
         pytest.param(splits(DEEPSEEK), {"type": "Sequence", "normalizers": []}, id="deepseek"),
     ],
 )
@@ -111,7 +118,7 @@ def test_every_split_on_every_code_point_and_random_text(steps, normalizer):
     tokenizer = load_fast(path)
     # 0.2x has an older NFC than 1.x, and the test below covers what we do about it.
     expected_ids = (
-        (lambda t: tokenizer._reference_ids(t).tolist()) if steps == splits(QWEN2) else lambda t: ids_of(t, path)
+        (lambda t: tokenizer.reference_ids(t).tolist()) if steps == splits(QWEN2) else lambda t: ids_of(t, path)
     )
     # Beside small and capital letters, a digit, punctuation and spaces, which tells every class from the others.
     template = "a{0}aA{0}A1{0}1!{0}!x'{0}  {0} \n" + "{0}\u0334\u0345{0}" * (steps == splits(QWEN2))
@@ -128,7 +135,7 @@ def test_nfc_knows_the_marks_of_recent_unicode_under_every_version(engine):
     assert tokenizer.decode(tokenizer.encode("\U000105d2\u0307").tolist()) == "\U000105c9"  # Todhri, of Unicode 16
 
 
-@pytest.mark.parametrize("name", [GPT2, NEOX, SMOLLM2, "FacebookAI/roberta-base", "dolma2"])
+@pytest.mark.parametrize("name", [GPT2, *slow(NEOX, SMOLLM2, "FacebookAI/roberta-base", "dolma2")])
 def test_published_tokenizers_on_random_and_real_text(name, real_data):
     path = real_data / "dolma2.tokenizer.json" if name == "dolma2" else hub_file(name)
     tokenizer = load_fast(path)
@@ -137,6 +144,7 @@ def test_published_tokenizers_on_random_and_real_text(name, real_data):
     assert split(tokenizer.encode_batch(texts)) == [ids_of(text, path) for text in texts]
 
 
+@pytest.mark.slow
 def test_mistrals_model_on_every_code_point_and_random_and_real_text(real_data):
     path = real_data / "mistral.tokenizer.model"
     tokenizer, model = load_fast(path), sentencepiece.SentencePieceProcessor(model_file=str(path))
@@ -159,6 +167,7 @@ LLAMA_FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", LLAMA_FORMS)
 def test_every_form_of_llamas_tokenizer_json(form, real_data):
     spec = json.loads(sentencepiece_to_tokenizer_json((real_data / "mistral.tokenizer.model").read_bytes()))
@@ -211,24 +220,34 @@ def test_special_tokens_are_matched_and_counted_or_kept_as_text(engine, count):
     assert split(matching.encode_batch(texts)) == [ids_of(text) for text in texts]
     plain = saved(json.loads(Path(hub_file(GPT2)).read_bytes()) | {"added_tokens": []})
     assert split(literal.encode_batch(texts)) == [ids_of(text, plain) for text in texts]
-    assert (matching.special_matches, literal.special_matches) == (2 * len(texts[::40]), 0)
+    assert literal.count_special_tokens(texts).tolist() == [text.count("<|endoftext|>") for text in texts]
+
+
+@pytest.mark.parametrize("ordinary", ["<b>", "end", "|>x", "a<|"])
+def test_a_special_token_that_stays_text_hides_added_tokens_as_in_the_library(ordinary):
+    spec = json.loads(TINY_FILE.read_bytes())
+    spec["added_tokens"].append(special_token(ordinary, 300) | {"special": False})
+    path = saved(spec)
+    expected = load_tokenizer(TokenizerSettings(path=str(path)), "text", "reference")
+    text = f"a<|endoftext|>x {ordinary} <|endoftext|>"
+    assert load_fast(path, special_tokens="text").encode(text).tolist() == expected.encode(text).tolist()
 
 
 def test_only_the_affected_texts_of_a_batch_reach_the_reference():
     tokenizer, texts, seen = load_fast(GPT2, special_tokens="text"), made_up_texts(1000), []
     texts[3], texts[700] = "a \u088f", "b <|endoftext|>"
-    tokenizer._fast._audit_credit = -(1 << 40)
+    tokenizer._fast._audit._credit = -(1 << 40)
     tokenizer._fast._reference = lambda text: seen.append(text) or np.array([1])
     tokenizer.encode_batch(texts)
-    assert seen == [texts[3], texts[700]]
+    assert seen == [texts[3]]
 
 
 @pytest.mark.parametrize("words", [10, 4000])
 def test_a_late_disagreement_stops_the_job(words):
     tokenizer = load_fast(GPT2)
-    right, texts = tokenizer._fast._encode, [" cat" * words] * (200_000 // words)
+    right, texts = tokenizer._fast._engine._encode, [" cat" * words] * (200_000 // words)
     tokenizer.encode_batch(texts)
-    tokenizer._fast._encode = lambda data: right(data.replace(b"cat", b"dog"))
+    tokenizer._fast._engine._encode = lambda data: right(data.replace(b"cat", b"dog"))
     with pytest.raises(UserError, match=r"disagree.*engine=reference"):
         for _ in range(30):
             tokenizer.encode_batch(texts)
@@ -238,17 +257,18 @@ def test_the_reference_takes_over_from_a_gigatoken_that_refuses_or_is_unchecked(
     monkeypatch.setattr(gigatoken.Tokenizer, "from_json", lambda content: int("refused"))
     texts = made_up_texts(100)
     assert split(load_tokenizer(TokenizerSettings(path=GPT2)).encode_batch(texts)) == [ids_of(t) for t in texts]
-    monkeypatch.setitem(fast_kinds.CHECKED_VERSIONS, "gigatoken", ("0.9.",))
+    monkeypatch.setitem(versions.CHECKED_VERSIONS, "gigatoken", ("0.9.",))
     assert load_tokenizer(TokenizerSettings(path=GPT2))._fast is None
 
 
+@pytest.mark.slow
 def test_a_cache_that_outgrows_the_text_is_dropped():
     tokenizer, generator, loads = load_fast(GPT2), np.random.default_rng(0), set()
     for _ in range(12):
         letters = generator.integers(97, 123, (300_000, 7), np.uint8)
         letters[:, 0] = 32
         ids = tokenizer.encode_batch([letters.tobytes().decode()])[0]
-        loads.add(tokenizer._fast._encode)
+        loads.add(tokenizer._fast._engine._encode)
     assert len(loads) > 1
     assert reference().decode(ids[:50].tolist()) in letters.tobytes().decode()
 
