@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # transformers needs tokenizers 0.2x, so 1.x lies in a folder of its own.
 TOKENIZERS_1 := .venv/tokenizers-1
-# OLMo-core's pins would downgrade what transformers needs, and its data readers work without them.
-OLMO_CORE := ai2-olmo-core==3.0.0 bettermap cached-path dataclass-extensions importlib_resources
+# Two references for the tests, with what they import. Their pins would downgrade numpy and what transformers needs.
+UNPINNED := ai2-olmo-core==3.0.0 bettermap cached-path dataclass-extensions importlib_resources \
+	mistral-common pycountry pydantic-extra-types
 PYTEST := $(BIN)/python -m pytest -n 3 --dist loadgroup
 
 .PHONY: demo test test-slow test-all lint bench
@@ -38,6 +39,6 @@ bench: .venv/all.stamp
 .venv/all.stamp: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements.txt
-	$(BIN)/pip install --quiet --no-deps $(OLMO_CORE)
+	$(BIN)/pip install --quiet --no-deps $(UNPINNED)
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(TOKENIZERS_1) 'tokenizers>=1,<2'
 	touch $@ .venv/core.stamp
