@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -245,17 +245,6 @@ class Format(ABC):
     def warnings(self, manifest: Manifest) -> list[str]:  # REMOVE
         self.warn_about(manifest)
         return []
-
-    @classmethod
-    def trainer_line(cls, files: list[Path], path: str) -> Any:  # REMOVE
-        from lmprep_common.storage import manifest as manifests
-
-        for folder in (files[0].parent, files[0].parent.parent):
-            for manifest in map(manifests.load, folder.glob("*manifest.json")):
-                for info in manifest.streams:
-                    if paths_in(folder, info) == files:
-                        return "\n".join(cls.trainer_lines(manifest, info, folder))
-        return path
 
 
 def paths_in(folder: Path, info: TokenSetInfo) -> list[Path]:

@@ -98,7 +98,3 @@ def Step(apply, is_own=True, recipe=None, warnings=None, **rest):  # type: ignor
 
 
 NewStep.recipe = {}  # type: ignore  # REMOVE
-NewStep.warnings = lambda self, manifest: []  # type: ignore  # REMOVE
-NewStep.is_own = property(lambda self: self.is_user_code)  # type: ignore  # REMOVE
-
-from lmprep_common.steps.encoding import encode, encode_with  # noqa  # REMOVE

@@ -12,6 +12,7 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.reading.digest import BatchDigest
 from lmprep_common.reading.docs import BadLine, Docs, RawTexts
+from lmprep_common.steps.absent_fields import FieldUse, field_use_of
 from lmprep_common.storage.manifest import Counts
 
 # A step's count of one of these names goes into that field of `Counts`, and any other into `Counts.noted`.
@@ -44,9 +45,6 @@ class KeyTokens:
             return [self.ids]
         return [self.ids, self.mask]
 
-    def __getattr__(self, name):  # type: ignore  # REMOVE
-        return getattr(vars(self)["rows"], name)
-
 
 class DroppedLines(NamedTuple):
     """The documents that were dropped for one reason."""
@@ -66,21 +64,13 @@ class BadRecordNote(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class FieldUse:
-    """The fields that the steps asked for with `docs.column`."""
-
-    found: list[str] = field(default_factory=list)  # some record had these
-    absent: dict[str, list[str]] = field(default_factory=dict)  # none had these; with each, the names that were there
-
-
-@dataclass(kw_only=True)
 class KeyCounts:
     """What became of the documents of one JSON key."""
 
     counts: Counts
     digest: BatchDigest
     drops: list[DroppedLines]
-    fields: FieldUse = field(default_factory=FieldUse)
+    fields: FieldUse
 
 
 @dataclass(kw_only=True)
@@ -91,8 +81,6 @@ class BatchMeta:
     lines_before: int | None
     keys: list[KeyCounts] = field(default_factory=list)
     bad: list[BadRecordNote] = field(default_factory=list)
-
-    tallies = property(lambda self: self.keys)  # REMOVE
 
 
 @dataclass(kw_only=True)
@@ -107,9 +95,6 @@ class EncodedBatch:
     def total(self, name: str) -> int:
         """Returns a field of `Counts`, summed over the keys."""
         return sum(getattr(key.counts, name) for key in self.meta.keys)
-
-    streams = property(lambda self: self.keys)  # REMOVE
-    notes = property(lambda self: self.meta)  # REMOVE
 
 
 def tokens_of(docs: Docs, dtype: np.dtype, has_mask: bool) -> KeyTokens:
@@ -176,10 +161,8 @@ def counts_of(docs: Docs, bad: list[BadLine]) -> KeyCounts:
         surrogates_replaced=docs.as_read.surrogates_replaced,
     )
     for name, count in docs.counts.items():
-        if name in _COUNTED_BY_STEPS and not hasattr(counts, name):  # REMOVE
-            continue
         if name in _COUNTED_BY_STEPS:
             setattr(counts, name, int(count))
         elif count:
             counts.noted[name] = int(count)
-    return KeyCounts(counts=counts, digest=docs.as_read.digest(), drops=drops)
+    return KeyCounts(counts=counts, digest=docs.as_read.digest(), drops=drops, fields=field_use_of(docs))

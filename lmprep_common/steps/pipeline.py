@@ -12,10 +12,11 @@ from lmprep_common.formats.format import Format
 from lmprep_common.reading.batches import Batch
 from lmprep_common.reading.docs import Docs, RawTexts
 from lmprep_common.reading.records import ParsedBatch
+from lmprep_common.settings import RunSettings
+from lmprep_common.steps.absent_fields import describe_absent_fields
 from lmprep_common.steps.encoded_batch import (
     BadRecordNote,
     BatchMeta,
-    DocumentRows,
     EncodedBatch,
     bad_lines_of,
     counts_of,
@@ -23,9 +24,8 @@ from lmprep_common.steps.encoded_batch import (
 )
 from lmprep_common.steps.guard import run_step
 from lmprep_common.steps.source import Reading
-from lmprep_common.steps.source import is_one_file as is_one_file  # REMOVE
-from lmprep_common.steps.source import read as read  # REMOVE
 from lmprep_common.steps.step import EncodeStep, SelfEncoding, Step
+from lmprep_common.steps.where import WhereSettings, WhereStep, conditions_of
 from lmprep_common.storage.manifest import Counts, Manifest, Recipe
 from lmprep_common.text.advice import warn_of_surprises
 
@@ -65,6 +65,12 @@ class Pipeline:
         steps = list(self.steps)
         steps.insert(steps.index(self.encoder), step)
         return Pipeline(Reading(self.inputs, self.options), steps)
+
+    def check_settings(self, settings: RunSettings) -> None:
+        """Refuses a condition that no step would apply."""
+        conditions = conditions_of(settings) if isinstance(settings, WhereSettings) else []
+        if conditions and not any(isinstance(step, WhereStep) for step in self.steps):
+            raise UserError(f"{conditions[0]} would do nothing. Put lm.where(settings) among the script's steps.")
 
     def contents(self) -> Contents:
         """Describes the tokens to come, for `Format.check`."""
@@ -147,7 +153,7 @@ class Pipeline:
 
     def explain_no_tokens(self, metas: Iterable[BatchMeta]) -> str:
         """Returns sentences to add to the message of a job that gave no tokens, or none."""
-        return ""
+        return describe_absent_fields(key.fields for meta in metas for key in meta.keys)
 
     def check_finished(self, manifest: Manifest, folder: Path) -> None:
         """Lets the encoder refuse a finished output that has this job's identity."""
@@ -160,16 +166,3 @@ class Pipeline:
 
     def _encoders(self) -> list[EncodeStep]:
         return [step for step in self.steps if isinstance(step, EncodeStep)]
-
-    def process(self, file, segment, batch, dtype):  # type: ignore  # REMOVE
-        return self.encode(batch, dtype)
-
-
-BatchResult = EncodedBatch  # REMOVE
-Notes = BatchMeta  # REMOVE
-
-
-def Encoded(_, lengths, hashes, lines, sequences, sequence_lengths):  # type: ignore  # REMOVE
-    return DocumentRows(
-        lengths=lengths, hashes=hashes, lines=lines, sequences=sequences, sequence_lengths=sequence_lengths
-    )

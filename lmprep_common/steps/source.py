@@ -6,7 +6,9 @@ from typing import Any
 
 from lmprep_common import UserError
 from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.inputs import InputFile, describe, find_inputs, format_of, patterns_of
+from lmprep_common.reading.detect import format_of
+from lmprep_common.reading.files import InputFile, describe
+from lmprep_common.reading.inputs import find_inputs, patterns_of
 from lmprep_common.settings import JobSettings
 
 
@@ -46,6 +48,7 @@ def read(
         files_filter,
         output_dir=settings.output_dir,
         download_from=settings.download_from,
+        is_format_given=input_format != "auto",
     )
     return Reading(inputs, read_options(settings, *keys, **options))
 

@@ -101,10 +101,6 @@ class Corpus:
         return regrouped(self.rows(), bounds)
 
 
-def JobCorpus(*, of_inputs, by_member, input_count, **fields):  # type: ignore  # REMOVE
-    return Corpus(**fields | {"inputs": Inputs(count=input_count, select=of_inputs, members=by_member)})
-
-
 @dataclass
 class Written:
     """The files that a format makes of a corpus."""
