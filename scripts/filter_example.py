@@ -10,11 +10,10 @@ import lmprep_common.api as lm
 
 
 @dataclass(kw_only=True)
-class Settings(lm.TokenSettings):
+class Settings(lm.WhereSettings, lm.TokenSettings):
     ftfy: bool = True
     min_words: int = 10  # Drop documents with fewer words, counted between spaces.
     min_letter_share: float = 0.5  # Drop documents in which fewer of the characters are letters.
-    no_artifacts: bool = False  # Has no effect, as this script writes no preprocessing_args.json.
 
 
 def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | lm.Drop:
@@ -27,11 +26,21 @@ def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | 
 
 
 def build_job(settings: Settings) -> lm.Job:
-    source, tokenizer = lm.read(settings, txt="whole"), lm.tokenizer(settings)
-    own, eos = tokenizer.own_markers, [tokenizer.eos_id]
-    encode = lm.encode(tokenizer, own.before, own.after if own.after[-1:] == eos else own.after + eos, keep_empty=True)
-    steps = [lm.clean(settings), lm.each(process_document, settings), encode]
-    return lm.job(source, steps, lm.Hdf5())  # 00-00.h5, 01-00.h5, ...
+    tokenizer = lm.tokenizer(settings)
+    own = tokenizer.own_markers  # what the tokenizer itself puts around a text, such as [CLS] and [SEP]
+    before = None  # which leaves it to add_bos_token
+    if own.before and settings.add_bos_token is None:
+        before = own.before
+    after = list(own.after)
+    if after[-1:] != [tokenizer.eos_id]:
+        after.append(tokenizer.eos_id)
+    steps = [
+        lm.where(settings),
+        lm.clean(settings),
+        lm.each(process_document, settings),
+        lm.encode(tokenizer, before, after, keep_empty=True),
+    ]
+    return lm.job(lm.read(settings, txt="whole"), steps, lm.Hdf5())  # 00-00.h5, 01-00.h5, ...
 
 
 if __name__ == "__main__":

@@ -14,13 +14,13 @@ import lmprep_common.api as lm
 
 
 @dataclass(kw_only=True)
-class Settings(lm.TokenSettings):
+class Settings(lm.WhereSettings, lm.TokenSettings):
     """A field added here is a new key."""
 
     input: Any = lm.sample("wiki")
     tokenizer: lm.TokenizerSettings = lm.preset("xlmr")
     prefix: str = "corpus"  # A folder in gives {prefix}_slice_{n}.npy; one file in gives {prefix}.npy.
-    add_bos_token: bool = False  # Start each document with the tokenizer's BOS.
+    add_bos_token: bool | None = None  # Start each document with the tokenizer's BOS; null does as the tokenizer does.
     add_eos_token: bool = True  # End each document with the tokenizer's EOS.
     token_per_file: float = lm.at_least(1, 1e9)  # A slice closes with the document that brings it to this many tokens.
     random_seed: int = 1234  # Seeds the order of the files and of the documents in each slice.
@@ -32,15 +32,20 @@ def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | 
 
 
 def build_job(settings: Settings) -> lm.Job:
-    one_file = lm.is_one_file(settings.input)
-    source, tokenizer = lm.read(settings, unnamed="lines" if one_file else "jsonl"), lm.tokenizer(settings)
-    encode = lm.encode(  # a document without tokens is dropped
-        tokenizer,
-        before=[tokenizer.bos_id] if settings.add_bos_token else [],
-        after=[tokenizer.eos_id] if settings.add_eos_token else [],
-    )
-    arrays = lm.Npy(settings.prefix, None if one_file else settings.token_per_file, shuffle_seed=settings.random_seed)
-    return lm.job(source, [lm.clean(settings), lm.each(process_document, settings), encode], arrays)
+    tokenizer = lm.tokenizer(settings)
+    steps = [
+        lm.where(settings),
+        lm.clean(settings),
+        lm.each(process_document, settings),
+        lm.encode(tokenizer, after=[tokenizer.eos_id] if settings.add_eos_token else []),  # it drops empty documents
+    ]
+    if lm.is_one_file(settings.input):
+        source = lm.read(settings, unnamed="lines")
+        token_per_file = None
+    else:
+        source = lm.read(settings)
+        token_per_file = settings.token_per_file
+    return lm.job(source, steps, lm.Npy(settings.prefix, token_per_file, shuffle_seed=settings.random_seed))
 
 
 def main() -> None:

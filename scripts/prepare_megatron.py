@@ -12,7 +12,7 @@ import lmprep_common.api as lm
 
 
 @dataclass(kw_only=True)
-class Settings(lm.TokenSettings):
+class Settings(lm.WhereSettings, lm.TokenSettings):
     """A field added here is a new key."""
 
     normalizer: str | None = "${if:${ftfy},NFC,null}"
@@ -20,7 +20,7 @@ class Settings(lm.TokenSettings):
     shards: bool = False  # One pair for each input file, {prefix}_{n:05d}_{key}_document, so that nothing is copied.
     json_keys: list[str] | None = None  # Several keys, as [text,title]: one pair each, from one pass. Else text_key.
     files_filter: str | None = None  # A glob for the files inside an input folder, such as **/*.jsonl.gz.
-    add_bos_token: bool = False  # Start each document with the tokenizer's BOS.
+    add_bos_token: bool | None = None  # Start each document with the tokenizer's BOS; null does as the tokenizer does.
     own_markers: bool = False  # Keep what the tokenizer itself puts around a text, such as BOS, or [CLS] and [SEP].
     append_eod: bool = True  # End each document with the tokenizer's EOS.
     split_sentences: bool = False  # One sequence a sentence (NLTK's English Punkt), for BERT and T5.
@@ -31,8 +31,6 @@ class Settings(lm.TokenSettings):
     retrieval_db: bool = False  # retmmap: one more chunk of padding after each entry.
     chunk_size: int = lm.at_least(1, 64)  # retmmap: tokens in a chunk.
     chunk_stride_size: int = lm.at_least(1, 64)  # retmmap: tokens between the starts of chunks; must divide the size.
-    # In a log, a progress line once this many more records are done; null for one every 30 seconds.
-    log_interval: int | None = lm.at_least(1, None)
 
 
 def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | lm.Drop:
@@ -45,21 +43,26 @@ def build_job(settings: Settings) -> lm.Job:
         settings, settings.json_keys, files_filter=settings.files_filter, join_lists=False, strip_lines=True
     )
     tokenizer = lm.tokenizer(settings, need_pad=settings.need_pad_id)
-    sizes = settings.chunk_size, settings.chunk_stride_size
-    chunking = lm.Chunking.of(settings.dataset_impl, *sizes, settings.retrieval_db, tokenizer.pad_id)
-    own = tokenizer.own_markers
-    before, after = (own.before, own.after) if settings.own_markers else ([], [])
-    encode = lm.encode(  # a document without tokens is dropped
+    before = None  # which leaves it to add_bos_token
+    after = []
+    if settings.own_markers:
+        before = tokenizer.own_markers.before or None
+        after += tokenizer.own_markers.after
+    if settings.append_eod:
+        after.append(tokenizer.eos_id)
+    chunking = lm.Chunking.of(  # None, but for retmmap
+        settings.dataset_impl, settings.chunk_size, settings.chunk_stride_size, settings.retrieval_db, tokenizer.pad_id
+    )
+    encode = lm.encode(  # it drops empty documents
         tokenizer,
-        before=before or ([tokenizer.bos_id] if settings.add_bos_token else []),
-        after=after + ([tokenizer.eos_id] if settings.append_eod else []),
+        before,
+        after,
         sentences=settings.split_sentences,
         keep_newlines=settings.keep_newlines,
         chunking=chunking,
     )
-    level = "sentence" if settings.split_sentences else "document"
-    pairs = lm.Megatron(settings.prefix, level, settings.dataset_impl, chunking, settings.shards)
-    return lm.job(source, [lm.clean(settings), lm.each(process_document, settings), encode], pairs)
+    steps = [lm.where(settings), lm.clean(settings), lm.each(process_document, settings), encode]
+    return lm.job(source, steps, lm.Megatron(settings.prefix, layout=settings.dataset_impl, shards=settings.shards))
 
 
 def main() -> None:

@@ -4,7 +4,7 @@
     python scripts/prepare_openwebtext.py input=openwebtext.tar.xz shuffle=true
 
 It takes the folder of .xz shards, openwebtext.tar.xz or urlsf_subset*.tar as downloaded, or the Hub's Parquet files.
-metadata.list names the files for the text loader. The other scripts read them with input_format=blocks.
+metadata.list names the files for the text loader. The other scripts take the output's folder as their input.
 """
 
 import re
@@ -37,18 +37,26 @@ def encode(text: str) -> list[np.ndarray]:
 
 
 def format_of(name: str) -> str | None:
-    return {"xz": "tar:auto", "tar": "tar:auto", "parquet": "parquet"}.get(name.lower().rpartition(".")[2])
+    """Says how to read a file, or None to leave it out."""
+    if name.lower().endswith((".xz", ".tar")):
+        return "tar:auto"
+    if name.lower().endswith(".parquet"):
+        return "parquet"
+    return None
 
 
 def file_name(shard: str) -> str:
     """A name inside an archive is not ours to trust, so only the plain characters of its last part are kept."""
-    name = re.sub(r"^urlsf_subset|(\.tar)?\.xz$|\.tar$|\.parquet$", "", shard.rpartition("/")[2], flags=re.IGNORECASE)
-    return f"openwebtext-prepared-{re.sub(r'[^A-Za-z0-9_.-]', '_', name)[:200]}.txt"
+    name = shard.rpartition("/")[2]
+    name = re.sub(r"^urlsf_subset|(\.tar)?\.xz$|\.tar$|\.parquet$", "", name, flags=re.IGNORECASE)
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
+    return f"openwebtext-prepared-{name[:200]}.txt"
 
 
 def build_job(settings: Settings) -> lm.Job:
     steps = [lm.each(process_document, settings), lm.encode_with(encode)]
-    files = lm.Text(file_name, "openwebtext-prepared-*.txt", settings.random_seed if settings.shuffle else None)
+    shuffle_seed = settings.random_seed if settings.shuffle else None
+    files = lm.Text(file_name, "openwebtext-prepared-*.txt", shuffle_seed)
     return lm.job(lm.read(settings, only=format_of), steps, files)
 
 

@@ -9,7 +9,6 @@ This script keeps the input's order: it does not shuffle. The Pile is shuffled a
 
 import json
 import subprocess
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import lmprep_common.api as lm
 
 
 @dataclass(kw_only=True)
-class Settings(lm.TokenSettings):
+class Settings(lm.WhereSettings, lm.TokenSettings):
     """A field added here is a new key."""
 
     ftfy: bool = True
@@ -30,23 +29,31 @@ def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | 
 
 
 def build_job(settings: Settings) -> lm.Job:
-    source, tokenizer = lm.read(settings, txt="whole"), lm.tokenizer(settings)
-    own, eos = tokenizer.own_markers, [tokenizer.eos_id]
-    after = own.after if own.after[-1:] == eos else own.after + eos
+    source = lm.read(settings, txt="whole")
+    tokenizer = lm.tokenizer(settings)
+    own = tokenizer.own_markers  # what the tokenizer itself puts around a text, such as [CLS] and [SEP]
+    before = None  # which leaves it to add_bos_token
+    if own.before and settings.add_bos_token is None:
+        before = own.before
+    after = list(own.after)
+    if after[-1:] != [tokenizer.eos_id]:
+        after.append(tokenizer.eos_id)
     steps = [
+        lm.where(settings),
         lm.clean(settings),
         lm.each(process_document, settings),
-        lm.encode(tokenizer, own.before, after, keep_empty=True),  # an empty document is a lone EOS
+        lm.encode(tokenizer, before, after, keep_empty=True),  # an empty document is a lone EOS
     ]
     side_files = [] if settings.no_artifacts else [artifacts(settings)]
     return lm.job(source, steps, lm.Hdf5(side_files=side_files))  # 00-00.h5, 01-00.h5, ...
 
 
 def artifacts(settings: Settings) -> lm.OutputFile:
-    commit = None
-    with suppress(OSError, subprocess.CalledProcessError):  # not in a git checkout
-        git = ["git", "-C", str(Path(__file__).parent), "rev-parse", "HEAD"]
+    git = ["git", "-C", str(Path(__file__).parent), "rev-parse", "HEAD"]
+    try:
         commit = subprocess.check_output(git, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):  # not in a git checkout
+        commit = None
     content = json.dumps({"args": settings.as_dict(), "git_state": commit}, indent=2)
     return lm.OutputFile("preprocessing_args.json", [content.encode()])
 

@@ -6,7 +6,9 @@ import pytest
 import sentencepiece
 
 from support import (
-    EOS,
+    TINY,
+    TINY_EOS,
+    TINY_FILE,
     hub_file,
     ids_of,
     made_up_texts,
@@ -38,7 +40,7 @@ def wiki_tree(texts):
         write_jsonl(f"data/wiki_zh/A{'AB'[number % 2]}/wiki_{number:02d}", records)
 
 
-@pytest.mark.parametrize("model", ["xlmr", "trained"])
+@pytest.mark.parametrize("model", ["xlmr", pytest.param("trained", marks=pytest.mark.slow)])
 def test_wiki_zh_gives_sentencepieces_documents(model):
     texts = chinese_texts(3000)
     path = hub_file(*XLMR)
@@ -65,9 +67,9 @@ def test_one_file_is_read_by_lines_and_shuffled_by_its_seed():
     Path("corpus").write_text("".join(lines))
     orders = []
     for seed in (0, 1):
-        run(SCRIPT, "input=corpus", "tokenizer=gpt2", f"output_dir={seed}", f"random_seed={seed}")
-        orders.append(split_after(np.load(f"{seed}/corpus.npy").tolist()))
-        assert sorted(orders[-1]) == sorted([*ids_of(line), EOS] for line in lines)
+        run(SCRIPT, "input=corpus", TINY, f"output_dir={seed}", f"random_seed={seed}")
+        orders.append(split_after(np.load(f"{seed}/corpus.npy").tolist(), TINY_EOS))
+        assert sorted(orders[-1]) == sorted([*ids_of(line, TINY_FILE), TINY_EOS] for line in lines)
     assert orders[0] != orders[1]
 
 

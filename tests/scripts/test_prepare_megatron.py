@@ -11,6 +11,7 @@ from support import (
     EOS,
     GOLDEN,
     GPT2,
+    TINY,
     hub_file,
     ids_of,
     made_up_texts,
@@ -59,27 +60,46 @@ def test_the_runs_cover_all_18_golden_pairs():
     assert sum(len(pairs_in(GOLDEN / "nemo", prefix)) for prefix in GOLDEN_RUNS) == 2 * 18
 
 
-@pytest.mark.parametrize("prefix", GOLDEN_RUNS)
-def test_golden_pairs(prefix, request):
+def golden_runs(quick):
+    """Parametrizes a test by the goldens' prefixes. The others are in the slow set."""
+    marks = {prefix: [] if prefix in quick else [pytest.mark.slow] for prefix in GOLDEN_RUNS}
+    return pytest.mark.parametrize("prefix", [pytest.param(prefix, marks=marks[prefix]) for prefix in GOLDEN_RUNS])
+
+
+def golden_input(prefix, request):
     if "split" in prefix:
         request.getfixturevalue("punkt")
-    keys, flags = (" ".join(side).split() for side in zip(*GOLDEN_RUNS[prefix], strict=True))
-    source = GOLDEN / "input" / "lines.txt" if "textfile" in prefix else DOCS
-    run(SCRIPT, f"input={source}", "output_dir=keys", f"prefix={prefix}", *keys)
+    return GOLDEN / "input" / "lines.txt" if "textfile" in prefix else DOCS
+
+
+@golden_runs(quick=["mmap", "mmap_ftfy", "mmap_split_keepnl", "lazy", "retdb_c8s4"])
+def test_golden_pairs_by_keys(prefix, request):
+    keys = " ".join(keys for keys, _ in GOLDEN_RUNS[prefix]).split()
+    source = golden_input(prefix, request)
+    run(SCRIPT, f"input={source}", "output_dir=out", f"prefix={prefix}", "special_tokens=match", "workers=0", *keys)
+    assert pairs_in("out", prefix) == pairs_in(GOLDEN / "nemo", prefix)
+
+
+@golden_runs(quick=["mmap_noeod", "mmap_textfile", "ret_c8s4_split"])
+def test_golden_pairs_by_the_originals_flags(prefix, request):
+    flags = " ".join(flags for _, flags in GOLDEN_RUNS[prefix]).split()
     flags += ["--tokenizer-library", "megatron", "--tokenizer-type", "GPT2BPETokenizer"]
     flags += ["--vocab-file", hub_file(GPT2, "vocab.json"), "--merge-file", hub_file(GPT2, "merges.txt")]
-    flags += [] if "noeod" in prefix else ["--append-eod"]
-    run(SCRIPT, "--input", source, "--output-prefix", f"flags/{prefix}", *flags)
-    assert pairs_in("keys", prefix) == pairs_in("flags", prefix) == pairs_in(GOLDEN / "nemo", prefix)
+    if "noeod" not in prefix:
+        flags.append("--append-eod")
+    run(SCRIPT, "--input", golden_input(prefix, request), "--output-prefix", f"out/{prefix}", *flags)
+    assert pairs_in("out", prefix) == pairs_in(GOLDEN / "nemo", prefix)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_megatron_core_reads_both_widths():
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
     xlmr = pieces("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model")
-    for name, dtype, encode, eos in [("gpt2", np.uint16, ids_of, EOS), ("xlmr", np.int32, xlmr.encode, 2)]:
-        run(SCRIPT, f"input={DOCS}", f"output_dir={name}", f"tokenizer={name}")
+    cases = [("gpt2", "match", np.uint16, ids_of, EOS), ("xlmr", "text", np.int32, xlmr.encode, 2)]
+    for name, special_tokens, dtype, encode, eos in cases:
+        run(SCRIPT, f"input={DOCS}", f"output_dir={name}", f"tokenizer={name}", f"special_tokens={special_tokens}")
         dataset = IndexedDataset(f"{name}/corpus_text_document")
         expected = [[*ids, eos] for ids in map(encode, texts_of(DOCS)) if ids]
         assert [dataset[number].tolist() for number in range(len(dataset))] == expected
@@ -96,6 +116,7 @@ def test_folder_with_a_filter_is_read_in_sorted_order():
     assert megatron_documents("out/x_text_document") == [ids_of(texts[1]), ids_of(texts[0])]
 
 
+@pytest.mark.slow
 def test_tokenizer_type_names():
     text, bert, t5 = "Hello Wörld", "google-bert/bert-base-uncased", ("google-t5/t5-small", "spiece.model")
     write_jsonl("in.jsonl", [text])
@@ -117,7 +138,7 @@ def test_tokenizer_type_names():
 
 def test_empty_and_list_texts_are_counted():
     write_jsonl("in.jsonl", ["kept", "", {"text": ["a", "b"]}])
-    run(SCRIPT, "input=in.jsonl", "output_dir=out", "on_bad_record=skip")
+    run(SCRIPT, "input=in.jsonl", TINY, "output_dir=out", "on_bad_record=skip")
     counts = manifest_of("out")["streams"][0]["counts"]
     assert (counts["read"], counts["written"], counts["dropped"]) == (3, 1, {"no tokens": 1, "not text": 1})
 
@@ -133,7 +154,7 @@ def test_empty_and_list_texts_are_counted():
     ],
 )
 def test_bad_combinations_fail_before_any_work(arguments, message):
-    assert message in run(SCRIPT, *arguments.split(), "output_dir=out", fails=True)
+    assert message in run(SCRIPT, *arguments.split(), TINY, "output_dir=out", fails=True)
     assert not Path("out").exists()
 
 
@@ -169,6 +190,7 @@ def test_keep_newlines_splits_as_nemos_pattern_does(punkt):
     assert ours("中" * 1_000_000 + ". Next.") == ["中" * 1_000_000 + ". ", "Next."]
 
 
+@pytest.mark.slow
 def test_bos_by_key_and_as_the_originals_flags_add_it(real_data):
     import sentencepiece
 
@@ -177,13 +199,13 @@ def test_bos_by_key_and_as_the_originals_flags_add_it(real_data):
     ids = sentencepiece.SentencePieceProcessor(model_file=str(model)).encode("Hello")
     theirs = ["--input", "in.jsonl", "--tokenizer-type"]
     cases = [
-        (["input=in.jsonl", f"tokenizer.path={model}"], [*ids, 2]),
-        (["input=in.jsonl", f"tokenizer.path={model}", "add_bos_token=true"], [1, *ids, 2]),
+        (["input=in.jsonl", f"tokenizer.path={model}"], [1, *ids, 2]),
+        (["input=in.jsonl", f"tokenizer.path={model}", "add_bos_token=false"], [*ids, 2]),
+        ([*theirs, "SentencePieceTokenizer", "--tokenizer-model", model], ids),
         ([*theirs, "Llama2Tokenizer", "--tokenizer-model", model], [1, *ids]),
         ([*theirs, "HuggingFaceTokenizer", "--tokenizer-model", roberta], [0, *ids_of("Hello", roberta), 2]),
     ]
     cases.append(([*cases[-1][0], "--tokenizer-hf-no-include-special-tokens"], ids_of("Hello", roberta)))
     for number, (arguments, expected) in enumerate(cases):
-        printed = run(SCRIPT, *arguments, f"output_dir={number}")
+        run(SCRIPT, *arguments, f"output_dir={number}")
         assert megatron_documents(f"{number}/corpus_text_document") == [expected]
-        assert number > 2 or ("add_bos_token=true" in printed.partition("Reading")[2]) == (number == 0)

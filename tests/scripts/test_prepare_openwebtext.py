@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from archives import shard_of, tar_of
-from support import EOS, ids_of, made_up_texts, megatron_documents, run
+from support import TINY, TINY_EOS, TINY_FILE, ids_of, made_up_texts, megatron_documents, run
 
 SCRIPT = "prepare_openwebtext"
 SHARDS = {
@@ -50,8 +50,9 @@ def test_shuffle_is_seeded_and_its_output_feeds_the_other_scripts():
     assert prepared("a") == prepared("b") != prepared("c")
     listed = Path("a/metadata.list").read_text().split()
     assert listed != sorted(listed) == sorted(prepared("a"))
-    run("prepare_megatron", "input=a", "input_format=blocks", "output_dir=tokens")
-    found, expected = megatron_documents("tokens/corpus_text_document"), [[*ids_of(a), EOS] for a in articles]
+    run("prepare_megatron", "input=a", TINY, "output_dir=tokens")
+    found = megatron_documents("tokens/corpus_text_document")
+    expected = [[*ids_of(article, TINY_FILE), TINY_EOS] for article in articles]
     assert found != expected and sorted(found[:10]) == sorted(expected[:10]) and sorted(found) == sorted(expected)
 
 

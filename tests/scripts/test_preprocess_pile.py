@@ -11,6 +11,9 @@ from support import (
     EOS,
     GOLDEN,
     GPT2,
+    TINY,
+    TINY_EOS,
+    TINY_FILE,
     data_of,
     h5_ids,
     hub_file,
@@ -31,12 +34,12 @@ SCRIPT = "preprocess_pile"
     ("golden", "keys", "flags"),
     [
         ("h5_ftfy_default", [], []),
-        ("h5_ftfy_nfc", ["normalizer=NFC"], ["--normalizer", "NFC"]),
-        ("h5_noftfy", ["ftfy=false"], ["--no_ftfy"]),
+        pytest.param("h5_ftfy_nfc", ["normalizer=NFC"], ["--normalizer", "NFC"], marks=pytest.mark.slow),
+        pytest.param("h5_noftfy", ["ftfy=false"], ["--no_ftfy"], marks=pytest.mark.slow),
     ],
 )
 def test_golden_arrays(golden, keys, flags):
-    run(SCRIPT, f"input={DOCS}", "output_dir=keys", *keys)
+    run(SCRIPT, f"input={DOCS}", "output_dir=keys", "special_tokens=match", *keys)
     original = ["--input_path", DOCS, "--output_dir", "flags", "--tokenizer", hub_file(GPT2), "--eos_id", EOS]
     assert "tokenizer.eos_id=50256" in run(SCRIPT, *original, "--no_artifacts", *flags)
     expected = read_h5(GOLDEN / "cerebras" / golden / "00-00.h5")
@@ -47,13 +50,13 @@ def test_golden_arrays(golden, keys, flags):
 
 
 def test_reference_engine_and_no_workers_give_the_same_bytes():
-    run(SCRIPT, f"input={DOCS}", "output_dir=fast")
-    run(SCRIPT, f"input={DOCS}", "output_dir=plain", "engine=reference", "workers=0")
+    run(SCRIPT, f"input={DOCS}", "output_dir=fast", "special_tokens=match")
+    run(SCRIPT, f"input={DOCS}", "output_dir=plain", "special_tokens=match", "engine=reference", "workers=0")
     assert data_of("fast") == data_of("plain")
 
 
 def test_normalizer_applies_without_ftfy():
-    run(SCRIPT, f"input={DOCS}", "output_dir=out", "ftfy=false", "normalizer=NFKC")
+    run(SCRIPT, f"input={DOCS}", "output_dir=out", "special_tokens=match", "ftfy=false", "normalizer=NFKC")
     assert h5_ids("out") == [i for t in texts_of(DOCS) for i in [*ids_of(unicodedata.normalize("NFKC", t)), EOS]]
 
 
@@ -61,11 +64,12 @@ def test_names_sort_in_input_order_past_100_files():
     texts = made_up_texts(101)
     for number, text in enumerate(texts):
         write_jsonl(f"in/{number:03d}.jsonl", [text])
-    run(SCRIPT, "input=in", "output_dir=out")
+    run(SCRIPT, "input=in", TINY, "output_dir=out")
     assert sorted(path.name for path in Path("out").glob("*.h5")) == [f"{n:03d}-00.h5" for n in range(101)]
-    assert h5_ids("out") == [i for text in texts for i in [*ids_of(text), EOS]]
+    assert h5_ids("out") == [i for text in texts for i in [*ids_of(text, TINY_FILE), TINY_EOS]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L6-v2"])
 def test_own_markers_appear_once_and_saved_truncation_never_applies(name):
     texts = ["short", "", "many words " * 400]
@@ -76,7 +80,8 @@ def test_own_markers_appear_once_and_saved_truncation_never_applies(name):
 
 def test_special_token_in_text_is_counted_or_kept_as_text():
     write_jsonl("in.jsonl", ["a<|endoftext|>b"])
-    assert "became that token 1 time." in run(SCRIPT, "input=in.jsonl", "output_dir=match")
+    run(SCRIPT, "input=in.jsonl", "output_dir=match", "special_tokens=match")
+    assert manifest_of("match")["streams"][0]["counts"]["special_tokens_in_text"] == 1
     run(SCRIPT, "input=in.jsonl", "output_dir=text", "special_tokens=text")
     assert h5_ids("match") == [64, EOS, 65, EOS]
     assert h5_ids("text") == [64, 27, 91, 437, 1659, 5239, 91, 29, 65, EOS]

@@ -10,7 +10,7 @@ import pytest
 
 from support import hub_file, ids_of, manifest_of, read_h5, real_texts, run, write_jsonl
 
-pytestmark = pytest.mark.xdist_group("real text")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real text")]
 STEP = int(os.environ.get("LMPREP_TEST_STEP", "20"))
 HUB_IDS = {"gpt2": "openai-community/gpt2", "neox": "EleutherAI/pythia-70m", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
 
@@ -29,7 +29,7 @@ def test_equals_a_plain_loop(real_data, name, eos):
         os.symlink(real_data / "mixed.jsonl.zst", "b.jsonl.zst")
     else:
         write_jsonl("b.jsonl", real_texts(real_data, "mixed")[::STEP])
-    run("preprocess_pile", "input=*.jsonl*", "output_dir=out", "normalizer=NFC", *chosen)
+    run("preprocess_pile", "input=*.jsonl*", "output_dir=out", "normalizer=NFC", "special_tokens=match", *chosen)
     for file, corpus, step in [("out/00-00.h5", "web", 1), ("out/01-00.h5", "mixed", STEP)]:
         dtype = np.uint32 if name == "dolma2" else np.uint16
         expected = [np.array([*ids_of(text, path), eos], dtype) for text in fixed_texts(real_data, corpus, step)]
