@@ -8,7 +8,10 @@ import itertools
 import os
 import re
 import signal
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from forking import Forked
 
@@ -18,19 +21,31 @@ _SCRIPTS = Path(__file__).resolve().parent.parent / "scripts"
 class Task(Forked):
     """`at` is a pattern for the rename or sync to stop at, and `later` says how many after that one instead."""
 
-    def __init__(self, script, *arguments, at=None, later=0, send=signal.SIGKILL, name="task"):
-        self.log, self._events = Path(f"{name}.log").absolute(), Path(f"{name}.events").absolute()
+    def __init__(self, script, *arguments, at=None, later=0, send=signal.SIGKILL, name="task", env=None):
+        self.log = Path(f"{name}.log").absolute()
+        self._events = Path(f"{name}.events").absolute()
         self.log.write_text("")
         self._events.write_text("")
         path = script if isinstance(script, Path) else _SCRIPTS / f"{script}.py"
         prepare = functools.partial(_watch, self._events, at, later, send)
-        super().__init__([str(path), *map(str, arguments)], self.log, self.log, prepare=prepare)
+        variables = os.environ | {key: str(value) for key, value in (env or {}).items()}
+        super().__init__([str(path), *map(str, arguments)], self.log, self.log, variables, prepare=prepare)
 
     def events(self):
         return self._events.read_text().splitlines()
 
+    def is_stopped(self):
+        return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+
+    def kill(self):
+        """Kills its workers too."""
+        with suppress(ProcessLookupError):
+            self.signal(signal.SIGKILL)
+        self.wait()
+
     def succeeds(self):
-        status, printed = self.wait(), self.log.read_text()
+        status = self.wait()
+        printed = self.log.read_text()
         assert status == 0 and "Traceback" not in printed, printed
         return printed
 
@@ -42,6 +57,7 @@ def _watch(events, at, later, send):
     copier._LEAST_TASK_BYTES = 8192
     batch_runner._LEAST_PART_BYTES = 8192
     claims._PATIENCE_SECONDS = 1
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs, as tests may be, ignore it
     stopped = events.with_suffix(".stopped")
     stopped.unlink(missing_ok=True)
 

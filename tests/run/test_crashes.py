@@ -9,7 +9,6 @@ import subprocess
 from itertools import count
 from pathlib import Path
 
-import psutil
 import pytest
 
 from crashing import Task
@@ -53,10 +52,46 @@ def assert_finishes(job, clean, case):
     assert manifest_of("out")["outputs"] == manifest_of("clean")["outputs"], case
 
 
+def visible_data(folder="out"):
+    return {file: data for file, data in data_of(folder, may_be_empty=True).items() if not file.startswith(".")}
+
+
+def assert_nothing_false_is_visible(clean):
+    assert visible_data().items() <= clean.items()
+    assert visible_data() == clean or not any(Path("out").glob("*manifest.json"))
+
+
+def stages_of(name):
+    """A job that writes in place copies nothing."""
+    return [stage for stage in STAGES if (name, stage) != ("in place", "copied in part")]
+
+
+def kill_at(job, name, stage):
+    """Leaves the killed job in `out`, and a copy of it in `stopped`. Returns its work folder."""
+    restore("start")
+    if stage != "first rank":
+        assert Task(*job, at=STAGES[stage]).wait() == -signal.SIGKILL, (name, stage)
+    shutil.rmtree("stopped", ignore_errors=True)
+    shutil.copytree("out", "stopped")
+    (work,) = Path("out").glob(".*lmprep-work-*")
+    return work
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_kill_at_each_stage(name):
+    job, clean = start_of(name)
+    for stage in stages_of(name):
+        kill_at(job, name, stage)
+        assert_nothing_false_is_visible(clean)
+        assert_finishes(job, clean, stage)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_a_kill_at_every_rename_and_sync(name):
     """How often workers sync varies, so the end of the job is counted from its own first event."""
-    (job, clean), last_events = start_of(name), []
+    job, clean = start_of(name)
+    last_events = []
     for at in (".", "draft-"):
         for later in count():
             restore("start")
@@ -65,29 +100,29 @@ def test_a_kill_at_every_rename_and_sync(name):
                 break
             last_events.append(task.events()[-1])
             assert task.process.exitcode == -signal.SIGKILL, task.log.read_text()
-            visible = {file: data for file, data in data_of("out", may_be_empty=True).items() if file[0] != "."}
-            assert visible.items() <= clean.items() and (
-                visible == clean or not any(Path("out").glob("*manifest.json"))
-            )
+            assert_nothing_false_is_visible(clean)
             assert_finishes(job, clean, last_events[-1])
-    missed = [stage for stage, at in STAGES.items() if not any(re.search(at, event) for event in last_events)]
-    assert missed == ["copied in part"] * (name == "in place")
+    reached = [stage for stage, at in STAGES.items() if any(re.search(at, event) for event in last_events)]
+    assert reached == stages_of(name)
 
 
+@pytest.mark.slow
 def test_a_kill_while_an_older_output_is_replaced_never_mixes_the_two():
     job, clean = start_of("in place")
     write_jsonl("older/0.jsonl", ["older"])
     for number in (1, 2):
         shutil.copy("older/0.jsonl", f"older/{number}.jsonl")
     Task(*job, "input=older", "output_dir=start").succeeds()
-    older, job = data_of("start"), [*job, "overwrite=true"]
+    older = data_of("start")
+    job.append("overwrite=true")
     restore("start")
-    (task := Task(*job)).succeeds()
+    task = Task(*job)
+    task.succeeds()
     first = next(number for number, event in enumerate(task.events()) if "/old/" in event)
     for event in range(0, len(task.events()) - first, 2):
         restore("start")
         assert Task(*job, at="/old/", later=event).wait() == -signal.SIGKILL
-        visible = {file: data for file, data in data_of("out").items() if file[0] != "."}
+        visible = visible_data()
         assert visible.items() <= clean.items() or visible.items() <= older.items()
         assert visible in (clean, older) or not Path("out/corpus.manifest.json").exists()
         assert_finishes(job, clean, event)
@@ -104,35 +139,58 @@ def cut(path, generator):
 
 
 def remove(path, generator):
-    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
 
 
-@pytest.mark.parametrize(
-    ("name", "stage"),
-    [("two ranks", "first rank")]
-    + [(name, stage) for name in JOBS for stage in STAGES if (name, stage) != ("in place", "copied in part")],
-)
-def test_damage_to_each_kind_of_file_at_each_stage(name, stage):
-    (job, clean), generator = start_of(name), random.Random(name + stage)
-    restore("start")
-    assert stage == "first rank" or Task(*job, at=STAGES[stage]).wait() == -signal.SIGKILL
-    shutil.copytree("out", "stopped")
-    (work,) = Path("out").glob(".*lmprep-work-*")
+def files_by_kind(work):
     kinds = {}
     for path in sorted(work.rglob("*")):
         kind = re.sub(r"[0-9a-f]{12,}", "*", path.name) if path.is_dir() else path.suffix or path.name
         kinds.setdefault(kind, []).append(path)
     assert {".json", "parts", "claims"} <= kinds.keys()
-    for kind, paths in kinds.items():
+    return kinds
+
+
+def damages_for(path):
+    return [flip, cut, remove] if path.is_file() and path.stat().st_size else [remove]
+
+
+def assert_survives(job, clean, stage, kind, path, damage, generator):
+    restore("stopped")
+    damage(path, generator)
+    # The loss of another rank's ledger or mark looks as if that rank had not run.
+    if kind in ("claims", ".finished") or (stage == "first rank" and kind == "parts"):
+        job = [*job, "rank=null"]
+    assert_finishes(job, clean, (kind, damage.__name__))
+
+
+def test_one_damage_to_each_kind_of_file():
+    job, clean = start_of("two ranks")
+    generator = random.Random(0)
+    kinds = files_by_kind(kill_at(job, "two ranks", "copied in part"))
+    assert {".part", ".notes", ".ledger", ".npz", ".staged", ".done"} <= kinds.keys()
+    for kind in (".json", ".part", ".notes", ".ledger", ".npz", ".staged", ".done", "claims"):
         restore("stopped")
-        path = generator.choice(paths)
-        damages = [flip, cut, remove] if path.is_file() and path.stat().st_size else [remove]
-        for damage in damages:
+        path = generator.choice(kinds[kind])
+        assert_survives(job, clean, "copied in part", kind, path, generator.choice(damages_for(path)), generator)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", JOBS)
+def test_damage_to_each_kind_of_file_at_each_stage(name):
+    """Each kind of file meets the kinds of damage in turn, from stage to stage."""
+    job, clean = start_of(name)
+    generator = random.Random(name)
+    stages = ["first rank", *stages_of(name)] if name == "two ranks" else stages_of(name)
+    for turn, stage in enumerate(stages):
+        for kind, paths in files_by_kind(kill_at(job, name, stage)).items():
             restore("stopped")
-            damage(path, generator)
-            # Damage to another rank's ledger looks as if that rank had not run.
-            ranks = ["rank=null"] * (kind in ("claims", ".finished") or (stage == "first rank" and kind == "parts"))
-            assert_finishes([*job, *ranks], clean, (kind, damage.__name__))
+            path = generator.choice(paths)
+            damages = damages_for(path)
+            assert_survives(job, clean, stage, kind, path, damages[turn % len(damages)], generator)
 
 
 def test_only_the_damaged_batches_are_done_again():
@@ -144,6 +202,25 @@ def test_only_the_damaged_batches_are_done_again():
     assert "does not match its checksum" in printed and data_of("out") == clean
     (total, done), *_ = re.findall(r"Reading ([\d.]+) kB .* resuming with ([\d.]+) kB done", printed)
     assert 0 < float(total) - float(done) < 4.2
+
+
+@pytest.mark.parametrize("script", ["export_tokens", "mix_tokens"])
+def test_the_same_export_or_mix_started_twice_at_once(script):
+    """The first is held while it drafts its layout, so that the second is sure to meet that draft."""
+    write_jsonl("in.jsonl", made_up_texts(100))
+    Task("prepare_megatron", "input=in.jsonl", TINY, "output_dir=tokens", "workers=0").succeeds()
+    source = ["input=tokens"] if script == "export_tokens" else ["sources.a.input=tokens", "sources.a.weight=1"]
+    job = [script, *source, "format=npy", "shuffle=true", "workers=0"]
+    Task(*job, "output_dir=clean").succeeds()
+    first = Task(*job, "output_dir=out", at="draft-", send=signal.SIGSTOP, name="first")
+    wait_until(first.is_stopped)
+    second = Task(*job, "output_dir=out", at="draft-", send=signal.SIGSTOP, name="second")
+    wait_until(second.is_stopped)
+    for task in (first, second):
+        task.signal(signal.SIGCONT)
+    for task in (first, second):
+        task.succeeds()
+    assert data_of("out") == data_of("clean")
 
 
 @pytest.fixture(params=["one node", "stale lookups"])
@@ -163,10 +240,7 @@ def nodes(request):
         subprocess.run(["umount", "--lazy", Path(name).absolute()], check=True)
 
 
-def is_stopped(task):
-    return psutil.Process(task.process.pid).status() == psutil.STATUS_STOPPED
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", ["true", "false"])
 def test_a_stopped_task_that_wakes_late_changes_nothing(nodes, shards):
     """The filter is random, so that any byte of the late task's would show."""
@@ -177,16 +251,14 @@ def test_a_stopped_task_that_wakes_late_changes_nothing(nodes, shards):
     for number, at in enumerate(at.replace("out/", r"\w+/out\d/") for at in moments):
         if shards == "true" and "copy-" in at:
             continue
-        late, other, folder = (
-            f"output_dir={nodes[0]}/out{number}",
-            f"output_dir={nodes[1]}/out{number}",
-            f"shared/out{number}",
-        )
+        late = f"output_dir={nodes[0]}/out{number}"
+        other = f"output_dir={nodes[1]}/out{number}"
+        folder = f"shared/out{number}"
         Task(*job, late, "append_eod=false").succeeds()  # an older output, for both to replace
         if shards == "false":
             Task(*job, late, "world_size=2", "rank=0").succeeds()
         sleeper = Task(*job, late, at=at, send=signal.SIGSTOP, name="late")
-        wait_until(lambda: is_stopped(sleeper))  # noqa: B023
+        wait_until(sleeper.is_stopped)
         Task(*job, other).succeeds()
         finished = data_of(folder), manifest_of(folder)
         sleeper.signal(signal.SIGCONT)
@@ -195,13 +267,14 @@ def test_a_stopped_task_that_wakes_late_changes_nothing(nodes, shards):
     run("inspect_tokens", "input=shared/out*", "action=verify")
 
 
+@pytest.mark.slow
 def test_live_ranks_on_two_nodes_and_one_that_is_stopped_while_it_leads(nodes):
     job, clean = start_of("two ranks")
     ranks = [[*job, f"output_dir={nodes[rank % 2]}/out", "world_size=4", f"rank={rank}"] for rank in range(4)]
     for rank in ranks[1:]:
         Task(*rank).succeeds()
     leader = Task(*ranks[0], at=r"rename .*/copy-\w+-1\.", send=signal.SIGSTOP, name="leader")
-    wait_until(lambda: is_stopped(leader))
+    wait_until(leader.is_stopped)
     for task in [Task(*rank, name=f"rank{number}") for number, rank in enumerate(ranks[1:])]:
         task.succeeds()
     assert data_of("shared/out") == clean

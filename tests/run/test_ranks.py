@@ -1,28 +1,30 @@
 import gzip
 import random
 import re
+import zlib
 from pathlib import Path
 
 import pytest
 
 from crashing import Task
 from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.inputs import InputFile
+from lmprep_common.reading.files import InputFile
 from lmprep_common.run.work_plan import WorkPlan
+from lmprep_common.tokens.finding import find_token_set
 from support import (
-    EOS,
     TINY,
+    TINY_EOS,
+    TINY_FILE,
     TRACING,
     copy_of,
     data_of,
     h5_ids,
     ids_of,
-    kill,
     made_up_texts,
+    manifest_of,
     megatron_documents,
     run,
     split_after,
-    start,
     traced,
     wait_until,
     write_jsonl,
@@ -31,25 +33,35 @@ from support import (
 OPTIONS = ReadOptions(max_record_bytes=1 << 28, batch_bytes=1 << 21)
 
 
+@pytest.mark.slow
 def test_sixteen_ranks_at_once_with_random_kills():
-    texts, generator = made_up_texts(1600), random.Random(0)
+    texts = made_up_texts(1600)
+    generator = random.Random(0)
     write_jsonl("in/large.jsonl", texts[:1200])
     for start_at in range(1200, 1600, 40):
         write_jsonl(f"in/{start_at}.jsonl", texts[start_at : start_at + 40])
-    job = copy_of("pre_tokenize_data", ".", TRACING), "input=in", "tokenizer=t5", "batch_bytes=2048"
+    job = (
+        copy_of("pre_tokenize_data", ".", TRACING),
+        "input=in",
+        TINY,
+        f"tokenizer.eos_id={TINY_EOS}",
+        "batch_bytes=2048",
+    )
     run(*job, "output_dir=whole")
-    folder, env = Path("out"), {"TRACE": "trace", "PAUSE": 0.01}
-    ranks = [(*job, f"output_dir={folder}", "workers=1", "world_size=16", f"rank={rank}") for rank in range(16)]
-    running = [start(*rank, env=env) for rank in ranks]
+    ranks = [(*job, "output_dir=out", "workers=1", "world_size=16", f"rank={rank}") for rank in range(16)]
+
+    def start(rank, name):
+        return Task(*ranks[rank], name=f"{name}{rank}", env={"TRACE": "trace", "PAUSE": 0.01})
+
+    running = [start(rank, "first") for rank in range(16)]
     for rank, moment in zip(generator.sample(range(16), 4), sorted(generator.sample(range(1100), 4)), strict=True):
-        wait_until(lambda: len(traced(env["TRACE"])) > moment)  # noqa: B023
-        kill(running[rank])
-        running[rank] = start(*ranks[rank], env=env)
-    running += [start(*ranks[rank], env=env) for rank in generator.sample(range(16), 2)]  # beside the old task
-    for process in running:
-        printed = process.communicate(timeout=240)[0]
-        assert process.returncode == 0, printed
-    assert data_of(folder) == data_of("whole")
+        wait_until(lambda: len(traced("trace")) > moment)  # noqa: B023
+        running[rank].kill()
+        running[rank] = start(rank, "again")
+    running += [start(rank, "beside") for rank in generator.sample(range(16), 2)]
+    for task in running:
+        task.succeeds()
+    assert data_of("out") == data_of("whole")
 
 
 def test_a_rank_opens_only_its_own_files_and_one_without_work_succeeds():
@@ -58,7 +70,9 @@ def test_a_rank_opens_only_its_own_files_and_one_without_work_succeeds():
     hook = "import sys\nsys.addaudithook(lambda event, details: event == 'open' and print('opens', details[0]))\n"
     script = copy_of("prepare_megatron", ".", replace={"def main": f"{hook}\n\ndef main"})
     for rank, world_size, expected in [(7, 8, 0), (1, 3, 2)]:
-        printed = run(script, "input=in", "output_dir=out", "workers=0", f"rank={rank}", f"world_size={world_size}")
+        printed = run(
+            script, "input=in", TINY, "output_dir=out", "workers=0", f"rank={rank}", f"world_size={world_size}"
+        )
         assert len({line for line in printed.splitlines() if line.endswith(".jsonl")}) == expected
 
 
@@ -76,8 +90,10 @@ def test_shares_cover_every_segment_once_and_are_even():
         assert max(loads) < 1.1 * min(loads)
 
 
+@pytest.mark.slow
 def test_opens_grow_with_the_ranks_and_not_with_their_square():
-    write_jsonl("in.jsonl", made_up_texts(600))
+    texts = made_up_texts(600)
+    write_jsonl("in.jsonl", texts)
     hook = "import sys\nsys.addaudithook(lambda event, details: event == 'open' and print('opens', details[0]))\n"
     script = copy_of("prepare_megatron", ".", replace={"def main": f"{hook}\n\ndef main"})
     job = script, "input=in.jsonl", TINY, "output_dir=out", "batch_bytes=1024", "workers=0", "world_size=24"
@@ -85,7 +101,7 @@ def test_opens_grow_with_the_ranks_and_not_with_their_square():
         re.findall(r"opens .*\.(ledger|part|notes)$", Task(*job, f"rank={n}").succeeds(), re.M) for n in range(24)
     ]
     assert max(map(len, opened[8:-1])) <= 6 and 24 <= opened[-1].count("ledger") <= 3 * 24
-    assert megatron_documents("out/corpus_text_document")
+    assert megatron_documents("out/corpus_text_document") == [[*ids_of(text, TINY_FILE), TINY_EOS] for text in texts]
 
 
 @pytest.mark.parametrize(
@@ -110,16 +126,16 @@ def test_a_file_that_one_rank_holds_is_written_in_place(script, options, is_copi
     }.items():
         path = write_jsonl(f"in/{name}", [{"text": text, "title": text[:9]} for text in some])
         path.write_bytes(gzip.compress(path.read_bytes()) if name.endswith("gz") else path.read_bytes())
-    printed = run(script, "input=in", "output_dir=out", "batch_bytes=1024", "workers=3", "ftfy=false", *options)
+    printed = run(script, "input=in", TINY, "output_dir=out", "batch_bytes=1024", "workers=3", "ftfy=false", *options)
     prefixes = [path.with_suffix("") for path in sorted(Path("out").glob("*text*.idx"))]
-    found = [ids for prefix in prefixes for ids in megatron_documents(prefix)] or split_after(h5_ids("out"))
-    assert found == [[*ids_of(text), EOS] for text in texts] and ("copied" in printed) == is_copied
-    assert "FAILED" not in run("inspect_tokens", "input=out", "action=verify")
+    found = [ids for prefix in prefixes for ids in megatron_documents(prefix)] or split_after(h5_ids("out"), TINY_EOS)
+    assert found == [[*ids_of(text, TINY_FILE), TINY_EOS] for text in texts]
+    assert ("copied" in printed) == is_copied
+    for output in manifest_of("out")["outputs"]:
+        assert output["crc32"] == f"{zlib.crc32(Path('out', output['name']).read_bytes()):08x}"
     if "shards=true" in options:
-        from lmprep_common.loaders import TokenDataset
-
         assert [prefix.name for prefix in prefixes] == [f"corpus_0000{n}_text_document" for n in range(4)]
-        assert f"--data-path {' '.join(str(prefix.absolute()) for prefix in prefixes)}\n" in printed
-        assert len(TokenDataset("out", 1)) == sum(map(len, found)) - 1
+        assert re.findall(r"/out/(corpus_\w+_document)\b", printed)[:4] == [prefix.name for prefix in prefixes]
+        assert len(find_token_set("out").tokens) == sum(map(len, found))
         run("export_tokens", "input=out", "format=megatron", "output_dir=one")
         assert megatron_documents("one/corpus_text_document") == found

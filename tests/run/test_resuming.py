@@ -14,25 +14,29 @@ import pytest
 import zstandard
 
 from archives import shard_of, tar_of
+from crashing import Task
 from support import (
     PREPARING_SCRIPTS,
+    TINY,
+    TINY_EOS,
+    TINY_FILE,
     TRACING,
     copy_of,
     data_of,
-    kill,
     made_up_texts,
+    megatron_documents,
     needs,
+    reference,
     run,
-    start,
     traced,
     wait_until,
     write_jsonl,
 )
 
 OPTIONS = {
-    "preprocess_pile": [],
-    "prepare_megatron": [],
-    "pre_tokenize_data": ["tokenizer=t5", "token_per_file=9000"],
+    "preprocess_pile": [TINY],
+    "prepare_megatron": [TINY],
+    "pre_tokenize_data": [TINY, "token_per_file=9000"],
     "prepare_openwebtext": ["shuffle=true"],
 }
 DOCUMENTS = 1500
@@ -41,7 +45,9 @@ DOCUMENTS = 1500
 def job_of(script):
     """A traced copy, over inputs of every kind that is cut differently."""
     texts = made_up_texts(DOCUMENTS)
-    plain, packed, rows = texts[:400], texts[400:1200], texts[1200:]
+    plain = texts[:400]
+    packed = texts[400:1200]
+    rows = texts[1200:]
     Path("in").mkdir()
     if script == "prepare_openwebtext":
         Path("in/a_data.xz").write_bytes(shard_of(plain + rows))
@@ -58,11 +64,6 @@ def visible(folder):
     return list(Path(folder).glob("[!.]*"))
 
 
-def as_on_a_terminal():
-    """A shell's background jobs, and so perhaps these tests, ignore Ctrl-C."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -70,15 +71,17 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", PREPARING_SCRIPTS)
 def test_kills_at_random_moments_and_any_parallelism(script):
-    job, generator = job_of(script), random.Random(script)
+    job = job_of(script)
+    generator = random.Random(script)
     run(*job, "output_dir=whole", "workers=0")
     for number, options in enumerate([["workers=2"], ["workers=1", "world_size=2", "-m"], ["workers=3"]]):
         moment = generator.randint(250, 350)
-        process = start(*job, "output_dir=out", *options, env={"TRACE": f"trace{number}", "PAUSE": 0.015})
+        task = Task(*job, "output_dir=out", *options, env={"TRACE": f"trace{number}", "PAUSE": 0.015})
         wait_until(lambda: len(traced(f"trace{number}")) > moment)  # noqa: B023
-        kill(process)
+        task.kill()
         assert not visible("out")
     run(*job, "output_dir=out", "world_size=3", "-m", env={"TRACE": "trace3"})
     assert data_of("out") == data_of("whole")
@@ -100,6 +103,7 @@ def small_disk():
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["preprocess_pile", "prepare_openwebtext"])
 def test_a_full_disk(script, small_disk):
     job = job_of(script)
@@ -117,6 +121,7 @@ def test_a_full_disk(script, small_disk):
     assert not traced("2") and len(traced("0") + traced("1")) < DOCUMENTS * 1.2
 
 
+@pytest.mark.slow
 def test_a_sweep_that_cannot_fit_is_refused_before_it_starts(small_disk):
     printed = run(*job_of("prepare_megatron"), "output_dir=disk/out", "-m", fails=True)
     assert "should be about" in printed and not Path("disk/out").exists()
@@ -131,18 +136,30 @@ def test_a_sweep_that_cannot_fit_is_refused_before_it_starts(small_disk):
     ],
 )
 def test_a_signal_ends_the_job_and_leaves_no_process(victim, number, status, message):
-    options = {"env": {"TRACE": "trace", "PAUSE": 600}, "preexec_fn": as_on_a_terminal}
-    process = start(*job_of("preprocess_pile"), "workers=2", **options)
+    task = Task(*job_of("preprocess_pile"), "workers=2", env={"TRACE": "trace", "PAUSE": 600})
     wait_until(lambda: len(traced("trace")) == 2)
-    workers = psutil.Process(process.pid).children()
-    os.kill({"worker": workers[0].pid, "group": -process.pid, "parent": process.pid}[victim], number)
-    printed = process.communicate(timeout=60)[0]
-    assert process.returncode == status and message in printed and "Traceback" not in printed
+    pid = task.process.pid
+    workers = psutil.Process(pid).children()
+    os.kill({"worker": workers[0].pid, "group": -pid, "parent": pid}[victim], number)
+    assert task.wait(60) == status
+    assert message in task.log.read_text() and "Traceback" not in task.log.read_text()
     wait_until(lambda: all(map(is_gone, workers)))
 
 
 def test_an_error_in_a_scripts_function_names_the_document():
     write_jsonl("in.jsonl", ["a", "b"])
-    process = start(copy_of("preprocess_pile", ".", ["1 / (text != 'b')"]), "input=in.jsonl")
-    printed = process.communicate(timeout=60)[0]
-    assert process.returncode == 1 and "ZeroDivisionError" in printed and "in.jsonl, line 2" in printed
+    task = Task(copy_of("preprocess_pile", ".", ["1 / (text != 'b')"]), "input=in.jsonl", TINY)
+    assert task.wait(60) == 1
+    assert "ZeroDivisionError" in task.log.read_text() and "in.jsonl, line 2" in task.log.read_text()
+
+
+def test_choosing_text_for_spelled_special_tokens_keeps_the_work():
+    special = reference(TINY_FILE).id_to_token(TINY_EOS)
+    write_jsonl("in.jsonl", [f"{text} {special}" for text in made_up_texts(DOCUMENTS)])
+    job = copy_of("prepare_megatron", ".", TRACING), "input=in.jsonl", TINY, "batch_bytes=4096", "workers=1"
+    printed = run(*job, "output_dir=out", env={"TRACE": "first", "PAUSE": 0.002}, fails=True)
+    assert "special_tokens=match" in printed and "special_tokens=text" in printed
+    assert len(traced("first")) < DOCUMENTS and not visible("out")
+    run(*job, "output_dir=out", "special_tokens=text", env={"TRACE": "second"})
+    assert len(traced("second")) <= DOCUMENTS - 200
+    assert [ids.count(TINY_EOS) for ids in megatron_documents("out/corpus_text_document")] == [1] * DOCUMENTS
