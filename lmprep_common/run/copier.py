@@ -3,12 +3,12 @@
 import functools
 import time
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
-from lmprep_common.run.copy_plan import SPANS_FILE, Check, CopyPlan, DamagedInputError, Piece
+from lmprep_common.run.copy_plan import SPANS_FILE, Check, CopyPlan, DamagedInputError, Piece, PlannedFile
 from lmprep_common.run.job import Job, Run
+from lmprep_common.run.publisher import has_begun_publishing
 from lmprep_common.storage.corpus import SPAN
 from lmprep_common.storage.disk_array import DiskArray, close_files, from_file
 from lmprep_common.storage.files import CorruptDataError, Writer, as_bytes, checksum_of, crc32
@@ -33,14 +33,24 @@ def check_stored_bytes(plan: CopyPlan, run: Run) -> None:
 
 def _check(check: Check, plan: CopyPlan, run: Run) -> None:
     file = plan.files[check.file]
-    path = _current_path(plan, run, check.file)
-    if file.array is not None and not path.exists():
-        return  # it was removed once it was copied. If not, the copy fails
-    if checksum_of(path, check.offset, check.size) == check.crc:
+    try:
+        if _checksum_on_disk(file, check.offset, check.size, run) == check.crc:
+            return
+    except FileNotFoundError:
+        if file.array is not None:
+            return  # it was removed once it was copied. If not, the copy fails
+        if not _was_replaced(file, plan, run):
+            raise
+    if _was_replaced(file, plan, run):
         return
     if file.input_path:
         raise DamagedInputError(f"{file.input_path} does not match its checksum")
-    raise CorruptDataError(f"{path} does not match its checksum.")
+    raise CorruptDataError(f"{run.output.work / file.path} does not match its checksum.")
+
+
+def _was_replaced(file: PlannedFile, plan: CopyPlan, run: Run) -> bool:
+    """The files of an output that is extended go when publishing begins, and by then all of them is copied."""
+    return bool(file.input_path) and not file.name and has_begun_publishing(plan, run.output)
 
 
 class Copier:
@@ -91,8 +101,8 @@ class Copier:
     def _checksums_on_disk(self, pieces: list[Piece]) -> bytes:
         checksums = []
         for piece in pieces:
-            path = _current_path(self._plan, self._run, piece.file)
-            checksums.append(checksum_of(path, piece.offset, piece.size) or 0)
+            file = self._plan.files[piece.file]
+            checksums.append(_checksum_on_disk(file, piece.offset, piece.size, self._run) or 0)
         return np.array(checksums, _CRC).tobytes()
 
     def _gather(self, piece: Piece, all_spans: DiskArray) -> memoryview:
@@ -123,13 +133,13 @@ class Copier:
                     (self._run.output.work / path).unlink(missing_ok=True)
 
 
-def _current_path(plan: CopyPlan, run: Run, number: int) -> Path:
-    """Where a file of the plan is. A task that was stopped while it published has moved some to the output."""
-    file = plan.files[number]
-    path = run.output.work / file.path
-    if file.name and not path.exists():
-        return run.output.folder / file.name
-    return path
+def _checksum_on_disk(file: PlannedFile, offset: int, size: int, run: Run) -> int | None:
+    try:
+        return checksum_of(run.output.work / file.path, offset, size)
+    except FileNotFoundError:
+        if not file.name:
+            raise
+        return checksum_of(run.output.folder / file.name, offset, size)  # a task has published it
 
 
 def _cut_into_tasks(ranges: np.ndarray, count: int, least_bytes: int) -> list[np.ndarray]:

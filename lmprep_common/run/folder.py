@@ -200,7 +200,7 @@ class OutputFolder:
         if start.work_version == identity.WORK_VERSION:  # or none of its work would be used
             changes += identity.differences(start.job.versions, self.job.versions)
         if changes:
-            self._refuse("unfinished work", changes)
+            self._refuse("unfinished work", changes, old=start.job if work_folder.has_plan(work) else None)
 
     def _changes(self, old: Manifest) -> list[str]:
         changed, added, _ = identity.input_changes(old, self.job)

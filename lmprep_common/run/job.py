@@ -93,6 +93,9 @@ class Job(ABC):
         """Opens the layout's backing arrays again, in any rank, from the layout's `state`."""
         return self.roots(run, state)  # type: ignore[attr-defined]
 
+    def check_can_start_over(self, output: OutputFolder) -> None:  # noqa: B027  # optional
+        """Refuses to have a damaged plan thrown away, if the job could not make its files again."""
+
     def give_up_input(self, error: DamagedInputError, settings: RunSettings) -> None:
         """Refuses to go on, unless the job can be laid out anew without the damaged file."""
         raise UnresumableError(f"An input is damaged: {error.problem}. Restore that file, or make its output again.")

@@ -18,7 +18,7 @@ from lmprep_common.formats.registry import remove_trainer_caches
 from lmprep_common.messages import some_of
 from lmprep_common.run.copy_plan import FENCE, Check, CopyPlan
 from lmprep_common.run.folder import OutputFolder
-from lmprep_common.run.work_folder import OWNED
+from lmprep_common.run.work_folder import OWNED, fresh_listing
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.files import CorruptDataError, combined, save, sync_folder
 from lmprep_common.storage.manifest import Manifest, Output
@@ -42,6 +42,16 @@ def publish(plan: CopyPlan, piece_checksums: np.ndarray, output: OutputFolder) -
     _put_in_place(files, staged, output.folder)
     save(output.manifest_path, manifests.encode(plan.manifest), through=plan.folder)
     sync_folder(output.folder)
+
+
+def has_begun_publishing(plan: CopyPlan, output: OutputFolder) -> bool:
+    path = _own_list(plan, output)
+    return path.name in fresh_listing(path.parent)
+
+
+def _own_list(plan: CopyPlan, output: OutputFolder) -> Path:
+    """Where the new manifest is kept from before the first old file goes."""
+    return output.work / OWNED / f"{plan.folder.name}.json"
 
 
 def _outputs_of(plan: CopyPlan, piece_checksums: np.ndarray) -> list[Output]:
@@ -91,7 +101,7 @@ def _remove_old_output(plan: CopyPlan, output: OutputFolder) -> None:
         # A copy of the old manifest is kept, since it says which files are still to be removed.
         with suppress(FileNotFoundError):
             save(output.work / OWNED / f"{secrets.token_hex(8)}.json", output.manifest_path.read_bytes())
-    save(output.work / OWNED / f"{plan.folder.name}.json", manifests.encode(plan.manifest))
+    save(_own_list(plan, output), manifests.encode(plan.manifest))
     for path in [output.manifest_path, *old_files]:
         with suppress(FileNotFoundError):
             path.rename(fence / secrets.token_hex(8))

@@ -123,19 +123,20 @@ def _finish(job: Job, run: Run) -> None:
                 _carry_out(CopyPlan.load(plan_folder), job, run)
                 return
         except DamagedInputError as error:
-            _start_over(run, plan_folder)
+            _start_over(job, run, plan_folder)
             job.give_up_input(error, run.settings)
             warn(f"{error.problem}. What it held is done again.")
         except (CorruptDataError, FileNotFoundError) as error:
             if repairs == _MOST_REPAIRS or not output.has_work() or output.finished():
                 raise
             cause = error if isinstance(error, CorruptDataError) else f"{error.filename} is missing."
+            _start_over(job, run, plan_folder)
             warn(f"{cause} What is lost is done again.")
-            _start_over(run, plan_folder)
     raise UserError(f"Other tasks keep finding damage in {output.work}. Stop them all, and run the command again.")
 
 
-def _start_over(run: Run, plan_folder: Path | None) -> None:
+def _start_over(job: Job, run: Run, plan_folder: Path | None) -> None:
+    job.check_can_start_over(run.output)
     run.verify_all = True
     close_files()
     if plan_folder:

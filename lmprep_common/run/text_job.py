@@ -95,12 +95,8 @@ class TextJob(Job):
             places = identity.input_changes(old, output.job).kept
             self._old = OldOutput(token_sets=token_sets_of(output.manifest_path), places=places)
             log.info("Keeping the tokens of %s.", counted(len(places), "input"))
-        elif self._deleted and output.manifest() and not output.finished():
-            raise UserError(
-                f"{output.folder} holds the only tokens of {self._deleted_names()}, but cannot be extended: "
-                f"{output.why_not_extendable() or 'its files cannot be taken apart'}. "
-                "Bring the old inputs back, or give the new ones an output_dir of their own."
-            )
+        elif self._deleted:
+            self._refuse_to_lose_deleted(output)
         elif old:
             log.info("This output cannot be taken apart, so all inputs are read again.")
 
@@ -146,6 +142,13 @@ class TextJob(Job):
         arrays = [parts.array(state, number, dtype) for number, dtype in enumerate(self._array_dtypes())]
         return self._old.appended_to(arrays) if self._old else arrays
 
+    def check_can_start_over(self, output: OutputFolder) -> None:
+        if self._deleted and not output.manifest():
+            raise UserError(
+                f"The work in {output.work} is damaged, but holds the only tokens of {self._deleted_names()}, so it "
+                "is left as it is. Bring those inputs back, and the same command finishes."
+            )
+
     def give_up_input(self, error: DamagedInputError, settings: RunSettings) -> None:
         problem = f"The output that is to be extended is damaged: {error.problem}."
         if self._deleted:
@@ -186,6 +189,18 @@ class TextJob(Job):
         if recipe.chunking and recipe.sentences:
             return False  # retmmap's index does not say which sentences make up a document
         return recipe.own_encoding is not None  # or its script may have changed the ids as it wrote them
+
+    def _refuse_to_lose_deleted(self, output: OutputFolder) -> None:
+        """The job cannot take the deleted inputs' tokens from the old output. It can only finish what has them."""
+        if (work_folder.has_plan(output.work) and not output.manifest()) or output.finished():
+            return
+        problem = "An earlier extension is unfinished. Finish it first, with the inputs that it had."
+        if output.manifest():
+            problem = f"It cannot be extended: {output.why_not_extendable() or 'its files cannot be taken apart'}."
+        raise UserError(
+            f"{output.folder} holds the only tokens of {self._deleted_names()}. {problem} "
+            "The new inputs can go to an output_dir of their own, and export_tokens.py joins the two."
+        )
 
     def _deleted_names(self) -> str:
         return some_of([file.path for file in self._deleted], 2)

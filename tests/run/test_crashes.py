@@ -247,7 +247,7 @@ def test_a_stopped_task_that_wakes_late_changes_nothing(nodes, shards):
     write_jsonl("in/0.jsonl", made_up_texts(200))
     script = copy_of("prepare_megatron", ".", ["if os.urandom(1)[0] < 80:", "    return lm.Drop('chance')"])
     job = [script, "input=in", TINY, "batch_bytes=4096", "workers=0", f"shards={shards}", "overwrite=true"]
-    moments = ["sync .*part", *STAGES.values(), "rename .*manifest.json", "rename .*/old/"]
+    moments = [r"sync .*\.part$", *STAGES.values(), "rename .*manifest.json", "rename .*/old/"]
     for number, at in enumerate(at.replace("out/", r"\w+/out\d/") for at in moments):
         if shards == "true" and "copy-" in at:
             continue

@@ -151,3 +151,19 @@ def test_a_replaced_pair_leaves_no_cache_of_megatrons():
     add_input("in/b.jsonl", 1)
     run(*job, "extend=true")
     assert not cache.exists()
+
+
+@pytest.mark.parametrize("at", ["rename .*/old/", "rename out/.*idx"])
+def test_the_only_copy_of_tokens_survives_a_kill_while_one_pair_replaces_another(at):
+    add_input("in/b.jsonl", 0)
+    job = *SHARDS, "shards=false", "extend=true"
+    run(*job, "output_dir=out")
+    add_input("in/a.jsonl", 1)
+    run(*job, "output_dir=fresh")
+    Path("in/b.jsonl").unlink()
+    assert Task(*job, "output_dir=out", at=at, later=2 if "old" in at else 0).wait() == -9
+    add_input("in/c.jsonl", 2)
+    assert "only tokens" in run(*job, "output_dir=out", "overwrite=true", fails=True)
+    Path("in/c.jsonl").unlink()
+    run(*job, "output_dir=out")
+    assert data_of("out") == data_of("fresh")

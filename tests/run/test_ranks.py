@@ -109,8 +109,8 @@ def test_opens_grow_with_the_ranks_and_not_with_their_square():
     [
         ("prepare_megatron", [], False),
         ("prepare_megatron", ["json_keys=[text,title]"], False),
-        ("prepare_megatron", ["shards=true", "world_size=4", "-m"], False),
-        ("preprocess_pile", ["world_size=2", "-m"], False),
+        pytest.param("prepare_megatron", ["shards=true", "world_size=4", "-m"], False, marks=pytest.mark.slow),
+        pytest.param("preprocess_pile", ["world_size=2", "-m"], False, marks=pytest.mark.slow),
         ("prepare_megatron", ["world_size=4", "-m"], True),
     ],
 )

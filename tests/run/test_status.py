@@ -54,7 +54,7 @@ def test_running_then_killed_then_failed_then_finished():
 
 
 def test_a_task_on_another_node_is_known_by_its_heartbeat():
-    task = Task(*job_of(), "output_dir=out", at="sync .*part", send=signal.SIGSTOP)
+    task = Task(*job_of(), "output_dir=out", at=r"sync .*\.part$", send=signal.SIGSTOP)
     wait_until(task.is_stopped)
     task.kill()
     (path,) = Path("out").glob(".*status/*.task.json")
