@@ -33,7 +33,7 @@ from lmprep_common.steps.source import Reading
 from lmprep_common.steps.step import SelfEncoding
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.disk_array import DiskArray
-from lmprep_common.storage.manifest import Manifest
+from lmprep_common.storage.manifest import JobKind, Manifest
 from lmprep_common.tokens.finding import token_sets_of
 
 log = logging.getLogger(__name__)
@@ -59,6 +59,7 @@ class TextJob(Job):
     # Before any work.
 
     def configure(self, settings: RunSettings) -> None:
+        self.pipeline.check_settings(settings)
         if not isinstance(settings, JobSettings):
             return
         self._extends = settings.extend
@@ -80,6 +81,8 @@ class TextJob(Job):
             manifest.versions[tokenizer.library] = version(tokenizer.library)
             manifest.tokenizer = tokenizer.facts()
         manifest.markers = self.format.stored_markers(self.pipeline.encoder.markers)
+        if isinstance(self.format, SelfEncoding):
+            manifest.kind = JobKind.FILTER
         manifest.user_steps = self.pipeline.user_steps
 
     def inputs_to_record(self, output: OutputFolder) -> list[InputFile]:
