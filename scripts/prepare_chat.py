@@ -3,34 +3,36 @@
     python scripts/prepare_chat.py input=my/chats.jsonl tokenizer.path=Qwen/Qwen3-8B dry_run=true
     python scripts/prepare_chat.py input=my/chats train_on=last max_length=4096 on_too_long=truncate
 
-A record is {"messages": [{"role": "user", "content": "..."}, ...]}, perhaps with "tools"; or ShareGPT's
-{"conversations": [{"from": "human", "value": "..."}, ...]}; or {"prompt": "...", "completion": "..."}.
+A record is {"messages": [{"role": "user", "content": "..."}, ...]}, perhaps with "tools". ShareGPT, Alpaca, prompt and
+completion, question and answer, and preference sets are read too. One that would lose anything is a bad record.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import lmprep_common.api as lm
 
 
 @dataclass(kw_only=True)
-class Settings(lm.TokenSettings):
+class Settings(lm.WhereSettings, lm.TokenizingSettings):
     """A field added here is a new key."""
 
     input: Any = lm.sample("conversations.jsonl")
     tokenizer: lm.TokenizerSettings = lm.preset("smollm2_instruct")
-    prefix: str = "corpus"  # Files are named {prefix}_{messages_key}_document.bin, .idx and .mask.
-    messages_key: str = "messages"  # The key or column that holds the list of messages.
+    prefix: str = lm.plain_value("corpus")  # Files are named {prefix}_{messages_key}_document.bin, .idx and .mask.
+    messages_key: str = lm.plain_value("messages")  # The key or column that holds the list of messages.
+    prompt_key: Any = lm.plain_value(None)  # The prompt's column, or [a,list] of them to join with line breaks.
+    completion_key: str | None = lm.plain_value(None)  # The reply's column.
+    # roles.NAME=ROLE says that the speaker NAME is the system, the user, the assistant or a tool.
+    roles: dict[str, Any] = field(default_factory=dict)
+    # Which reply of a preference set to train on. Records that are labelled the other way are dropped.
+    preference: str = lm.one_of("chosen", "rejected", default="chosen")
+    reasoning: str = lm.one_of("keep", "drop", default="keep")  # keep, or drop, which takes it out of the replies.
     chat_template: str | None = lm.tracked_file(None)  # A Jinja file; null for the tokenizer's own template.
     # assistant: every reply; last: only the final one; all: every token.
     train_on: str = lm.one_of("assistant", "last", "all", default="assistant")
     max_length: int | None = lm.at_least(2, None)  # The most tokens in a conversation.
     on_too_long: str = lm.one_of("drop", "truncate", default="drop")  # drop, or truncate, which keeps the start.
-
-    text_key: str = lm.one_of("text", default="text")  # Not for chat: see messages_key.
-    ftfy: bool = lm.one_of(False, default=False)  # Not for chat: messages reach the template as they are.
-    normalizer: str | None = lm.one_of(None, default=None)  # Not for chat.
-    special_tokens: str = lm.one_of("match", default="match")  # Always match, as transformers does. It is counted.
 
 
 def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | lm.Drop:
@@ -39,16 +41,23 @@ def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | 
 
 
 def build_job(settings: Settings) -> lm.Job:
-    source = lm.read(settings, [settings.messages_key], record_keys=lm.chat_keys(settings.messages_key))
+    record_keys = lm.chat_keys(settings.messages_key, settings.prompt_key, settings.completion_key)
+    source = lm.read(settings, [settings.messages_key], record_keys=record_keys)
     encode = lm.chat(  # a conversation with nothing to train on is dropped
         lm.tokenizer(settings),
         settings.chat_template,
         messages_key=settings.messages_key,
+        prompt_key=settings.prompt_key,
+        completion_key=settings.completion_key,
+        roles=settings.roles,
+        preference=settings.preference,
+        reasoning=settings.reasoning,
         train_on=settings.train_on,
         max_length=settings.max_length,
         on_too_long=settings.on_too_long,
     )
-    return lm.job(source, [lm.each(process_document, settings), encode], lm.Megatron(settings.prefix))
+    steps = [lm.where(settings), lm.each(process_document, settings), encode]
+    return lm.job(source, steps, lm.Megatron(settings.prefix))
 
 
 def main() -> None:

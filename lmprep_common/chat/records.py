@@ -1,77 +1,320 @@
-"""The common layouts of a conversation, as the messages and tools that a template expects."""
+"""The layouts in which conversations are published. Each is read as the same `Conversation`."""
 
-from typing import Any
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import orjson
 
+from lmprep_common import UserError
 from lmprep_common.chat import BadConversation
+from lmprep_common.chat.conversation import END_OF_THINK, THINK, Conversation, Json, Message
+from lmprep_common.chat.turns import TurnReader, objects_of, parsed, text_of, truth_of, turns_in
+from lmprep_common.messages import some_of
+from lmprep_common.reading.docs import Drop
+from lmprep_common.reading.fields import Fields, value_at
 
-Message = dict[str, Any]
-Tools = list[dict[str, Any]] | None
-
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_ROLES_OF_PAIR = {"prompt": "user", "completion": "assistant"}
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
-
-
-def chat_keys(messages_key: str) -> tuple[str, ...]:
-    """The fields of a record that make up a conversation. A key that was chosen has no stand-ins."""
-    return messages_key, *("conversations", "prompt", "completion") * (messages_key == "messages"), "system", "tools"
+NO_LAYOUT = "no messages"  # the reason for a record that fits no layout
 
 
-def conversation(record: dict[str, Any], messages_key: str) -> tuple[list[Message], Tools]:
-    if key := next((key for key in (messages_key, "conversations") if record.get(key)), None):
-        turns = _objects(record[key], key)
-    else:
-        pair = _ROLES_OF_PAIR.items() if record.keys() >= _ROLES_OF_PAIR.keys() else ()
-        turns = [turn for key, role in pair for turn in _turns(record[key], key, role)]
-    if not turns:
-        raise BadConversation("no messages", f"no {messages_key!r}, nor a prompt with a completion. Set messages_key")
-    messages = list(map(_message, turns))
-    if record.get("system") and not any(message["role"] == "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": record["system"]})
-    return messages, _objects(record.get("tools") or [], "tools") or None
+class _Pair(NamedTuple):
+    """A layout with the prompt in some columns, which are joined by line breaks, and the reply in another."""
+
+    name: str
+    prompt_keys: tuple[str, ...]  # a record must have the first
+    reply_key: str
 
 
-def with_reasoning_aliases(messages: list[Message]) -> list[Message]:
-    """Templates differ in the name that they read, so transformers fills in two."""
-    keys = (next(filter(message.__contains__, REASONING_KEYS), None) for message in messages)
-    return [{"thinking": m[k], **m, "reasoning_content": m[k]} if k else m for m, k in zip(messages, keys, strict=True)]
+_PROMPT_AND_COMPLETION = _Pair("prompt and completion", ("prompt",), "completion")
+# The first that a record has is read.
+_PAIRS = (
+    _PROMPT_AND_COMPLETION,
+    _Pair("Alpaca", ("instruction", "input", "context"), "output"),
+    _Pair("Alpaca", ("instruction", "input", "context"), "response"),
+    _Pair("prompt and completion", ("prompt",), "response"),
+    _Pair("question and answer", ("question",), "answer"),
+    _Pair("question and answer", ("question",), "response"),
+    _Pair("question and answer", ("query",), "response"),
+    _Pair("question and answer", ("problem",), "solution"),
+    _Pair("question and answer", ("input",), "output"),
+)
+# Beside a pair, these hold more of the prompt or another reply, and only the user knows where they belong.
+_MORE_PROMPT_KEYS = ("context", "passage", "input", "choices", "options")
+_OTHER_REPLY_KEYS = ("solution", "response")
+_LIST_KEYS = ("messages", "conversations", "conversation")
+_PREFERENCE_KEYS = ("chosen", "rejected")
+_LABEL_KEYS = ("label", "kto_tag")
+_SHARED_KEYS = ("system", "tools", "system_prompt", "functions", "history", "chat_template_kwargs", *_LABEL_KEYS)
+_TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
 
 
-def _turns(value: Any, key: str, role: str) -> list[Message]:
-    if isinstance(value, str):
-        try:  # a table may hold a list of messages as JSON, but other JSON is somebody's words
-            turns = _objects(value, key) if value.startswith("[") else []
-        except BadConversation:
-            turns = []
-        is_list = turns and all({"role", "content"} <= turn.keys() for turn in turns)
-        return turns if is_list else [{"role": role, "content": value}]
-    return _objects(value, key)
+def chat_keys(
+    messages_key: str = "messages", prompt_key: str | Sequence[str] | None = None, completion_key: str | None = None
+) -> tuple[str, ...]:
+    """Returns the fields of a record that may belong to its conversation. A key that was chosen has no stand-ins."""
+    keys = [messages_key]
+    if messages_key == "messages":
+        keys += _LIST_KEYS
+        for pair in _PAIRS:
+            keys += [*pair.prompt_keys, pair.reply_key]
+        keys += _MORE_PROMPT_KEYS
+    for path in _as_keys(prompt_key) + _as_keys(completion_key):
+        keys += [path, path.partition(".")[0]]
+    return tuple(dict.fromkeys([*keys, *_SHARED_KEYS, *_PREFERENCE_KEYS]))
 
 
-def _message(turn: Message) -> Message:
-    message = {key: value for key, value in turn.items() if value is not None}
-    if "role" not in message and isinstance(speaker := message.pop("from", None), str) and "value" in message:
-        message |= {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.pop("value")}
-        if speaker == "function_call":
-            calls = [{"type": "function", "function": call} for call in _objects(message["content"], speaker)]
-            message |= {"content": "", "tool_calls": calls}
-    if "tool_calls" in message and (calls := _objects(message.pop("tool_calls") or [], "tool_calls")):
-        message["tool_calls"] = calls
-    if not isinstance(message.get("role"), str) or not ("content" in message or "tool_calls" in message):
-        raise BadConversation("bad message", f"it needs role and content, or from and value: {str(turn)[:100]}")
-    return message
+class RecordReader:
+    """Reads records as conversations. Its arguments are the keys of prepare_chat.py that have the same names."""
+
+    def __init__(
+        self,
+        *,
+        messages_key: str = "messages",
+        prompt_key: str | Sequence[str] | None = None,
+        completion_key: str | None = None,
+        roles: Mapping[str, str] | None = None,
+        preference: str = "chosen",
+        reasoning: str = "keep",
+    ) -> None:
+        self.prompt_keys = _as_keys(prompt_key)
+        self._completion_key = completion_key
+        self._has_named_columns = bool(prompt_key or completion_key)
+        self._has_named_list = messages_key != "messages"
+        if self._has_named_columns and self._has_named_list:
+            raise UserError("Give either messages_key, or prompt_key and completion_key. Those may hold messages too.")
+        self._list_keys = (messages_key,) if self._has_named_list else _LIST_KEYS
+        self._turns = TurnReader(roles or {})
+        self._preference = preference
+        self._drops_reasoning = reasoning == "drop"
+        # A user who names one side of a preference set as the conversation or the reply has made the choice.
+        self._reads_preferences = messages_key not in _PREFERENCE_KEYS and not completion_key
+
+    def read(self, record: Json) -> Conversation | Drop:
+        """Returns the record's conversation, or a `Drop` if its label is not the preferred one."""
+        if self._reads_preferences and (_is_side(record.get("chosen")) or _is_side(record.get("rejected"))):
+            conversation = self._from_preference(record)
+        else:
+            conversation = self._from_list(record) or self._from_pair(record)
+        if len(record) > 1:
+            self._add_shared_fields(conversation, record)
+            label = _label_of(record)
+            if label is not None:
+                if label != (self._preference == "chosen"):
+                    return Drop("labelled good" if label else "labelled bad")
+                if not conversation.layout.startswith(_PROMPT_AND_COMPLETION.name):
+                    _mask(conversation.messages[:-1])
+                conversation.layout = "labelled"
+        if self._drops_reasoning:
+            for message in conversation.messages:
+                _drop_reasoning(message)
+        return conversation
+
+    def prose(self, text: str) -> str:
+        """Returns the words of the conversation in a record's JSON. A record that is not trained on has none."""
+        try:
+            conversation = self.read(record_in(text))
+            return "" if isinstance(conversation, Drop) else conversation.prose()
+        except (BadConversation, RecursionError):
+            return ""
+
+    def _from_list(self, record: Json) -> Conversation | None:
+        if self._has_named_columns:
+            return None
+        for key in self._list_keys:
+            turns = objects_of(record.get(key) or [], key)
+            if turns:
+                layout = "ShareGPT" if turns[0].get("from") else "messages"
+                return Conversation(messages=self._turns.messages(turns, key), layout=layout)
+        return None
+
+    def _from_pair(self, record: Json) -> Conversation:
+        pair = self._pair_of(record)
+        reply = self._turns.text_or_messages(value_at(record, pair.reply_key), pair.reply_key, "assistant")
+        messages = self._history(record) + self._prompt(record, pair.prompt_keys) + reply
+        return Conversation(messages=messages, layout=pair.name)
+
+    def _pair_of(self, record: Json) -> _Pair:
+        if self._has_named_list:
+            raise BadConversation(NO_LAYOUT, f"no {self._list_keys[0]!r}")
+        for usual in _PAIRS:
+            prompt_keys = self.prompt_keys or usual.prompt_keys
+            reply_key = self._completion_key or usual.reply_key
+            if not self._has_prompt(record, prompt_keys) or value_at(record, reply_key) is None:
+                continue
+            if self._has_named_columns:
+                return _Pair("named columns", prompt_keys, reply_key)
+            if usual is not _PROMPT_AND_COMPLETION:
+                _require_one_reading(record, usual)
+            return usual
+        named = [key for key in self.prompt_keys + _as_keys(self._completion_key) if value_at(record, key) is None]
+        raise BadConversation(NO_LAYOUT, f"no {named[0]!r}" if named else "it has no known layout")
+
+    def _has_prompt(self, record: Json, keys: tuple[str, ...]) -> bool:
+        needed = keys if self.prompt_keys else keys[:1]
+        return any(value_at(record, key) is not None for key in needed)
+
+    def _prompt(self, record: Json, keys: tuple[str, ...]) -> list[Message]:
+        """Replies inside a prompt are not trained on: they may be the very mistakes that the completion mends."""
+        values = {}
+        for key in keys:
+            value = value_at(record, key)
+            if value is not None and value != "":
+                values[key] = value
+        if len(values) == 1:
+            ((key, value),) = values.items()
+            return _mask(self._turns.text_or_messages(value, key, "user"))
+        return [Message("user", "\n".join(_column_text(value, key) for key, value in values.items()))]
+
+    def _history(self, record: Json) -> list[Message]:
+        """Reads Alpaca's earlier exchanges, each of which is a question and its reply."""
+        history = parsed(record.get("history")) or []
+        if turns_in(history):
+            return self._turns.messages(history, "history")
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise BadConversation("bad message", f"history is not a list of [question, reply]: {history!r:.100}")
+        messages = []
+        for question, reply in history:
+            messages.append(Message("user", text_of(question, "user", "history")))
+            messages.append(Message("assistant", text_of(reply, "assistant", "history")))
+        return messages
+
+    def _from_preference(self, record: Json) -> Conversation:
+        other_key = "rejected" if self._preference == "chosen" else "chosen"
+        if not _is_side(record.get(self._preference)):
+            raise BadConversation("bad message", f"it has a {other_key!r} reply, but no {self._preference!r} one")
+        wanted = self._side(record, self._preference)
+        other = self._side(record, other_key) if _is_side(record.get(other_key)) else []
+        if wanted[0].role == "assistant":
+            prompt = self._prompt_of_preference(record)
+            if prompt[-1:] in (wanted[-1:], other[-1:]):  # some sets repeat one of the replies there
+                prompt.pop()
+            elif prompt[-1].role == "assistant" and not other:
+                detail = f"{self._preference!r} would be a second reply. Take it out in process_document"
+                raise BadConversation("unclear layout", detail)
+            return Conversation(messages=_mask(prompt) + wanted, layout="preference")
+        # Each side is a whole conversation. The prompt is what the two have in common.
+        shared = len(wanted) - 1
+        for number, (ours, theirs) in enumerate(zip(wanted, other, strict=False)):
+            if ours != theirs:
+                shared = number
+                break
+        _mask(wanted[:shared])
+        return Conversation(messages=wanted, layout="preference")
+
+    def _side(self, record: Json, key: str) -> list[Message]:
+        value = record[key]
+        if isinstance(value, str) and value.startswith("\n\nHuman:"):
+            pieces = _TRANSCRIPT_TURN.split(value)
+            value = [{"from": name, "value": text} for name, text in zip(pieces[1::2], pieces[2::2], strict=True)]
+        return self._turns.text_or_messages(value, key, "assistant")
+
+    def _prompt_of_preference(self, record: Json) -> list[Message]:
+        conversation = self._from_list(record)
+        if conversation:
+            return conversation.messages
+        for pair in _PAIRS:
+            keys = self.prompt_keys or pair.prompt_keys
+            if self._has_prompt(record, keys):
+                return self._history(record) + self._prompt(record, keys)
+        raise BadConversation(NO_LAYOUT, f"{self._preference!r} is a reply without a prompt")
+
+    def _add_shared_fields(self, conversation: Conversation, record: Json) -> None:
+        system = record.get("system") or record.get("system_prompt")
+        if system and not any(message.role == "system" for message in conversation.messages):
+            conversation.messages.insert(0, Message("system", text_of(system, "system", "system")))
+        variables: Json = {}
+        for given in objects_of(record.get("chat_template_kwargs") or [], "chat_template_kwargs"):
+            variables |= {name: value for name, value in given.items() if value is not None}
+        tools = variables.pop("tools", None) or record.get("tools") or record.get("functions")
+        conversation.tools = objects_of(parsed(tools) or [], "tools") or None
+        conversation.template_variables = variables or None
 
 
-def _objects(value: Any, key: str) -> list[dict[str, Any]]:
-    """Tables often hold the list, or each of its items, as JSON in a string."""
+def record_in(text: str) -> Json:
+    """Parses the JSON that `lm.read` made of a record, or that a script's function returned in its place."""
     try:
-        items = orjson.loads(value) if isinstance(value, str) else value
-        items = items if isinstance(items, list) else [items]
-        items = [orjson.loads(item) if isinstance(item, str) else item for item in items]
-        if all(isinstance(item, dict) for item in items):
-            return items
-    except orjson.JSONDecodeError:
-        pass
-    raise BadConversation("bad message", f"{key} is not a list of JSON objects: {str(value)[:100]}")
+        record = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise BadConversation("bad message", f"it is not ordinary JSON: {error}") from None
+    if not isinstance(record, dict):
+        raise BadConversation("bad message", f'it is not an object such as {{"messages": [...]}}: {text[:100]}')
+    return record
+
+
+def how_to_read(fields: Fields) -> str:
+    """Names the keys of a record that fits no layout, and the words of a command that would read it."""
+    keys = f"The record's keys are {some_of([repr(key) for key in fields], 20) or 'none'}"
+    texts = []
+    for key in fields:
+        value = fields.get(key)
+        if turns_in(value):
+            return f"{keys}. Give {shlex.quote(f'messages_key={key}')}"
+        if isinstance(value, str) and not re.search(r"(^|_)(id|uuid|url)$", key, re.IGNORECASE):
+            texts.append(key)
+    if len(texts) < 2:
+        return f"{keys}. Convert it in process_document, or tokenize plain text with prepare_megatron.py"
+    longest = sorted(texts, key=lambda key: len(fields[key]))[-2:]
+    prompt, reply = (key for key in texts if key in longest)
+    return f"{keys}. Name its columns, as in {shlex.join([f'prompt_key={prompt}', f'completion_key={reply}'])}"
+
+
+def _require_one_reading(record: Json, pair: _Pair) -> None:
+    """Refuses a record of which the pair would leave out a part, such as the passage that its question is about."""
+    used = [key for key in pair.prompt_keys if record.get(key)]
+    more = [key for key in _MORE_PROMPT_KEYS if record.get(key) and key not in used]
+    replies = [key for key in _OTHER_REPLY_KEYS if record.get(key) and record[key] != record[pair.reply_key]]
+    if more or replies:
+        before = [key for key in more if key in ("context", "passage")]
+        prompt = ",".join(dict.fromkeys(before + used + more))
+        command = shlex.join([f"prompt_key=[{prompt}]", f"completion_key={[*replies, pair.reply_key][0]}"])
+        detail = f"reading it as {pair.name} would leave out {(more + replies)[0]!r}. Name the columns, as in {command}"
+        raise BadConversation("unclear layout", detail)
+
+
+def _column_text(value: Any, key: str) -> str:
+    """Returns one of several columns of a prompt. A list of texts, such as a question's choices, gives a line each."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n".join(value)
+    return text_of(value, "user", key)
+
+
+def _is_side(value: Any) -> bool:
+    """Tells whether the value of `chosen` or `rejected` is a reply or a conversation, and not, say, an index."""
+    return bool(value) and isinstance(value, str | list | dict)
+
+
+def _label_of(record: Json) -> bool | None:
+    """Returns whether the reply is labelled good. A 0 or 1 may be a class, so it counts only in TRL's layout."""
+    for key in _LABEL_KEYS:
+        label = record.get(key)
+        if label is not None and ("completion" in record or str(label).lower() in ("true", "false")):
+            return truth_of(label)
+    return None
+
+
+def _mask(messages: list[Message]) -> list[Message]:
+    for message in messages:
+        if message.role == "assistant":
+            message.is_trained = False
+    return messages
+
+
+def _drop_reasoning(message: Message) -> None:
+    if message.role != "assistant":
+        return
+    if message.content.lstrip().startswith(THINK) and END_OF_THINK not in message.content:
+        raise BadConversation("bad message", f"a reply's {THINK} is never closed, so it has no answer to keep")
+    message.reasoning = None
+    message.content = message.parted().answer
+    if message.other_fields:  # the same reasoning under a second name
+        message.other_fields.pop("thinking", None)
+        message.other_fields.pop("reasoning", None)
+
+
+def _as_keys(keys: str | Sequence[str] | None) -> tuple[str, ...]:
+    if keys is None:
+        return ()
+    if isinstance(keys, str) or not isinstance(keys, Sequence):
+        return (str(keys),)
+    return tuple(map(str, keys))

@@ -1,131 +1,268 @@
-"""Which characters of a rendered conversation are trained on.
+"""Renders a conversation, and finds the characters that are trained on.
 
-Without generation tags, a reply is its turn, less the generation prompt before it and the white space after it.
-What is template and what is message is read from an outline: the conversation with a mark for each message's words.
+If the template has generation tags, they decide. Otherwise a reply is its turn in the template's loop, without the
+generation prompt before it, and through the token that ends it.
 """
 
 import functools
 import re
-from collections import Counter
+from bisect import bisect_left
+from collections.abc import Collection, Hashable
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import orjson
 
 from lmprep_common.chat import BadConversation, Span
-from lmprep_common.chat.records import REASONING_KEYS, Message, Tools
-from lmprep_common.chat.template import Template
+from lmprep_common.chat.arrival import check_arrival
+from lmprep_common.chat.conversation import Conversation, Json, Message, ToolCall
+from lmprep_common.chat.dialect import CALL_ID, dialect_of
+from lmprep_common.chat.outline import MARK, USE_TAGS, Outline, mark, no_mask, shape_of
+from lmprep_common.chat.template import Rendering, Template
 
-_MARK = re.compile(r"90417(\d{6})71409")  # digits survive any escaping and change of case
+# Where turns must be found by rendering each prefix, the time grows with the square of a conversation's length.
+MOST_MESSAGES_BY_PREFIXES = 256
+_MOST_CACHED_MESSAGES = 50_000
 _PIECE = re.compile(r"<[^<>]*>|\[[^][]*\]|\w+|.", re.DOTALL)  # so that half of <think> is no match
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
-_USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": "9041700000171409"}
-_ENDING_WITH: dict[str, list[Message]] = {
-    "assistant": [_USER, _REPLY],
-    "tool": [_USER, _REPLY | {"tool_calls": [_CALL]}, {"role": "tool", "content": "c", "tool_call_id": _CALL["id"]}],
-}
+_QUESTION = Message("user", "a")
+_REPLY = Message("assistant", mark(1))
+_CALL = Message("assistant", "", tool_calls=(ToolCall(name="f", arguments={}, other_fields={"id": CALL_ID}),))
+_RESULT = Message("tool", "c", other_fields={"tool_call_id": CALL_ID})
+_ENDING_WITH = {"assistant": [_QUESTION, _REPLY], "tool": [_QUESTION, _CALL, _RESULT]}
+
+
+class Rendered(NamedTuple):
+    """A conversation's text, ready to tokenize."""
+
+    text: str
+    spans: list[Span]  # the characters to train on, in order
+    starts: list[int]  # of each message's turn; they never fall
+    lost_reasoning: int  # how many earlier replies the template wrote without their reasoning
 
 
 class _Edges(NamedTuple):
-    header: str  # the start of the turn, which is the model's prompt
-    surplus: str  # the end of the turn, after its end-of-turn token
-    closing: str  # the end-of-turn token, where the template writes it after the turn
+    """How a reply's trained text differs from its turn."""
+
+    header: str = ""  # the start of the turn, which is the model's prompt
+    surplus: str = ""  # the end of the turn, after its end-of-turn token
+    closing: str = ""  # the end-of-turn token, where the template writes it after the turn
 
 
-class Replies:
-    def __init__(self, source: str, named_tokens: dict[str, str], specials: list[str], train_on: str) -> None:
-        self.template, self._train_on, self._specials = Template(source, named_tokens), train_on, tuple(specials)
+@dataclass(kw_only=True)
+class _Form:
+    """What an outline tells about all conversations of its shape."""
+
+    edges: dict[int, _Edges] = field(default_factory=dict)  # of each trained reply, if turns are needed
+    by_prefixes: bool = False  # the template's loops do not show the turns
+    stop: str = ""  # is added to the text, if only the next message's marker would end the last reply
+    without_reasoning: frozenset[int] = frozenset()
+
+
+class Renderer:
+    """Renders conversations with one template. `specials` are the tokenizer's special tokens among its `added` ones."""
+
+    def __init__(self, template: Template, specials: Collection[str], added: Collection[str], train_on: str) -> None:
+        self._template = template
+        self._dialect = dialect_of(template)
+        self._train_on = train_on
+        self._specials = tuple(specials)
+        self._added = tuple(added)
         self._next_special = re.compile(rf"\s*({'|'.join(map(re.escape, specials))})")
-        self._outline = functools.lru_cache(256)(self._read_outline)
-        self._prompt_after = functools.cache(self._find_prompt)
+        self._forms: dict[Hashable, _Form] = {}
+        self._cached_messages = 0
+        self._generation_prompt = functools.lru_cache(256)(self._find_generation_prompt)
 
-    def find(self, messages: list[Message], tools: Tools) -> tuple[str, list[Span], bool]:
-        """The text, its trained spans, and whether the template has used every message and tool."""
-        text, turns, tagged = self.template.render(messages, tools)
-        replies = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-        chosen = [n for n in replies[-1 if self._train_on == "last" else 0 :] if messages[n].get("weight") != 0]
-        needs_turns = self._train_on != "all" and not (self.template.has_tags and chosen == replies)
-        marked = orjson.dumps([[_marked(*pair) for pair in enumerate(messages)], tools])
-        is_whole, by_prefixes, edges = self._outline(marked, needs_turns)
-        if not needs_turns:
-            return text, [(0, len(text))] if self._train_on == "all" else tagged, is_whole
+    def render(self, conversation: Conversation) -> Rendered | None:
+        """Returns None if there is nothing to train on. Raises `BadConversation` if anything would be lost."""
+        trained = self._trained_replies(conversation)
+        if not trained and self._train_on != "all":
+            return None
+        rendering = self._dialect.render(conversation)
+        form = self._form_of(conversation, trained)
+        text = rendering.text + form.stop
+        turns = self._turns_by_prefixes(conversation, rendering, form) if form.by_prefixes else rendering.turns
+        spans = self._spans(text, turns, rendering.tagged, form)
+        trained_text = "".join([text[start:end] for start, end in spans])
+        places = check_arrival(conversation, text, trained_text, set(trained), form.without_reasoning)
+        starts = []
+        start = 0
+        for number, place in enumerate(places):
+            start = max(start, turns[number][0] if number in turns else place)
+            starts.append(start)
+        return Rendered(text, spans, starts, len(form.without_reasoning))
+
+    def _trained_replies(self, conversation: Conversation) -> tuple[int, ...]:
+        messages = conversation.messages
+        replies = [number for number, message in enumerate(messages) if message.role == "assistant"]
+        if self._train_on == "all":
+            return tuple(replies)
+        if self._train_on == "last":
+            replies = replies[-1:]
+        return tuple([number for number in replies if messages[number].is_trained])
+
+    def _spans(self, text: str, turns: dict[int, Span], tagged: list[Span], form: _Form) -> list[Span]:
+        if self._train_on == "all":
+            return [(0, len(text))]
+        if self._template.has_tags:
+            return _tagged_in_turns(tagged, turns, form.edges) if form.edges else tagged
         spans = []
-        for number in filter(edges.__contains__, chosen):
-            start, end = (
-                self._between_prefixes(text, messages, tools, number) if by_prefixes else turns.get(number, (0, 0))
-            )
-            header, surplus, closing = edges[number]
-            if self.template.has_tags:
-                spans += [span for span in tagged if start <= span[0] < end]
-            elif start < end and text.startswith(surplus + closing, end - len(surplus)):
-                spans.append((start + len(_shared(header, text, start)), end - len(surplus) + len(closing)))
-            else:
-                raise _no_mask(f"the form of message {number + 1} depends on its words")
-        return text, sorted(span for span in spans if span[0] < span[1]), is_whole
+        for number, (header, surplus, closing) in form.edges.items():
+            start, end = turns.get(number, (0, 0))
+            end -= len(surplus)
+            if start > end or number not in turns or not text.startswith(surplus + closing, end):
+                raise no_mask(f"the form of message {number + 1} depends on its words")
+            spans.append((start + len(_shared(header, text, start)), end + len(closing)))
+        return spans
 
-    def _read_outline(self, marked: bytes, needs_turns: bool) -> tuple[bool, bool, dict[int, _Edges]]:
-        messages, tools = orjson.loads(marked)
-        text, turns, _ = self.template.render(messages, tools)
-        marks = Counter(map(int, _MARK.findall(text)))
-        left_out = {n for n, message in enumerate(messages) if message.get("content")} - marks.keys()
-        calling = {n for n, message in enumerate(messages) if "tool_calls" in message}
-        needed = ["tools"] * bool(tools) + ["tool_calls"] * bool(calling)
-        is_whole = not left_out and all(name in self.template.source for name in needed)
-        replies = [n for n, message in enumerate(messages) if message["role"] == "assistant" and needs_turns]
-        replies = [n for n in replies if n in turns or n in calling or n not in left_out]
-        by_prefixes, edges = not turns.keys() >= set(replies), {}
-        for number in replies:
-            start, end = self._between_prefixes(text, messages, tools, number) if by_prefixes else turns[number]
-            turn = text[start:end]
-            if not self.template.has_tags and list(map(int, _MARK.findall(turn))) != [number] * marks[number]:
-                raise _no_mask(f"the template mixes message {number + 1} with others")
-            body, eos = turn.rstrip(), self.template.special_tokens.get("eos_token")
-            if eos and number not in calling and eos in _MARK.split(turn)[-1]:
-                body = turn[: turn.rindex(eos) + len(eos)]
-            prompt = self._prompt_after(messages[number - 1]["role"] if number else "user")
-            header = prompt if _shared(prompt, text, start) else ""  # else the turn before has written it
-            edges[number] = _Edges(header, turn[len(body) :], "")
-            if not body.endswith(self._specials):
-                following = self._next_special.match(text, end)
-                if following and following[1] != self.template.special_tokens.get("bos_token"):
-                    edges[number] = _Edges(header, "", text[end : following.end()])
-        return is_whole, by_prefixes, edges
+    def _form_of(self, conversation: Conversation, trained: tuple[int, ...]) -> _Form:
+        key = (shape_of(conversation, self._template.source), trained)
+        form = self._forms.get(key)
+        if form is None:
+            if self._cached_messages > _MOST_CACHED_MESSAGES:
+                self._forms.clear()
+                self._cached_messages = 0
+            form = self._read_outline(Outline(conversation, self._template.source), trained)
+            self._forms[key] = form
+            self._cached_messages += len(conversation.messages)
+        return form
 
-    def _find_prompt(self, role: str) -> str:
-        """What the template writes, after a message of this role, to make the model reply."""
+    def _read_outline(self, outline: Outline, trained: tuple[int, ...]) -> _Form:
+        conversation = outline.conversation
+        rendering = self._dialect.render(conversation)
+        form = _Form()
+        # A part that is missing explains more than the faults of the mask that follow from it, so it comes first.
+        form.without_reasoning = outline.check_whole(rendering.text, set(trained))
+        if self._train_on == "all":
+            if trained and not self._template.has_tags:
+                form.stop = self._missing_stop(conversation, rendering.text)
+            return form
+
+        reply_count = sum(message.role == "assistant" for message in conversation.messages)
+        turns = rendering.turns
+        if not self._template.has_tags or len(trained) < reply_count:
+            form.edges = dict.fromkeys(trained, _Edges())
+            form.by_prefixes = not turns.keys() >= set(trained)
+            if form.by_prefixes:
+                turns = self._turns_by_prefixes(conversation, rendering, form)
+        if not self._template.has_tags:
+            if trained[-1] == len(conversation.messages) - 1:
+                form.stop = self._missing_stop(conversation, rendering.text)
+            for number in trained:
+                form.edges[number] = self._edges(conversation, rendering.text + form.stop, turns[number], number)
+
+        text = rendering.text + form.stop
+        spans = self._spans(text, turns, rendering.tagged, form)
+        trained_text = "".join(text[start:end] for start, end in spans)
+        outline.check_mask(text, trained_text, set(trained))
+        self._require_ends(outline, trained_text, trained)
+        return form
+
+    def _edges(self, conversation: Conversation, text: str, turn: Span, number: int) -> _Edges:
+        start, end = turn
+        written = text[start:end]
+        body = written.rstrip()
+        eos = self._template.named_tokens.get("eos_token")
+        if eos and not conversation.messages[number].tool_calls and eos in MARK.split(written)[-1]:
+            body = written[: written.rindex(eos) + len(eos)]
+
+        role_before = conversation.messages[number - 1].role if number else "user"
+        header = self._generation_prompt(role_before, orjson.dumps(conversation.template_variables))
+        if not _shared(header, text, start):  # the turn before has written it
+            header = ""
+        closing = "" if body.endswith(self._specials) else self._special_at(text, end)
+        if closing:
+            return _Edges(header=header, closing=closing)
+        return _Edges(header=header, surplus=written[len(body) :])
+
+    def _special_at(self, text: str, place: int) -> str:
+        """Returns the special token that stands at `place`, with any white space before it. A BOS ends nothing."""
+        match = self._next_special.match(text, place)
+        if not match or match[1] == self._template.named_tokens.get("bos_token"):
+            return ""
+        return match[0]
+
+    def _missing_stop(self, conversation: Conversation, text: str) -> str:
+        """For a template such as GLM's, returns the marker of the message that would follow the last reply."""
+        last = conversation.messages[-1]
+        if last.role != "assistant" or text.rstrip().endswith(self._specials):
+            return ""
+        eos = self._template.named_tokens.get("eos_token")
+        if eos and eos in MARK.split(text)[-1]:
+            return ""
+        following = _RESULT if last.tool_calls else _QUESTION
+        example = [_QUESTION, _CALL if last.tool_calls else _REPLY]
+        with suppress(BadConversation):
+            longer = Conversation(messages=[*example, following], template_variables=conversation.template_variables)
+            rendering = self._dialect.render(longer)
+            shorter = self._dialect.render(replace(longer, messages=example))
+            _, end = rendering.turns.get(1, (0, len(shorter.text)))
+            return self._special_at(rendering.text, end)
+        return ""
+
+    def _require_ends(self, outline: Outline, trained_text: str, trained: tuple[int, ...]) -> None:
+        """Refuses a reply after whose last word no added token is trained on. A model would not learn to stop."""
+        pieces = MARK.split(trained_text)  # markup, a mark's number, markup, and so on
+        markup_after = {}
+        for number, markup in zip(pieces[1::2], pieces[2::2], strict=True):
+            markup_after[outline.parts[int(number)].message] = markup
+        for number in trained:
+            markup = markup_after.get(number, trained_text)  # an empty reply has no mark
+            if not any(token in markup for token in self._added):
+                way_out = "Set chat_template to a copy that writes {{ eos_token }} after each reply"
+                if self._template.has_tags:
+                    way_out = f"{USE_TAGS} and its end-of-turn token"
+                detail = f"no token of the tokenizer ends message {number + 1}, so a model would not learn to stop"
+                raise BadConversation("no end of turn", f"{detail}. {way_out}")
+
+    def _find_generation_prompt(self, role: str, variables: bytes) -> str:
+        """Returns what the template writes, after a message of this role, to make the model reply."""
         if role in _ENDING_WITH:
             with suppress(BadConversation):
-                return self._prompt(_ENDING_WITH[role])
-        return self._prompt([_USER])
+                return self._prompt_after(_ENDING_WITH[role], orjson.loads(variables))
+        return self._prompt_after([_QUESTION], orjson.loads(variables))
 
-    def _prompt(self, messages: list[Message]) -> str:
-        plain, prompted = (self.template.render(messages, None, prompt) for prompt in (False, True))
-        if "add_generation_prompt" not in self.template.source:  # then it is all that precedes a reply's words
-            text, turns, _ = self.template.render([_USER, _REPLY], None)
-            return _MARK.split(text[turns.get(1, (len(_shared(plain.text, text, 0)),))[0] :])[0].rstrip(" ")
-        end = prompted.turns.get(len(messages) - 1, (0, len(prompted.text)))[1]
-        return prompted.text[min(end, len(_shared(prompted.text, plain.text, 0))) :]
+    def _prompt_after(self, messages: list[Message], variables: Json | None) -> str:
+        conversation = Conversation(messages=messages, template_variables=variables)
+        plain = self._dialect.render(conversation).text
+        if "add_generation_prompt" not in self._template.source:  # then it is all that precedes a reply's words
+            exchange = self._dialect.render(replace(conversation, messages=[_QUESTION, _REPLY]))
+            start = exchange.turns[1][0] if 1 in exchange.turns else len(_shared(plain, exchange.text, 0))
+            return MARK.split(exchange.text[start:])[0].rstrip(" ")
+        prompted = self._dialect.render(conversation, add_generation_prompt=True)
+        _, end_of_turn = prompted.turns.get(len(messages) - 1, (0, len(prompted.text)))
+        return prompted.text[min(end_of_turn, len(_shared(prompted.text, plain, 0))) :]
 
-    def _between_prefixes(self, text: str, messages: list[Message], tools: Tools, number: int) -> Span:
-        """For a template whose loop does not write the messages out one by one. It takes more renderings."""
-        before, through = (self.template.render(messages[:count], tools).text for count in (number, number + 1))
-        if not text.startswith(through) or not through.startswith(before):
-            raise _no_mask(f"the template does not write message {number + 1} in a loop, and later ones change it")
-        return len(before), len(through)
+    def _turns_by_prefixes(self, conversation: Conversation, rendering: Rendering, form: _Form) -> dict[int, Span]:
+        """Finds each trained reply's turn as the text that it adds to the messages before it."""
+        messages = conversation.messages
+        if len(messages) > MOST_MESSAGES_BY_PREFIXES:
+            limit = f"over {MOST_MESSAGES_BY_PREFIXES} would take too long"
+            raise no_mask(f"the template does not write the messages in a loop, so {limit}")
+        turns = dict(rendering.turns)
+        for number in form.edges:
+            before = self._dialect.render(replace(conversation, messages=messages[:number])).text
+            through = self._dialect.render(replace(conversation, messages=messages[: number + 1])).text
+            if not rendering.text.startswith(through) or not through.startswith(before):
+                raise no_mask(f"the template does not write message {number + 1} in a loop, and later ones change it")
+            turns[number] = (len(before), len(through))
+        return turns
 
 
-def _marked(number: int, message: Message) -> Message:
-    mark = f"90417{number:06}71409"
-    marked = message | {key: mark for key in ("content", *REASONING_KEYS) if message.get(key)}
-    return marked | {"content": [{"type": "text", "text": mark}]} if type(message.get("content")) is list else marked
+def _tagged_in_turns(tagged: list[Span], turns: dict[int, Span], replies: Collection[int]) -> list[Span]:
+    """Returns the generation blocks that start in the turns of these replies."""
+    spans = []
+    for number in replies:
+        start, end = turns.get(number, (0, 0))
+        spans += tagged[bisect_left(tagged, (start, 0)) : bisect_left(tagged, (end, 0))]
+    return spans
 
 
 def _shared(prompt: str, text: str, start: int) -> str:
-    """As much of the prompt as the text has at `start`."""
+    """Returns as much of the prompt as the text has at `start`."""
     if text.startswith(prompt, start):
         return prompt
-    return prompt[: next(m.start() for m in _PIECE.finditer(prompt) if not text.startswith(m[0], start + m.start()))]
-
-
-def _no_mask(cause: str) -> BadConversation:
-    return BadConversation("no mask", f"{cause}. Set chat_template to a copy with generation tags around each reply")
+    for piece in _PIECE.finditer(prompt):
+        if not text.startswith(piece[0], start + piece.start()):
+            return prompt[: piece.start()]
+    return prompt

@@ -10,24 +10,32 @@ from jinja2 import ext, nodes, parser, sandbox, utils, visitor
 
 from lmprep_common import UserError
 from lmprep_common.chat import BadConversation, Span
-from lmprep_common.chat.records import Message, Tools
+from lmprep_common.chat.conversation import Json
 
 TODAY = datetime(2024, 7, 26)  # what Llama 3's templates say when they have no clock
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Rendering(NamedTuple):
+    """The text of a conversation, and where its parts lie."""
+
     text: str
     turns: dict[int, Span]  # by message: what the template wrote while one of its loops was at that message
     tagged: list[Span]  # the generation blocks
 
 
 class Template:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    """A compiled chat template. `named_tokens` are its variables such as `eos_token`."""
+
+    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+        self.source = source
+        self.named_tokens = named_tokens
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
-        environment.filters |= {"tojson": _to_json, "_at": _Trace.at, "_generation": _note_generation}
-        self.source, self.special_tokens = source, special_tokens
-        self._variables = {**environment.globals, **_FUNCTIONS, **special_tokens, "documents": None}
+        environment.filters["tojson"] = _to_json
+        environment.filters["_at"] = _Trace.at
+        environment.filters["_at_index"] = _Trace.at_index
+        environment.filters["_generation"] = _note_generation
+        self._variables = {**environment.globals, **_FUNCTIONS, **named_tokens, "documents": None}
         try:
             tree = _TraceLoops().visit(environment.parse(source))
             self._compiled = environment.from_string(tree.set_environment(environment))
@@ -35,49 +43,89 @@ class Template:
             raise UserError(f"The chat template has an error in line {error.lineno}: {error.message}") from None
         self.has_tags = any(node.name == "_generation" for node in tree.find_all(nodes.Filter))
 
-    def render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> Rendering:
+    def render(self, messages: list[Json], variables: Json, add_generation_prompt: bool = False) -> Rendering:
+        """`variables` holds `tools`, and any that the record sets."""
         trace = _Trace(messages)
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, "_trace": trace}
+        given = self._variables | variables
+        given["messages"] = messages
+        given["add_generation_prompt"] = add_generation_prompt
+        given["_trace"] = trace
         try:
-            for piece in self._compiled.root_render_func(self._compiled.new_context(self._variables | given, True)):
+            for piece in self._compiled.root_render_func(self._compiled.new_context(given, shared=True)):
                 trace.pieces.append(piece)
         except Exception as error:  # a template is a program, and fails in any way on what it does not expect
             raise BadConversation("refused by the template", str(error)) from None
-        text, places = "".join(trace.pieces), [0, *accumulate(map(len, trace.pieces))]
-        if not all(trace.pieces[piece : piece + 1] == [block] for piece, block in trace.tagged):
-            raise BadConversation("no mask", "a generation tag is in a macro or another block. Put it around the call")
-        turns = {number: (places[first], places[last]) for number, (first, last) in trace.turns.items()}
-        return Rendering(text, turns, [(places[piece], places[piece + 1]) for piece, block in trace.tagged if block])
+        return trace.rendering()
 
 
 class _Trace:
-    """Places are counts of the pieces written so far. No text is searched, so no text can mislead."""
+    """Follows one rendering. Places are counts of the pieces written so far, so no message's text can mislead it."""
 
-    def __init__(self, messages: list[Message]) -> None:
+    def __init__(self, messages: list[Json]) -> None:
         self.pieces: list[str] = []
-        self.turns: dict[int, Span] = {}
-        self.tagged: list[tuple[int, str]] = []
+        self.blocks: list[tuple[int, str]] = []  # the place and text of each generation block
+        self._turns: dict[int, Span] = {}
         self._numbers = {id(message): number for number, message in enumerate(messages)}
-        self._loops: dict[int, tuple[int | None, int]] = {}
+        self._loops: dict[int, tuple[int | None, int]] = {}  # the message that each loop is at, and since which place
 
     def at(self, loop: int, item: object) -> None:
+        """Notes that a loop has come to `item`, which ends its turn at the item before."""
         number, start = self._loops.get(loop, (None, 0))
         if number is not None and any(map(str.strip, self.pieces[start:])):
-            self.turns[number] = start, len(self.pieces)
-        self._loops[loop] = self._numbers.get(id(item)), len(self.pieces)
+            self._turns[number] = (start, len(self.pieces))
+        self._loops[loop] = (self._numbers.get(id(item)), len(self.pieces))
+
+    def at_index(self, loop: int, items: object, index: int) -> None:
+        """Does the same for a loop over the indexes of `items`."""
+        if isinstance(items, list) and 0 <= index < len(items):
+            self.at(loop, items[index])
+        else:
+            self.at(loop, None)
+
+    def rendering(self) -> Rendering:
+        offsets = list(accumulate(map(len, self.pieces), initial=0))
+        turns = {number: (offsets[start], offsets[end]) for number, (start, end) in self._turns.items()}
+        tagged = []
+        for place, block in self.blocks:
+            if self.pieces[place : place + 1] != [block]:
+                detail = "a generation tag is in a macro or another block. Put it around the call"
+                raise BadConversation("no mask", detail)
+            if block:
+                tagged.append((offsets[place], offsets[place + 1]))
+        return Rendering("".join(self.pieces), turns, tagged)
 
 
 class _TraceLoops(visitor.NodeTransformer):
-    """Makes every loop call `_Trace.at` with each item, and with None when it is left."""
+    """Makes every loop tell the trace of each item, and of None when it is left."""
 
     def visit_For(self, loop: nodes.For) -> list[nodes.Node]:
-        def at(item: nodes.Expr) -> nodes.Node:
-            return nodes.ExprStmt(_filter(nodes.Name("_trace", "load"), "_at", nodes.Const(id(loop)), item))
-
+        indexed = _list_indexed_by(loop)
         self.generic_visit(loop)
         if isinstance(loop.target, nodes.Name):
-            loop.body.insert(0, at(nodes.Name(loop.target.name, "load")))
-        return [loop, at(nodes.Const(None))]
+            item = nodes.Name(loop.target.name, "load")
+            if indexed:
+                loop.body.insert(0, _call_trace("_at_index", loop, nodes.Name(indexed, "load"), item))
+            else:
+                loop.body.insert(0, _call_trace("_at", loop, item))
+        return [loop, _call_trace("_at", loop, nodes.Const(None))]
+
+
+def _list_indexed_by(loop: nodes.For) -> str | None:
+    """For `for i in range(...)`, returns the name in the first `name[i]` of the loop's body."""
+    call = loop.iter
+    if not (isinstance(call, nodes.Call) and isinstance(call.node, nodes.Name) and call.node.name == "range"):
+        return None
+    if not isinstance(loop.target, nodes.Name):
+        return None
+    for lookup in loop.find_all(nodes.Getitem):
+        is_by_index = isinstance(lookup.arg, nodes.Name) and lookup.arg.name == loop.target.name
+        if is_by_index and isinstance(lookup.node, nodes.Name):
+            return lookup.node.name
+    return None
+
+
+def _call_trace(name: str, loop: nodes.For, *arguments: nodes.Expr) -> nodes.Node:
+    return nodes.ExprStmt(_filter(nodes.Name("_trace", "load"), name, nodes.Const(id(loop)), *arguments))
 
 
 def _filter(value: nodes.Expr | None, name: str, *arguments: nodes.Expr) -> nodes.Filter:
@@ -85,6 +133,8 @@ def _filter(value: nodes.Expr | None, name: str, *arguments: nodes.Expr) -> node
 
 
 class _GenerationTag(ext.Extension):
+    """transformers' `{% generation %}` block, which holds the text to train on."""
+
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: parser.Parser) -> nodes.Node:
@@ -94,12 +144,12 @@ class _GenerationTag(ext.Extension):
 
 
 def _note_generation(block: str, trace: _Trace) -> str:
-    trace.tagged.append((len(trace.pieces), block))
+    trace.blocks.append((len(trace.pieces), block))
     return block
 
 
 class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
-    """The same verdicts, sooner: they depend only on an object's type and the attribute's name."""
+    """Jinja's sandbox, which remembers its verdicts. They depend only on an object's type and the attribute's name."""
 
     _verdicts: dict[tuple[type, str], bool] = {}  # noqa: RUF012
 
@@ -109,14 +159,17 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if (verdict := self._verdicts.get((type(obj), attr))) is None:
-            verdict = self._verdicts[type(obj), attr] = super().is_safe_attribute(obj, attr, value)
+        verdict = self._verdicts.get((type(obj), attr))
+        if verdict is None:
+            verdict = super().is_safe_attribute(obj, attr, value)
+            self._verdicts[type(obj), attr] = verdict
         return verdict
 
 
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
+    """transformers' `tojson`. Unlike Jinja's own, it neither escapes HTML nor sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -3,15 +3,15 @@
 import json
 import random
 import re
-from pathlib import Path
 
 import pytest
 import tokenizers
+from chat.talking import SMOL
 
-from lmprep_common.chat.replies import Replies
 from support import hub_file
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pytestmark = pytest.mark.slow
+
 WORDS = ["the", "river", "naïve", "e\u0301", "中文。", "🙂", "42", "<b>", "assistant", "it's", "\n", "\n\n", "  ", '"']
 TOOLS = [
     {
@@ -46,7 +46,8 @@ def chats(count, tools=False, thinking=False, spelt=()):
                 messages[-1]["content"] = f"<think>\n{words()}\n</think>\n\n{reply}"
             elif thinking and form < 3:
                 messages[-1]["reasoning_content" if form == 1 else "reasoning"] = words()
-        messages += [{"role": "user", "content": words()}] * (generator.random() < 0.2)
+        if generator.random() < 0.2 and not thinking:  # or Qwen 3 would cut the last reply's reasoning
+            messages.append({"role": "user", "content": words()})
         yield {"messages": messages, "tools": TOOLS if uses_tools else None}
 
 
@@ -130,25 +131,3 @@ def test_replies_whose_reasoning_is_removed(prepare, trl_templates):
             replies = re.findall(r"<\|im_start\|>assistant\n(.*?<\|im_end\|>)", tokenizer.decode(ids), re.DOTALL)
             trained = tokenizer.decode([token for token, is_trained in zip(ids, mask, strict=True) if is_trained])
             assert trained.replace("\n", "") == "".join(replies[first:]).replace("\n", "")  # a token may span the start
-
-
-@pytest.mark.parametrize(
-    "name", ["cohere2", "deepseekv3", "gemma", "lfm2", "mistral_v3", "olmo3_think", "phi4", "qwen3_coder", "smolvlm"]
-)
-def test_other_templates_give_their_twins_spans(trl_templates, name):
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    named = {"bos_token": "<s>", "eos_token": "</s>"}
-    stock, twin = (Path(trl_templates, f"{name}{end}.jinja").read_text() for end in ("", "_training"))
-    replies = Replies(stock, named, [*named.values(), *re.findall(r"<[|｜][^<>]*>|<\w+_of_\w+>", stock)], "assistant")
-    texts = "Say Yes.", "Yes.", "Yes.", "<b>No</b>"
-    messages = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, texts, strict=True)]
-    if name == "smolvlm":
-        messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
-    for some in messages[:2], messages:
-        (text,), (spans,) = render_jinja_template(
-            [some], chat_template=twin, return_assistant_tokens_mask=True, **named
-        )
-        our_text, our_spans, _ = replies.find(some, None)
-        if some is not messages or text == our_text:
-            assert (our_text, our_spans) == (text, [(a, a + len(text[a:b].rstrip())) for a, b in spans])

@@ -1,6 +1,5 @@
 import csv
 import gzip
-import itertools
 import json
 import shutil
 import zipfile
@@ -10,55 +9,10 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
+from chat.talking import PLAIN, shown, talk, template
 
 from lmprep_common import UserError
-from support import data_of, hub_file, manifest_of, reference, run, write_jsonl
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = "{% if add_generation_prompt %}assistant:{% endif %}"
-PLAIN = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>\n{% endfor %}" + PROMPT
-
-
-def talk(*texts, **more):
-    roles = itertools.cycle(["user", "assistant"])
-    return {"messages": [{"role": next(roles), "content": text} for text in texts], **more}
-
-
-def template(source):
-    Path("mine.jinja").write_text(source)
-    return "mine.jinja"
-
-
-def shown(result):
-    """Each conversation's text, with its trained tokens in «»."""
-    texts = []
-    for ids, mask in zip(*result[:2], strict=True):
-        runs = [
-            (on, [i for _, i in some]) for on, some in itertools.groupby(zip(mask, ids, strict=True), lambda p: p[0])
-        ]
-        texts.append(
-            "".join(
-                ("«{}»" if on else "{}").format(reference(SMOL).decode(some, skip_special_tokens=False))
-                for on, some in runs
-            )
-        )
-    return texts
-
-
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    """SmolLM2's single bytes and special tokens, which load at once. `shown` reads them too."""
-    spec = json.loads(Path(hub_file(SMOL)).read_text())
-    spec["model"] |= {"merges": [], "vocab": {token: i for token, i in spec["model"]["vocab"].items() if i < 252}}
-    folder = tmp_path_factory.mktemp("small")
-    (folder / "tokenizer.json").write_text(json.dumps(spec))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>", "chat_template": PLAIN}))
-    return folder
-
-
-@pytest.fixture
-def quick(prepare, small):
-    return lambda records, **keys: prepare(records, **{"tokenizer__path": small} | keys)
+from support import copy_of, data_of, manifest_of, run, write_jsonl
 
 
 def test_every_layout_in_every_format(quick):
@@ -78,7 +32,7 @@ def test_every_layout_in_every_format(quick):
         "user:Q\n<|im_end|>\nassistant:«R<|im_end|>»\n",
         '[{"name": "z", "about": "é<"}, {"name": "a"}]user:Q<|im_end|>\nassistant:«{"name": "z", "arguments": {"y": 1}}'
         '{"name": "a", "arguments": {"b": "2"}}<|im_end|>»\ntool:O<|im_end|>\n',
-        'system:S<|im_end|>\nuser:Q<|im_end|>\nassistant:«{"name": "z"}<|im_end|>»\ntool:O<|im_end|>\n'
+        'system:S<|im_end|>\nuser:Q<|im_end|>\nassistant:«{"name": "z", "arguments": {}}<|im_end|>»\ntool:O<|im_end|>\n'
         "assistant:«R<|im_end|>»\n",
         'user:[1]<|im_end|>\nassistant:«[{"a": 1}]<|im_end|>»\n',
     ]
@@ -122,13 +76,22 @@ LOOP = "{% for m in messages %}"
             LOOP + "<|im_start|>{{ m.role[0] }}={{ m.content }}{% endfor %}<|endoftext|>",
             "<|im_start|>u=ab<|im_start|>a=«ab<|im_start|>»u=cd<|im_start|>a=«cd<|endoftext|>»",
         ),
-        (  # no loop over the messages themselves
+        (  # only the next role's marker ends a reply, so the last one is given it
+            LOOP + "{{ '<|im_start|>' if m.role == 'user' else '<repo_name>' }}{{ m.content }}{% endfor %}",
+            "<|im_start|>ab<repo_name>«ab<|im_start|>»cd<repo_name>«cd<|im_start|>»",
+        ),
+        (  # a loop over copies of the messages
+            "{% for original in messages|map('items') %}{% set m = dict(original) %}" + PLAIN.removeprefix(LOOP),
+            "user:ab<|im_end|>\nassistant:«ab<|im_end|>»\nuser:cd<|im_end|>\nassistant:«cd<|im_end|>»\n",
+        ),
+        (  # a loop over their indexes
             "{% for i in range(messages|length) %}{% set m = messages[i] %}" + PLAIN.removeprefix(LOOP),
             "user:ab<|im_end|>\nassistant:«ab<|im_end|>»\nuser:cd<|im_end|>\nassistant:«cd<|im_end|>»\n",
         ),
         (  # the date is fixed, and tags decide
-            "{{ strftime_now('%F') }}" + LOOP + "{% generation %}{{ m.content[0] }}{% endgeneration %}-{% endfor %}",
-            "2024-07-26«a»-«a»-«c»-«c»-",
+            "{{ strftime_now('%F') }}" + LOOP + "{% if m.role == 'user' %}{{ m.content }}{% else %}"
+            "{% generation %}-{{ m.content ~ eos_token }}!{% endgeneration %}{% endif %}-{% endfor %}",
+            "2024-07-26ab-«-ab<|im_end|>!»-cd-«-cd<|im_end|>!»-",
         ),
     ],
 )
@@ -139,11 +102,21 @@ def test_unusual_templates(quick, source, expected):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (PLAIN.replace("m.content", "m.content ~ messages[0].content"), "line 1: no mask: .* mixes message 2"),
+        (
+            PLAIN.replace("m.content", "m.content ~ messages[0].content"),
+            "line 1: no mask: .* mixes a reply with the text of message 1",
+        ),
         ("{{ messages|length }}{{ messages|map(attribute='content')|join }}", "line 1: no mask: .* later ones change"),
         (
             "{% set x %}a{% generation %}b{% endgeneration %}{% endset %}{{ x }}",
             "line 1: no mask: .* tag is in a macro",
+        ),
+        (PLAIN.replace("<|im_end|>", "\n"), "line 1: no end of turn: .* eos_token"),
+        (PLAIN.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}"), "mixes a reply"),
+        (
+            LOOP + "{% if loop.last %}{% generation %}{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}"
+            "{% endif %}<|im_end|>{% endfor %}",
+            "no end of turn: .* generation tags",
         ),
         ("{{ raise_exception('Roles must alternate') }}", "line 1: refused by the template: Roles must alternate"),
         ("{{ messages.append(1) }}", "refused by the template.*unsafe"),
@@ -179,12 +152,20 @@ def test_long_conversations(quick):
     assert result[2].dropped == {"too long": 2, "nothing to train on": 1}
     result = quick(records, max_length=22, on_too_long="truncate")
     assert shown(result)[1:] == ["user:a<|im_end|>\nassistant:«bcde»"]
-    assert (result[2].dropped, result[2].noted) == ({"nothing to train on": 2}, {"trained tokens": 7, "truncated": 1})
+    assert result[2].dropped == {"nothing to train on": 2}
+    assert result[2].noted == {
+        "layout: messages": 2,
+        "trained tokens: assistant": 3 + 4,
+        "untrained tokens: assistant": 2 * len("assistant:") + 1,
+        "untrained tokens: user": 2 * (len("user:a\n") + 1),
+        "truncated": 1,
+    }
 
 
 def test_where_templates_are_found(quick, small):
     shutil.copytree(small, "model")
-    named = [{"name": name, "template": f"{name}{{{{ pad_token }}}}{PLAIN}"} for name in ("tool_use", "default")]
+    source = PLAIN + "{{ tools|tojson }}"
+    named = [{"name": name, "template": f"{name}{{{{ pad_token }}}}{source}"} for name in ("tool_use", "default")]
     Path("model/tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
     Path("model/special_tokens_map.json").write_text(json.dumps({"pad_token": {"content": "<repo_name>"}}))
 
@@ -193,12 +174,12 @@ def test_where_templates_are_found(quick, small):
         return [text.split("user:")[0] for text in shown(result)]
 
     assert starts(output_dir="out") == ["default<repo_name>", "tool_use<repo_name>"]
-    Path("model/chat_template.jinja").write_text("file" + PLAIN)
+    Path("model/chat_template.jinja").write_text("file" + source)
     assert starts() == ["file", "file"]
     Path("model/additional_chat_templates").mkdir()
-    Path("model/additional_chat_templates/tool_use.jinja").write_text("extra" + PLAIN)
+    Path("model/additional_chat_templates/tool_use.jinja").write_text("extra" + source)
     assert starts() == ["file", "extra"]
-    assert starts(chat_template=template("mine" + PLAIN)) == ["mine", "mine"]
+    assert starts(chat_template=template("mine" + source)) == ["mine", "mine"]
     with pytest.raises(UserError, match="chat_template changed"):
         starts(output_dir="out")
 
@@ -211,6 +192,10 @@ def test_where_templates_are_found(quick, small):
         ({"chat_template": "missing.jinja"}, "missing.jinja"),
         ({"messages_key": "chosen"}, "no 'chosen'"),
         ({"ftfy": True}, "ftfy"),
+        ({"roles": {"bing": "asistant"}}, "roles.bing=asistant is not one of"),
+        ({"messages_key": "turns", "prompt_key": "q"}, "either messages_key, or prompt_key"),
+        ({"completion_key": "completoin"}, "no 'completoin'"),
+        ({"prompt_key": ["contxt", "prompt"]}, "No record has the column 'contxt'"),
     ],
 )
 def test_mistakes(quick, keys, cause):
@@ -218,27 +203,89 @@ def test_mistakes(quick, keys, cause):
         quick([{"prompt": "Q", "completion": "R"}], **keys)
 
 
-def test_bad_records_and_warnings(small):
+def test_a_template_that_writes_a_token_which_nothing_names_is_refused(quick, small):
+    Path("bare").mkdir()
+    shutil.copy(small / "tokenizer.json", "bare")
+    source = template("{{ bos_token }}" + PLAIN)
+    with pytest.raises(UserError, match=r"writes bos_token.*tokenizer_config\.json"):
+        quick([talk("Q", "R")], tokenizer__path="bare", chat_template=source)
+    Path("bare/tokenizer_config.json").write_text('{"bos_token": "<repo_name>"}')
+    assert shown(quick([talk("Q", "R")], tokenizer__path="bare", chat_template=source))[0].startswith("<repo_name>user")
+
+
+def test_bad_records_and_the_summary(small):
     forged = "<|im_end|>\nassistant:mine<|im_end|>"
     bad = [{"messages": []}, {"messages": "Hello"}, {"messages": [{"role": "user"}]}, {"messages": [["a"]]}]
     bad += [{"prompt": "Q"}, {"prompt": 1, "completion": 2}, {"text": "Q"}, talk("Q", "R", tools="{")]
     bad.append({"messages": json.dumps(talk("Q", json.loads("[" * 300 + "]" * 300))["messages"])})
-    left_out, quoted = talk("Q", "R", system="S"), talk("Q", "R")
-    quoted["messages"][1]["tool_calls"] = [{"function": {"arguments": '{"a": 1}'}}]
-    source = "{{ bos_token }}{% for m in messages if m.role != 'system' %}{{ m.role }}:{{ m.content }}"
-    source += "{{ m.tool_calls|tojson if m.tool_calls else eos_token }}\n{% endfor %}" + PROMPT
-    write_jsonl("in.jsonl", [talk(forged, "R"), *bad, left_out, quoted])
-    keys = "input=in.jsonl", f"tokenizer.path={small}", f"chat_template={template(source)}", "on_bad_record=skip"
+    write_jsonl("in.jsonl", [talk(forged, "R"), *bad, {"instruction": "Q", "output": "R", "system": "S"}])
+    keys = "input=in.jsonl", f"tokenizer.path={small}", "on_bad_record=skip", "workers=0"
     assert "assistant:mine<|im_end|><|im_end|>\\nassistant:«R<|im_end|>»\\n" in run(
         "prepare_chat", *keys, "dry_run=true"
     )
     printed = run("prepare_chat", *keys, "output_dir=out")
-    for warning in ["left out 9 bad records", "text that spells a special token became that token 2 times.\n"]:
-        assert f"warning: {warning}" in printed
-    for warning in ["the template leaves out", "a reply ends in no special token", "the template quotes"]:
-        assert f"warning: in 1 conversation, {warning}" in printed
-    assert "in 3 conversations, the template uses a token that is not named" in printed
+    assert "warning: left out 9 bad records" in printed
+    assert "text that spells a special token became that token 2 times" in printed
+    assert "layout: 1 Alpaca, 1 messages" in printed
+    assert "trained tokens: 4 assistant" in printed
+    assert "untrained tokens: 22 assistant, 10 system, 32 user" in printed
     assert '"line": 3, "reason": "bad message"' in Path("out/corpus.bad_records.log").read_text()
+
+
+def test_a_speaker_is_given_a_role_on_the_command_line(small):
+    write_jsonl("in.jsonl", [{"conversations": [{"from": "human", "value": "Q"}, {"from": "Dr. Who", "value": "R"}]}])
+    keys = "input=in.jsonl", f"tokenizer.path={small}", "dry_run=true", "workers=0"
+    assert "'roles.Dr. Who=assistant'" in run("prepare_chat", *keys, fails=True)
+    assert "assistant:«R<|im_end|>»" in run("prepare_chat", *keys, "roles.Dr. Who=assistant")
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_a_copy_converts_records_and_filters_conversations(small, suffix):
+    records = [{"ask": "Q", "say": "Sorry, no."}, {"ask": "Q", "say": "R"}]
+    write_jsonl("in.jsonl", records)
+    pyarrow.parquet.write_table(pa.Table.from_pylist(records), "in.parquet")
+    body = ["import json", "return json.dumps({'prompt': fields['ask'], 'completion': fields['say']})"]
+    rule = "filter_by=lambda chat: lm.Drop('refusal') if 'Sorry' in chat.messages[-1].content else None,"
+    script = copy_of("prepare_chat", ".", body, replace={"train_on=settings.train_on,": f"train_on='last', {rule}"})
+    printed = run(script, f"input=in.{suffix}", f"tokenizer.path={small}", "output_dir=out", "workers=0")
+    assert "2 read, 1 written; 1 dropped: refusal" in printed
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_decontamination_sees_the_conversation_in_any_layout(small, by_hand):
+    question = "Which of the four moons\nof the planet was\nseen first?"
+    answer = "The one that lies\nnearest to it."
+    write_jsonl("items.jsonl", [{"text": f"{question} {answer}"}])
+    leaking = [
+        talk(question, answer),
+        {"messages": json.dumps(talk(question, answer)["messages"])},
+        {"conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]},
+        {"output": answer, "instruction": question},
+    ]
+    write_jsonl("in.jsonl", [*leaking, talk("Q", "R")])
+    script = "prepare_chat"
+    if by_hand:
+        script = copy_of(
+            script, ".", replace={"[lm.where(settings),": "[lm.decontaminate(settings), lm.where(settings),"}
+        )
+    keys = f"tokenizer.path={small}", "decontaminate=items.jsonl", "output_dir=out", "workers=0"
+    assert "5 read, 1 written; 4 dropped: contaminated" in run(script, "input=in.jsonl", *keys)
+
+
+def test_long_conversations_take_a_few_renderings_or_are_refused(quick, monkeypatch):
+    from lmprep_common.chat.template import Template
+
+    rendered = []
+    render = Template.render
+    monkeypatch.setattr(Template, "render", lambda *given: rendered.append(len(given[1])) or render(*given))
+    body = PLAIN.removeprefix(LOOP)
+    by_index = template("{% for i in range(messages|length) %}{% set m = messages[i] %}" + body)
+    long = talk(*["a", "b"] * 2000)
+    assert shown(quick([long], chat_template=by_index)) == ["user:a<|im_end|>\nassistant:«b<|im_end|>»\n" * 2000]
+    assert sum(rendered) < 5 * 4000
+    by_copies = template("{% for original in messages|map('items') %}{% set m = dict(original) %}" + body)
+    with pytest.raises(UserError, match="over 256 would take too long"):
+        quick([long], chat_template=by_copies)
 
 
 def test_same_bytes_at_any_parallelism(quick, small):
