@@ -165,5 +165,5 @@ def test_the_only_copy_of_tokens_survives_a_kill_while_one_pair_replaces_another
     add_input("in/c.jsonl", 2)
     assert "only tokens" in run(*job, "output_dir=out", "overwrite=true", fails=True)
     Path("in/c.jsonl").unlink()
-    run(*job, "output_dir=out")
+    Task(*job, "output_dir=out").succeeds()
     assert data_of("out") == data_of("fresh")
