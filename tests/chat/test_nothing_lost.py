@@ -183,7 +183,7 @@ def in_the_form_for(name, tidy):
             message["content"] = [{"type": "text", "text": message["content"]}]
         if name.startswith("deepseek") and "tool_calls" in message and not name.startswith("deepseekv4"):
             message["content"] = None
-            if name == "deepseek_r1_distill_training":
+            if name.startswith(("deepseek_r1", "deepseekv3_v3")):
                 function = message["tool_calls"][0]["function"]
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
     return messages

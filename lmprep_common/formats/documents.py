@@ -1,0 +1,126 @@
+"""The finished files of filter_documents.py, as other jobs and tools see them. documents/ writes them.
+
+Such a job stores each batch of records as one compressed *frame*, and its "tokens" are the bytes of those frames. In
+its document table, the last record of a batch has the frame's size for its length, and the others have 0.
+"""
+
+import os
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from lmprep_common import UserError
+from lmprep_common.formats import npy
+from lmprep_common.formats.format import Format, Separator
+from lmprep_common.storage import manifest as manifests
+from lmprep_common.storage.disk_array import DiskArray, from_file
+from lmprep_common.storage.manifest import Manifest, Source, TokenSetInfo
+
+# `datasets` takes files of such names for the data, and then leaves the bookkeeping files alone.
+FOLDER = "data"
+STEM = f"{FOLDER}/train-"
+FRAME_BYTES_KEY = b"lmprep.frame_bytes"  # in a Parquet file's footer: the size of the frames that it was made from
+FINISHED_FILE = b"FILE"
+LEAST_PARQUET_FRAME_BYTES = len(FINISHED_FILE) + 4096  # so that any path fits
+
+
+class DocumentFiles(Format):
+    """Files of whole records, in JSONL or Parquet."""
+
+    name = "documents"
+    separator = Separator.OPTIONAL
+    holds_tokens = False
+
+    def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
+        return np.dtype(np.uint8)
+
+    @classmethod
+    def read(cls, path: Path, dtype: str | None) -> DiskArray:
+        """Returns a file's frames. A file of JSONL is those frames, end to end.
+
+        A Parquet file no longer holds them. It gives as many bytes, which are FINISHED_FILE, its path and zeros, so
+        that the document table still fits, and a job that extends the output knows where the records are.
+        """
+        if path.suffix != ".parquet":
+            return from_file(path, "u1")
+        import pyarrow.parquet
+
+        try:
+            size = int(pyarrow.parquet.read_metadata(path).metadata[FRAME_BYTES_KEY])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} is damaged: {error}") from None
+        head = FINISHED_FILE + os.fsencode(path.absolute())
+
+        def read(_: int, start: int, stop: int) -> np.ndarray:
+            return np.frombuffer(head[start:stop].ljust(stop - start, b"\0"), np.uint8)
+
+        return DiskArray("u1", [size], read)
+
+    @classmethod
+    def path_of(cls, files: list[Path]) -> str:
+        return str(files[0].parent.parent)
+
+    @classmethod
+    def trainer_lines(cls, manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[str]:
+        return [f"{shlex.quote(f'input={folder.absolute()}')}  # for any script that reads a corpus"]
+
+
+class Origin(NamedTuple):
+    """Where a filtered record was read."""
+
+    source: Source
+    line: int
+
+
+def manifests_behind(paths: Iterable[str]) -> list[tuple[Path, Manifest]]:
+    """Returns the path and content of the manifest of each filter job that wrote one of these input files."""
+    names_by_folder: dict[Path, set[str]] = {}
+    for path in paths:
+        folder, separator, rest = os.path.abspath(path).rpartition(f"/{STEM}")
+        if separator and "://" not in path:
+            names_by_folder.setdefault(Path(folder or "/"), set()).add(STEM + rest)
+    found = []
+    for folder, names in names_by_folder.items():
+        path_of_manifest = folder / manifests.MANIFEST
+        if path_of_manifest.is_file() and b'"lmprep_format"' in path_of_manifest.read_bytes():
+            manifest = manifests.load(path_of_manifest)
+            if any(info.format == DocumentFiles.name and names & set(info.files) for info in manifest.streams):
+                found.append((path_of_manifest, manifest))
+    return found
+
+
+def origin_of(path: str, line: int) -> Origin | None:
+    """Follows a line or row of a filter job's file, counted from 1, back through all such jobs to the raw file.
+
+    Returns None if no filter job wrote the file.
+    """
+    found = manifests_behind([path])
+    if not found:
+        return None
+    ((path_of_manifest, manifest),) = found
+    folder = path_of_manifest.parent
+    info = manifest.streams[0]
+    earlier_files = info.files[: info.files.index(f"{FOLDER}/{Path(path).name}")]
+    bytes_before = sum(len(DocumentFiles.read(folder / name, None)) for name in earlier_files)
+    table = npy.read(folder / info.table)
+    number = _rows_in(table, bytes_before) + line - 1
+    if not 0 <= number < len(table):
+        return None
+    row = table.read(number, number + 1)[0]
+    origin = Origin(info.sources[row["source"]], int(row["line"]))
+    return origin_of(origin.source.path, origin.line) or origin
+
+
+def _rows_in(table: DiskArray, frame_bytes: int) -> int:
+    """Returns how many records the first frames hold, which together have this size."""
+    count = 0
+    for rows in table.blocks() if frame_bytes else ():
+        ends = np.cumsum(rows["length"], dtype=np.int64)
+        if ends[-1] >= frame_bytes:
+            return count + int(np.searchsorted(ends, frame_bytes)) + 1
+        count += len(rows)
+        frame_bytes -= int(ends[-1])
+    return count
