@@ -57,6 +57,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from lmprep_common.chat.step import chat
     from lmprep_common.export.job import finished, format_of
     from lmprep_common.export.mix import Mix, MixSource
+    from lmprep_common.export.near_duplicates.step import near_dedup
     from lmprep_common.export.selection import Rows, budget, dedup, hold_out, shuffle
     from lmprep_common.inspect import actions as inspecting
     from lmprep_common.inspect import report
@@ -66,6 +67,7 @@ _NAMES_ON_USE = {
     "chat.step": ("chat",),
     "export.job": ("finished", "format_of"),
     "export.mix": ("Mix", "MixSource"),
+    "export.near_duplicates.step": ("near_dedup",),
     "export.selection": ("Rows", "budget", "dedup", "hold_out", "shuffle"),
 }
 _MODULES_ON_USE = {"inspecting": "inspect.actions", "report": "inspect.report"}
