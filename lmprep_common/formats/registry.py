@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from lmprep_common import UserError
-from lmprep_common.formats import flat, hdf5, megatron, npy, olmo, parquet, text
+from lmprep_common.formats import documents, flat, hdf5, megatron, npy, olmo, parquet, text
 from lmprep_common.formats.format import Format, paths_in
 from lmprep_common.storage.manifest import Manifest
 
@@ -17,6 +17,7 @@ _CLASSES: list[type[Format]] = [
     parquet.Parquet,
     olmo.Olmo,
     text.Text,
+    documents.DocumentFiles,
 ]
 FORMATS = {kind.name: kind for kind in _CLASSES}
 
