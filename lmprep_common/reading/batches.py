@@ -29,6 +29,7 @@ class ReadOptions:
     join_lists: bool = True  # False makes a list of strings a bad record
     strip_lines: bool = False
     record_keys: tuple[str, ...] = ()  # if there are any, a document's text is the JSON of these fields
+    rows_as_lists: bool = False  # every row of a CSV file, the first too, is a list of its cells
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], batch_bytes: int = 2 << 20) -> "ReadOptions":

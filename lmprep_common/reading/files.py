@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lmprep_common import UserError
-from lmprep_common.reading import remote
+from lmprep_common.reading.remote.file import RemoteFile
+from lmprep_common.reading.remote.listing import stamp_of
+from lmprep_common.reading.remote.store import Stamp, require_same
 from lmprep_common.reading.streams import compression_of, signs_of_damage
 from lmprep_common.reading.urls import is_url
 
@@ -45,8 +47,8 @@ class InputFile:
 def describe(path: str, format: str) -> InputFile:
     """Looks up a file's size, and its time or version."""
     if is_url(path):
-        size, version = remote.size_and_version(path)
-        return InputFile(path, size, 0, format, version)
+        stamp = stamp_of(path)
+        return InputFile(path, stamp.size, 0, format, stamp.version)
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise UserError(f"{path} is not a regular file. A job must be able to read its input again to resume.")
@@ -56,13 +58,13 @@ def describe(path: str, format: str) -> InputFile:
 def opened(file: InputFile, ranges: Iterable[tuple[int, int]] = ()) -> Any:
     """Opens a file without a buffer. `ranges` are the bytes that will be read, which a remote file fetches ahead."""
     if is_url(file.path):
-        return remote.RemoteFile(file.path, file.size, file.version, ranges)
+        return RemoteFile(file.path, Stamp(file.size, file.version), ranges)
     return open(file.path, "rb", buffering=0)
 
 
 def require_unchanged(file: InputFile) -> None:
     if not is_url(file.path):  # which is checked with each request
-        remote.require_unchanged(file.path, describe(file.path, file.format) == file)
+        require_same(file.path, describe(file.path, file.format) == file)
 
 
 @contextmanager

@@ -1,15 +1,9 @@
-"""Tells a corpus from what lies beside it, and notices files that may not belong together."""
+"""Tells a corpus from what lies beside it, by names alone."""
 
-import os
 import re
-from collections.abc import Iterator
-from typing import Any
 
-import orjson
-
-from lmprep_common import UserError
 from lmprep_common.reading.detect import format_of
-from lmprep_common.reading.files import InputFile, describe, opened, translate_read_errors
+from lmprep_common.reading.readers.registry import PLAIN_TEXT_FORMATS
 
 _FLAGS = re.VERBOSE | re.IGNORECASE
 NO_DATA_FOLDER = re.compile(
@@ -34,87 +28,37 @@ _NOT_DATA_BESIDE_RECORDS = re.compile(
     |requirements)([-_.].*)?[.](md|txt|rst) | .*[.](py|sh|ya?ml|toml|lock|bib|png|jpe?g|gif|svg)""",
     _FLAGS,
 )
-_TEXT = ("lines", "blocks", "whole")
-_HUB_CACHE = re.compile(r"/(datasets|models)--[^/]+/(blobs|refs)/")
-_PACKAGING = re.compile(
-    r"([.](jsonl?|ndjson|parquet|arrow|[ct]sv|txt|tar|zip|t?gz|zstd?|xz|bz2|part|tmp))+$|/snapshots/\w{40}"
-)
+_HUB_CACHE_INTERNALS = re.compile(r"/(datasets|models)--[^/]+/(blobs|refs)/")
 
 
-def data_among(found: list[str], formats: dict[str, str], pattern: str) -> list[str]:
-    """Those of `formats` that are data. `found` is all that `pattern` gave, a folder or a glob."""
-    present, named = set(found), set(pattern.split("/"))
-    has_records = any(format not in _TEXT and format_of(path, text="", unnamed="") for path, format in formats.items())
-    saved: dict[str, set[str]] = {}  # the files of each folder that `datasets` wrote
-    for folder, name in map(os.path.split, found):
-        if name == "dataset_dict.json" and len(splits := _json(os.path.join(folder, name)).get("splits", ())) > 1:
-            raise UserError(f"{folder} has the splits {', '.join(splits)}. Name one: input={folder}/{splits[0]}")
-        if name == "state.json" and os.path.join(folder, "dataset_info.json") in present:
-            saved[folder] = {file["filename"] for file in _json(os.path.join(folder, name)).get("_data_files", ())}
-            if lost := [each for each in sorted(saved[folder]) if os.path.join(folder, each) not in present]:
-                raise UserError(f"{folder} lacks {lost[0]}, which its state.json lists. Copy or save it again.")
-    # A Hub repository keeps samples of its data/ in sample/.
-    whole = {f"/{path}".rpartition("/data/")[0] for path in formats if "/data/" in f"/{path}"}
-    samples = () if "sample" in named else tuple(f"{root}/sample/" for root in whole)
+def data_among(formats: dict[str, str], pattern: str) -> list[str]:
+    """The data among files that a folder or glob gave. They are the keys of `formats`."""
+    named = set(pattern.split("/"))  # a folder that the user wrote out is entered whatever it is called
+    has_records = any(_is_named_as_records(path, format) for path, format in formats.items())
+    samples = () if "sample" in named else _samples_of_data(list(formats))
 
     def is_data(path: str) -> bool:
         *folders, name = path.split("/")
-        return not (
-            NON_DATA_NAMES.fullmatch(name)
-            or _NOT_DATA.fullmatch(name)
-            or (has_records and _NOT_DATA_BESIDE_RECORDS.fullmatch(name))
-            or any(NO_DATA_FOLDER.fullmatch(folder) for folder in folders if folder not in named)
-            or name not in saved.get(os.path.dirname(path), [name])
-            or f"/{path}".startswith(samples)
-            or (_HUB_CACHE.search(f"/{path}") and "blobs" not in named)
-        )
+        if NON_DATA_NAMES.fullmatch(name) or _NOT_DATA.fullmatch(name):
+            return False
+        if has_records and _NOT_DATA_BESIDE_RECORDS.fullmatch(name):
+            return False
+        if any(NO_DATA_FOLDER.fullmatch(folder) for folder in folders if folder not in named):
+            return False
+        if _HUB_CACHE_INTERNALS.search(f"/{path}") and "blobs" not in named:
+            return False
+        return not f"/{path}".startswith(samples)
 
     return list(filter(is_data, formats))
 
 
-def doubts(inputs: list[InputFile]) -> Iterator[str]:
-    """One example of each kind."""
-    advice = "Both are read; a glob in input= picks one kind."
-    root = len(os.path.commonprefix([inputs[0].path, inputs[-1].path]).rpartition("/")[0])  # noqa: RUF071
-    stems: dict[str, str] = {}
-    folders = {os.path.dirname(file.path): file for file in inputs}
-    unpacked = {above: file.path for at, file in folders.items() for above in (at, os.path.dirname(at))}
-    for file in inputs:
-        stem = _PACKAGING.sub("", file.path)
-        if twin := stems.get(stem) or (file.format.startswith(("tar", "zip")) and unpacked.get(stem)):
-            yield f"{twin} and {file.path} may hold the same data. {advice}"
-            break
-        stems[stem] = file.path
-
-    def first(pattern: str) -> str | None:
-        return next((file.path for file in inputs if re.search(pattern, file.path[root:], re.IGNORECASE)), None)
-
-    if (train := first(r"[\W_]train(ing)?(?![a-z])")) and (
-        held := first(r"[\W_](test|val|valid|validation|dev)(?![a-z])")
-    ):
-        yield f"{train} and {held} look like training and held-out data. {advice}"
-    samples = {match[1]: file.path for file in inputs if (match := re.search(r"/sample/([^/]+)/", file.path))}
-    if len(samples) > 1:
-        yield f"{' and '.join(list(samples.values())[:2])} are from two samples, which may overlap. {advice}"
-    if len(kinds := {file.format in _TEXT: file.path for file in inputs}) > 1:
-        yield f"{kinds[True]} is plain text, among records such as {kinds[False]}. {advice}"
-    for folder, file in folders.items():
-        if file.format in _TEXT and os.path.isfile(manifest := os.path.join(folder, "manifest.json")):
-            if "lmprep_format" not in (described := _json(manifest)):
-                continue
-            if not any(stream["format"] == "text" for stream in described["streams"]):
-                continue
-            if other := next((each.path for at, each in folders.items() if at != folder), None):
-                yield f"{folder} is another job's output, and may repeat {other}. {advice}"
-            if file.format != "blocks":
-                yield f"{folder} holds text that lmprep wrote. To read each document as one, set input_format=blocks."
+def _is_named_as_records(path: str, format: str) -> bool:
+    if format in PLAIN_TEXT_FORMATS or _NOT_DATA.fullmatch(path.rpartition("/")[2]):
+        return False
+    return bool(format_of(path, text="", unnamed=""))
 
 
-def _json(path: str) -> dict[str, Any]:
-    """Empty if it is some other file of that name."""
-    with translate_read_errors(path), opened(file := describe(path, "whole"), [(0, file.size)]) as raw:
-        try:
-            found = orjson.loads(raw.read(file.size))
-        except orjson.JSONDecodeError:
-            return {}
-    return found if isinstance(found, dict) else {}
+def _samples_of_data(paths: list[str]) -> tuple[str, ...]:
+    """A Hub repository keeps samples of its data/ in sample/. These are such folders, each with a slash before it."""
+    roots = {f"/{path}".rpartition("/data/")[0] for path in paths if "/data/" in f"/{path}"}
+    return tuple(f"{root}/sample/" for root in roots)

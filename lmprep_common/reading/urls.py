@@ -123,7 +123,7 @@ def _end_of_item(text: str) -> int:
     while undecided:
         longer = parse_url(",".join([item, *undecided]).strip())
         is_in_login = longer.login and "@" in undecided[-1]
-        if longer.query or is_in_login:
+        if longer.query or longer.is_unclear or is_in_login:
             break
         undecided.pop()
     return len(",".join([item, *undecided]))

@@ -1,16 +1,33 @@
+import os
+import sys
+
+import huggingface_hub.constants
 import pytest
 from reading.server import environment_for, serving
 
-from lmprep_common.reading import remote
+from lmprep_common.reading.remote import http_client, hub, stores
 
 
 def point_stores_at(endpoint, monkeypatch):
-    import s3fs
-
     for name, value in environment_for(endpoint).items():
         monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem.clear_instance_cache()
-    remote._store.cache_clear()
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"  # which the library has fixed on import
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+    def only_on_loopback(address, url, range_header, get=http_client._get):
+        assert url.startswith("http://127.0.0.1:"), f"{url} is no server of this test's"
+        return get(address, url, range_header)
+
+    monkeypatch.setattr(http_client, "_get", only_on_loopback)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("NETRC", os.devnull)
+    if "s3fs" in sys.modules:
+        sys.modules["s3fs"].S3FileSystem.clear_instance_cache()
+    stores._object_store.cache_clear()
+    hub._resolved.clear()
+    hub._tree.cache_clear()
 
 
 @pytest.fixture

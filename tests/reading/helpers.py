@@ -16,6 +16,14 @@ from lmprep_common.reading.detect import format_of
 from lmprep_common.reading.inputs import find_inputs
 from lmprep_common.reading.records import ParsedBatch
 from lmprep_common.reading.segments import read_segment, segment_count
+from support import TINY, TINY_EOS, TINY_FILE, ids_of
+
+QUICK = TINY, "workers=0"
+
+
+def encoded(texts):
+    """The ids of a job with `QUICK`."""
+    return [token for text in texts for token in [*ids_of(text, TINY_FILE), TINY_EOS]]
 
 
 def write(files):

@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 
 def environment_for(endpoint):
@@ -43,14 +43,21 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         time.sleep(self.server.delay)
         path, root = unquote(urlsplit(self.path).path), self.server.root
+        self.server.requests.append(f"{self.command} {path}")
         if self.server.refuses(self):
             return self.answer(403)
+        if reply := self.server.interferes(self):
+            status, headers = reply
+            return self.answer(status, headers=headers)
         if match := re.fullmatch(r"/api/datasets/(\w+/[\w-]+)(?:/revision/(.+)|/tree/(\w+)(.*))?", path):
             return self.hub_api(root / match[1], match[2] or match[3] or "main", match[4])
         # A data set is a folder for each commit, and `main` is a link.
         file = root / re.sub(r"^datasets/(.*?)/resolve/", r"\1/", path.lstrip("/"))
         if file.is_dir():
-            links = "".join(f'<a href="{each.name}{"/" * each.is_dir()}">x</a>' for each in file.iterdir())
+            links = "".join(
+                f'<a href="{self.server.link(each.name)}{"/" * each.is_dir()}">x</a>' for each in file.iterdir()
+            )
+            links += '<a href="../">up</a><a href="?C=N;O=D">sort</a><a href="#top">top</a>'
             return self.answer(200, f"<html>{links}</html>".encode(), {"Content-Type": "text/html"})
         return self.send_file(file) if file.is_file() else self.answer(404)
 
@@ -82,6 +89,8 @@ class Handler(BaseHTTPRequestHandler):
             if fault == "busy":
                 return self.answer(503)
             wanted = fault != "whole" and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+            if wanted and int(wanted[1]) >= end:
+                return self.answer(416, headers={"Content-Range": f"bytes */{end}"})
             if wanted:
                 start, end = int(wanted[1]), min(end, int(wanted[2] or end) + 1) - (fault == "short")
                 headers["Content-Range"] = f"bytes {start}-{end - 1}/{status.st_size}"
@@ -102,11 +111,15 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(root, delay=0):
-    """Each of `faults` spoils one download: None, cut, short, busy or whole. `sent` has the size of each."""
+    """Each of `faults` spoils one download: None, cut, short, busy or whole. `sent` has the size of each.
+
+    `interferes` may give a status and headers with which to answer a request. `link` spells a name in a folder's page.
+    """
     ThreadingHTTPServer.request_queue_size = 64
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.delay, server.faults, server.sent = Path(root).resolve(), delay, [], []
         server.refuses, server.url = lambda request: False, f"http://127.0.0.1:{server.server_port}"
+        server.requests, server.interferes, server.link = [], lambda request: None, quote
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

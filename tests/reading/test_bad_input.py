@@ -10,6 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import zstandard
+from reading.helpers import QUICK, encoded
 
 from archives import tar_of
 from lmprep_common import UserError
@@ -18,7 +19,7 @@ from lmprep_common.reading.detect import format_of
 from lmprep_common.reading.files import describe
 from lmprep_common.reading.records import ParsedBatch
 from lmprep_common.reading.segments import read_segment, segment_count
-from support import EOS, h5_ids, ids_of, made_up_texts, manifest_of, run, write_jsonl
+from support import TINY, h5_ids, made_up_texts, manifest_of, run, write_jsonl
 
 TEXTS = made_up_texts(200)
 LINES = [json.dumps({"text": text}).encode() + b"\n" for text in TEXTS]
@@ -51,9 +52,17 @@ def test_skipped_records_are_counted_and_listed_by_file_and_line():
     Path("in").mkdir()
     Path("in/a.jsonl").write_bytes(b"".join(lines))
     Path("in/b.jsonl.gz").write_bytes(gzip.compress(b"".join(lines)))
-    arguments = ["input=in", "output_dir=out", "ftfy=false", "batch_bytes=1024", "max_record_bytes=5000"]
+    arguments = [
+        "input=in",
+        "output_dir=out",
+        "ftfy=false",
+        TINY,
+        "workers=1",
+        "batch_bytes=1024",
+        "max_record_bytes=5000",
+    ]
     assert "16 bad records" in run("preprocess_pile", *arguments, "on_bad_record=skip")
-    assert h5_ids("out") == [i for text in TEXTS * 2 for i in [*ids_of(text), EOS]]
+    assert h5_ids("out") == encoded(TEXTS * 2)
     listed = [json.loads(line) for line in Path("out/bad_records.log").read_text().splitlines()]
     expected = [(name, *bad) for name in ("a.jsonl", "b.jsonl.gz") for bad in zip(numbers, BAD.values(), strict=True)]
     assert [(Path(bad["file"]).name, bad["line"], bad["reason"]) for bad in listed] == expected
@@ -65,20 +74,22 @@ def test_skipped_records_are_counted_and_listed_by_file_and_line():
 @pytest.mark.parametrize(("name", "pack"), [("in.jsonl", bytes), ("in.jsonl.zst", zstandard.compress)])
 def test_a_bad_record_fails_the_job_with_its_line_and_the_keys_found(name, pack):
     Path(name).write_bytes(pack(CLEAN.replace(b"\n", b"\r\n") + b'{"title": 1, "body": 2}\n' + CLEAN))
-    printed = run("preprocess_pile", f"input={name}", "output_dir=out", "batch_bytes=1024", fails=True)
+    printed = run("preprocess_pile", f"input={name}", "output_dir=out", "batch_bytes=1024", *QUICK, fails=True)
     assert f"{name}, line 201: missing key" in printed and "'title', 'body'" in printed
     assert not list(Path("out").glob("[!.]*"))
 
 
 def test_a_job_without_tokens_fails():
     write_jsonl("in.jsonl", [""])
-    assert "no tokens" in run("prepare_megatron", "input=in.jsonl", "output_dir=out", fails=True)
-    assert not list(Path("out").iterdir())
+    assert "no tokens" in run("prepare_megatron", "input=in.jsonl", "output_dir=out", *QUICK, fails=True)
+    assert not list(Path("out").glob("[!.]*"))
 
 
 def test_a_cut_archive_is_fatal_even_when_bad_records_are_skipped():
     Path("in.jsonl.zst").write_bytes(zstandard.compress(CLEAN)[:-9])
-    assert "in.jsonl.zst is truncated" in run("preprocess_pile", "input=in.jsonl.zst", "on_bad_record=skip", fails=True)
+    assert "in.jsonl.zst is truncated" in run(
+        "preprocess_pile", "input=in.jsonl.zst", "on_bad_record=skip", *QUICK, fails=True
+    )
 
 
 def parquet_with_checksums(data):

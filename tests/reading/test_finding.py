@@ -1,18 +1,23 @@
 """Which files are read, and what is said about the others."""
 
+import csv
 import logging
 import os
 import random
+import shlex
+import shutil
 from glob import glob
 from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
-from reading.helpers import inputs_at, write
+from reading.helpers import inputs_at, read, write
 
 from lmprep_common import UserError
-from lmprep_common.reading.inputs import expand
+from lmprep_common.reading.local_files import expand
 from support import ROOT
+
+RELEASED = ROOT / "tests/released/0.2"
 
 
 @pytest.fixture(autouse=True)
@@ -73,49 +78,134 @@ def test_stars_match_as_in_the_standard_library():
         assert ours == theirs, pattern
 
 
-def test_the_hubs_cache_is_read_by_its_snapshots(caplog):
+def choices_offered(given):
+    """The files that each choice in a refusal gives, when its word is passed as a shell would."""
+    with pytest.raises(UserError) as refusal:
+        inputs_at(given)
+    choices = []
+    for line in str(refusal.value).splitlines()[1:]:
+        (word,) = shlex.split(line.partition(": ")[2])
+        value = word.removeprefix("input=")
+        choices.append(found(next(csv.reader([value[1:-1]])) if value.startswith("[") else value))
+    return choices
+
+
+def test_the_hubs_cache_is_read_by_one_snapshot():
     root = Path("datasets--a--b")
     write({root / "blobs/1": b"one", root / "blobs/2": b"other", root / "refs/main": b"b" * 40})
-    for commit, name, blob in ("a", "x", 1), ("b", "x", 1):
-        (root / "snapshots" / (commit * 40)).mkdir(parents=True)
-        (root / "snapshots" / (commit * 40) / f"{name}.jsonl").symlink_to(f"../../blobs/{blob}")
-    assert found(str(root)) == [f"{root}/snapshots/{'a' * 40}/x.jsonl"]
-    (changed := root / "snapshots" / ("b" * 40) / "x.jsonl").unlink()
-    changed.symlink_to("../../blobs/2")
-    assert len(found(str(root))) == 2 and "may hold the same data" in caplog.text
+
+    def link(commit, name, blob):
+        path = root / "snapshots" / (commit * 40) / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(f"../../blobs/{blob}")
+        return str(path)
+
+    old = [link("a", "x.jsonl", 1)]
+    assert found(str(root)) == old
+    new = [link("b", "x.jsonl", 1), link("b", "y.jsonl", 2)]
+    assert choices_offered(str(root)) == [new, [old[0], new[1]]]
+
+
+@pytest.mark.parametrize("given", ["in", "in/**/*"])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("a.jsonl", "a.jsonl.gz"),
+        ("a.jsonl b.jsonl", "a.parquet b.parquet"),
+        ("all.jsonl", "all-00000-of-00002.parquet all-00001-of-00002.parquet"),
+        ("jsonl/a.jsonl", "parquet/a.parquet"),
+        ("wiki/AA/wiki_00 wiki/AB/wiki_00", "wiki.zip"),
+        ("train.jsonl", "test.jsonl"),
+        ("train-0.parquet train-1.parquet", "test-0.parquet validation-0.parquet"),
+        ("train/0.jsonl train/1.jsonl", "val/0.jsonl"),
+        ("train/00.jsonl.zst train/01.jsonl.zst", "test.jsonl.zst val.jsonl.zst"),
+        ("00.jsonl 01.jsonl", "val.jsonl"),
+        ("de/c4-train.0.json.gz en/c4-train.0.json.gz", "de/c4-validation.0.json.gz en/c4-validation.0.json.gz"),
+        ("wiki.train.txt", "wiki.test.txt wiki.valid.txt"),
+        ("train/a.txt train/b.txt", "test/c.txt"),
+        ("it's,[1]/Train.csv it's,[1]/train_2.csv", "it's,[1]/Dev.csv"),
+        ("sample/100BT/0.parquet", "sample/10BT/0.parquet"),
+        ("a.parquet", "notes.txt"),
+    ],
+)
+def test_files_that_do_not_belong_together_are_refused_with_choices_that_work(first, second, given):
+    first, second = ([f"in/{name}" for name in names.split()] for names in (first, second))
+    write({name: name.encode() for name in first + second})
+    assert choices_offered(given) == [first, second, sorted(first + second)]
+    assert found(first + second) == found(given, may_overlap=True) == sorted(first + second)
 
 
 @pytest.mark.parametrize(
     "names",
     [
-        ("a.jsonl", "a.jsonl.gz"),
-        ("a.jsonl", "a.parquet"),
-        ("wiki.zip", "wiki/AA/wiki_00"),
-        ("test-0.parquet", "train-0.parquet"),
-        ("train/0.jsonl", "val/0.jsonl"),
-        ("c4-train.0.json.gz", "c4-validation.0.json.gz"),
-        ("sample/100BT/0.parquet", "sample/10BT/0.parquet"),
-        ("a.parquet", "notes.txt"),
+        "test/train/00.jsonl.zst test/train/01.jsonl.zst test/train/device/trains.jsonl",
+        "in/test.jsonl in/val.jsonl",
+        "in/driving_test.txt in/night_train.txt",
+        "in/a.jsonl in/dev.jsonl in/latest.jsonl in/unit_test_guides.jsonl",
+        "in/books/00.parquet in/web/00.jsonl",
+        "in/sample/de/0.jsonl in/sample/en/0.jsonl",
+        "in/a-00000-of-00002.parquet in/a-00001-of-00002.parquet",
     ],
 )
-def test_files_that_may_not_belong_together_are_both_named(names, caplog):
-    assert len(found("in", *(f"in/{name}" for name in names))) == 2
-    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
-    assert all(f"in/{name}" in warning for name in names)
-
-
-def test_ordinary_corpora_raise_no_doubt(caplog):
-    found("test/train", *(f"test/train/{name}" for name in ("00.jsonl.zst", "01.jsonl.zst", "device/trains.jsonl")))
+def test_ordinary_corpora_are_read_without_a_word(names, caplog):
+    assert found(names.partition("/")[0], *names.split()) == names.split()
     assert "warning" not in caplog.text
 
 
-def test_another_jobs_text_is_known_by_its_manifest(caplog):
-    output = ROOT / "tests/released/0.1/outputs/text"
-    write({f"in/made/{path.name.replace('openwebtext', 'any')}": path.read_bytes() for path in output.iterdir()})
-    found("in/made", input_format="blocks")
-    assert "warning" not in caplog.text
-    found("in", "in/a.tar")
-    assert "input_format=blocks" in caplog.text and "in/made is another job's output, and may repeat" in caplog.text
+def test_a_tree_of_code_has_no_splits():
+    names = ["in/a/src/test/b.txt", "in/a/src/train/b.txt", "in/test.py", "in/train.py"]
+    assert found("in", *names, input_format="whole") == names
+
+
+def test_our_own_text_is_read_by_its_manifest():
+    shutil.copytree(RELEASED / "outputs/text", "in/made")
+    articles = [text for path in sorted(Path("in/made").glob("*.txt")) for text in path.read_text().split("\n\n")[:-1]]
+    assert len(articles) == 7
+    for given in "in", "in/made", "in/made/*.txt", glob("in/made/*.txt"):
+        assert read(given).texts == articles
+    assert len(read("in", input_format="whole").texts) == 2
+
+    write({"in/other.jsonl": b'"other"'})
+    assert len(found("in")) == 3
+    shutil.copytree(RELEASED / "input/openwebtext", "in/raw")
+    made, raw = sorted(glob("in/made/*.txt")), sorted(glob("in/raw/*"))
+    assert choices_offered("in")[:2] == [[*made, "in/other.jsonl"], ["in/other.jsonl", *raw]]
+
+    Path(made[0]).write_text("cut")
+    with pytest.raises(UserError, match=f"{made[0]} has 3 bytes"):
+        found("in/made")
+    os.remove(made[0])
+    with pytest.raises(UserError, match=f"{made[0]} is missing"):
+        found("in/made")
+    assert found("in/made/*.txt") == made[1:]
+
+
+def test_our_tokens_are_no_input():
+    shutil.copytree(RELEASED / "outputs/export-parquet", "in/tokens")
+    with pytest.raises(UserError, match=r"finished tokens, which export_tokens.py"):
+        found("in")
+    assert found("in", "in/a.jsonl") == ["in/a.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("log", "data", "kind"),
+    [
+        ("_delta_log/00000000000000000000.json", "lang=en/part-00000.snappy.parquet", "Delta Lake"),
+        ("metadata/00001-5f2a.metadata.json", "data/00000-0-5f2a.parquet", "Iceberg"),
+        (".hoodie/hoodie.properties", "2024/01/5f2a-0_0-1-1_20240101.parquet", "Hudi"),
+    ],
+)
+def test_a_table_with_a_log_is_refused(log, data, kind):
+    write({f"lake/table/{log}": b"{}", f"lake/table/{data}": b"rows", "lake/plain/a.parquet": b"rows"})
+    for given in "lake", "lake/table", "lake/**/*.parquet", os.path.dirname(f"lake/table/{data}"):
+        with pytest.raises(UserError, match=f"lake/table is an? {kind} table.*live rows"):
+            found(given)
+    assert found(["lake/plain", f"lake/table/{data}"]) == ["lake/plain/a.parquet", f"lake/table/{data}"]
+
+
+def test_names_cannot_move_the_cursor(caplog):
+    found("in", "in/a.jsonl", "in/.\x1b[2Jhidden")
+    assert "\x1b" not in "".join(caplog.messages) and "\\x1b[2Jhidden" in caplog.text
 
 
 @pytest.mark.parametrize(

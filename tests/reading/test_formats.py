@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import gzip
 import io
 import json
@@ -18,7 +19,10 @@ from warcio.archiveiterator import ArchiveIterator
 
 from archives import tar_of
 from lmprep_common import UserError
+from lmprep_common.reading.batches import ReadOptions
 from lmprep_common.reading.fields import column
+from lmprep_common.reading.files import describe
+from lmprep_common.reading.records import records_of
 from support import made_up_texts
 
 TEXTS = [
@@ -134,10 +138,103 @@ def test_a_batch_is_pickled_without_the_rest_of_its_table():
     assert max(read("a.arrow").sizes) < 3 * 4096
 
 
-def test_a_title_above_the_header_is_named():
-    write({"a.csv": b"Report,\n" + CSV})
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("ID,TEXT\n1,a", ["a"]),
+        ("Text,text\nno,a", ["a"]),
+        ("Text\ntext\nb", ["text", "b"]),
+        ("Report,\nid,text\n1,a", ["a"]),
+        ("Report, as of May\nExported by:;me\n\nid;Text;n\n1;a,b;2", ["a,b"]),
+        ('"Sales, 2024",,\n,,\nid,n,text\n1,2,a', ["a"]),
+        ("Text\n\nid,text\n1,a", ["a"]),
+        ("Report\n\ntext\na", ["a"]),
+    ],
+)
+def test_a_header_in_capitals_or_under_a_title(content, texts):
+    write({"a.csv": content.encode()})
     found = read("a.csv")
-    assert not found.texts and "'Report', ''. Set text_key, or remove what stands above" in found.bad[0]
+    assert (found.texts, found.bad) == (texts, [])
+
+
+@pytest.mark.parametrize("content", ["id,kind,body\nx,text,a\ny,code,b", ",kind\n0,text\n1,code", "body\na\ntext\nb"])
+def test_a_cell_that_spells_the_key_is_no_header(content):
+    write({"a.csv": content.encode()})
+    found = read("a.csv")
+    assert not found.texts and "row 2: missing key: no 'text'" in found.bad[0]
+
+
+def test_rows_under_a_title_keep_their_numbers():
+    write({"a.csv": b"Report\n\nID,TEXT\n1,a\n2\nID,TEXT\n"})
+    assert [bad.split(", ", 1)[1].split(": ")[:2] for bad in read("a.csv").bad] == [
+        ["row 5", "wrong number of fields"],
+        ["row 6", "repeated header"],
+    ]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_rows_without_a_header(delimiter):
+    rows = [["One, two; or three?", "a", "text"], ["Why\nnot", 'b "c"', "d"], ["What", "e,f", "g"]]
+    with open("a.csv", "w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    records = records_of(describe("a.csv", "csv"), ReadOptions(1 << 20, 16, rows_as_lists=True))
+    assert [(record.line, record.value) for record in records] == list(enumerate(rows, 1))
+
+
+@pytest.mark.parametrize("layout", ["{\n  ", "{", "\ufeff{\r\n"])
+def test_indented_objects_are_records(layout):
+    records = [{"meta": {"n": [1]}, "text": text} for text in TEXTS[:3]]
+    indented = [json.dumps(record, indent=2) for record in records]
+    one = layout + indented[0].removeprefix("{\n  ")
+    write({"a.json": one.encode(), "b.gz": gzip.compress("\n".join(indented).encode())})
+    assert read(["a.json", "b.gz"], batch_bytes=64).fields == [records[0], *records]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.md", "a.csv", "a.tar"])
+def test_json_under_another_name_is_refused_with_both_ways_to_read_it(name):
+    lines = b'{"text": "a"}\n{"text": "b"}\n'
+    write({name: {".gz": gzip.compress(lines), "tar": tar_of({"a.txt": lines})}.get(name[-3:], lines)})
+    with pytest.raises(UserError, match=f"{name}.* holds JSON.*input_format=jsonl.*input_format="):
+        read(name)
+    assert read(name, input_format="jsonl").texts == ["a", "b"]
+    assert read(name, input_format="whole").texts == [lines.decode()]
+
+
+def as_json(values):
+    return pyarrow.array(map(json.dumps, values), pyarrow.json_())
+
+
+@pytest.mark.parametrize("saved", [parquet_of, functools.partial(parquet_of, store_schema=False), arrow_of])
+def test_json_columns_and_maps_give_their_values(saved):
+    metas = [{"a": None, "b": [1, "x"]}, "a/b é"]
+    turns = pyarrow.StructArray.from_arrays([as_json(metas), pyarrow.array([None, "f"])], ["arguments", "name"])
+    columns = {
+        "text": as_json(["a/b é", 'say "hi"']),
+        "meta": as_json(metas),
+        "turns": pyarrow.ListArray.from_arrays([0, 1, 2], turns),
+        "tags": pyarrow.array([[("lang", "en")], []], pyarrow.map_(pyarrow.string(), pyarrow.string())),
+    }
+    name = "a.arrow" if saved is arrow_of else "a.parquet"
+    write({name: saved(columns)})
+    found = read(name)
+    assert found.texts == ["a/b é", 'say "hi"']
+    assert column(found.fields, "meta") == metas and column(found.fields, "tags.lang") == ["en", None]
+    assert list(map(json.loads, read(name, record_keys=("turns", "tags")).texts)) == [
+        {"turns": [{"arguments": metas[0]}], "tags": {"lang": "en"}},
+        {"turns": [{"arguments": metas[1], "name": "f"}], "tags": {}},
+    ]
+
+
+@pytest.mark.slow
+def test_json_columns_as_datasets_saves_them():
+    import datasets
+
+    rows = [{"text": "a/b é", "meta": {"x": 1, "y": None}}, {"text": "c", "meta": {"z": [{"k": "é"}]}}]
+    features = datasets.Features({"text": datasets.Json(), "meta": datasets.Json()})
+    saved = datasets.Dataset.from_list(rows, features)
+    saved.to_parquet("a.parquet")
+    saved.save_to_disk("b")
+    assert list(map(dict, read(["a.parquet", "b"]).fields)) == rows * 2
 
 
 def test_bad_rows_are_named_as_a_spreadsheet_numbers_them():

@@ -10,14 +10,14 @@ import random
 import zipfile
 from pathlib import Path
 
-import lm_dataformat
 import pyarrow
 import pyarrow.parquet
 import pytest
 import zstandard
+from reading.helpers import QUICK, encoded, read, write
 
 from archives import shard_of, tar_of
-from support import EOS, h5_ids, ids_of, made_up_texts, manifest_of, read_h5, run, split_after, write_jsonl
+from support import h5_ids, made_up_texts, manifest_of, run, write_jsonl
 
 TEXTS = [*made_up_texts(60), "raw \u2028 and \u0085 stay", "", " spaces \r\n"]
 LINES = [json.dumps({"id": number, "text": text}, ensure_ascii=False).encode() for number, text in enumerate(TEXTS)]
@@ -25,18 +25,15 @@ CLEAN = b"\n".join(LINES) + b"\n"
 HALVES = CLEAN[:1001], CLEAN[1001:]
 
 
-def documents_by_file(files, *arguments):
-    """One run over all the files, in batches so small that every file is cut several times."""
-    for name, content in files.items():
-        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("in", name).write_bytes(content)
-    run("preprocess_pile", "input=in", "output_dir=out", "ftfy=false", "batch_bytes=1024", *arguments)
-    arrays = [read_h5(path).tolist() for path in sorted(Path("out").glob("*.h5"))]
-    return {name: split_after(ids) if ids else [] for name, ids in zip(sorted(files), arrays, strict=True)}
-
-
-def encoded(texts):
-    return [[*ids_of(text), EOS] for text in texts]
+def documents_by_file(files, input_format="auto"):
+    """In batches so small that every file is cut several times."""
+    write({f"in/{name}": content for name, content in files.items()})
+    documents = {}
+    for name in files:
+        found = read(f"in/{name}", input_format=input_format, batch_bytes=1024)
+        assert not found.bad, name
+        documents[name] = found.texts
+    return documents
 
 
 def parquet_of(column, **options):
@@ -100,7 +97,7 @@ def test_jsonl_and_parquet():
         "categories.parquet": parquet_of(pyarrow.array(TEXTS).dictionary_encode()),
     }
     empty = {"empty.jsonl": b"", "empty.jsonl.gz": gzip.compress(b""), "no rows.parquet": parquet_of([])}
-    assert documents_by_file(files | empty) == dict.fromkeys(files, encoded(TEXTS)) | {name: [] for name in empty}
+    assert documents_by_file(files | empty) == dict.fromkeys(files, TEXTS) | {name: [] for name in empty}
 
 
 @pytest.mark.parametrize("input_format", ["whole", "lines", "blocks"])
@@ -118,7 +115,7 @@ def test_text(input_format):
     if input_format == "blocks":
         files["spaced.txt"] = b"\n" + clean.replace(b"\n\n", b"\n \t\n\n").rstrip()
     expected = {"whole": [text], "lines": io.StringIO(text).readlines(), "blocks": blocks}[input_format]
-    assert documents_by_file(files, f"input_format={input_format}") == dict.fromkeys(files, encoded(expected))
+    assert documents_by_file(files, input_format) == dict.fromkeys(files, expected)
 
 
 def test_blocks_cut_anywhere_are_the_same_blocks():
@@ -129,11 +126,13 @@ def test_blocks_cut_anywhere_are_the_same_blocks():
         gaps = generator.choices(["\n\n", "\n\n\n", "\n \n", "\n" + " " * 1500 + "\n", "\n" * 1100], k=len(blocks))
         text = "".join(map(str.__add__, blocks, gaps)).replace("\n", generator.choice(["\n", "\r\n"]))
         files |= {f"{number}.txt": text.encode(), f"{number}.txt.gz": gzip.compress(text.encode())}
-        expected |= dict.fromkeys([f"{number}.txt", f"{number}.txt.gz"], encoded(blocks))
-    assert documents_by_file(files, "input_format=blocks") == expected
+        expected |= dict.fromkeys([f"{number}.txt", f"{number}.txt.gz"], blocks)
+    assert documents_by_file(files, "blocks") == expected
 
 
 def test_lm_dataformats_containers_give_what_it_gives():
+    import lm_dataformat
+
     texts = made_up_texts(50)
     members = {f"{number}.txt": text.encode() for number, text in enumerate(texts)}
     files = {
@@ -147,14 +146,17 @@ def test_lm_dataformats_containers_give_what_it_gives():
         "urlsf_subset00-1_data.xz": shard_of(texts),
     }
     found = documents_by_file(files)
-    assert found == {name: encoded(lm_dataformat.Reader(f"in/{name}").stream_data()) for name in files}
+    assert found == {name: list(lm_dataformat.Reader(f"in/{name}").stream_data()) for name in files}
     assert all(found.values())
+    listed = ",".join(f"in/{name}" for name in files)
+    run("preprocess_pile", f"input=[{listed}]", "output_dir=out", "ftfy=false", *QUICK)
+    assert h5_ids("out") == encoded(text for name in sorted(files) for text in found[name])
 
 
 def test_a_lone_surrogate_is_replaced_and_counted():
     Path("in.jsonl").write_text('{"text": "a\\ud83d b \\ud83d\\ude00"}')
-    assert "1 lone surrogate " in run("preprocess_pile", "input=in.jsonl", "output_dir=out", "ftfy=false")
-    assert h5_ids("out") == [*ids_of("a\ufffd b 😀"), EOS]
+    assert "1 lone surrogate " in run("preprocess_pile", "input=in.jsonl", "output_dir=out", "ftfy=false", *QUICK)
+    assert h5_ids("out") == encoded(["a\ufffd b 😀"])
 
 
 def test_a_folder_is_read_without_its_readme_hidden_files_or_the_jobs_own_output():
@@ -162,7 +164,7 @@ def test_a_folder_is_read_without_its_readme_hidden_files_or_the_jobs_own_output
     for name in ("README.md", ".DS_Store", ".git/HEAD", "manifest.json", "data.jsonl.bak"):
         write_jsonl(f"in/{name}", ["not data"])
     Path("in/loop").symlink_to(".")
-    printed = run("preprocess_pile", "input=in", "output_dir=in/out")
+    printed = run("preprocess_pile", "input=in", "output_dir=in/out", *QUICK)
     assert "Left out, as not data: in/.DS_Store, in/.git, in/README.md, in/data.jsonl.bak, in/loop" in printed
-    assert "already finished" in run("preprocess_pile", "input=in", "output_dir=in/out")
+    assert "already finished" in run("preprocess_pile", "input=in", "output_dir=in/out", *QUICK)
     assert [file["name"] for file in manifest_of("in/out")["inputs"]] == ["data.jsonl"]

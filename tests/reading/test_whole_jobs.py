@@ -6,16 +6,15 @@ from pathlib import Path
 
 import pytest
 import zstandard
-from reading.helpers import csv_of, parquet_of, wet_of, write
+from reading.helpers import csv_of, encoded, parquet_of, wet_of, write
 
 from archives import shard_of
 from support import (
-    EOS,
+    TINY,
     data_of,
-    hub_file,
-    ids_of,
     kill,
     made_up_texts,
+    manifest_of,
     megatron_documents,
     run,
     slices_of,
@@ -37,22 +36,17 @@ FILES = {
 
 
 @pytest.fixture(scope="module")
-def gpt2():
-    """By its file, since the Hub's address is the stand-in's in these tests."""
-    return f"tokenizer.path={hub_file('openai-community/gpt2')}", "tokenizer.eos_token=<|endoftext|>"
-
-
-@pytest.fixture(scope="module")
 def expected():
-    return [[*ids_of(text), EOS] for text in TEXTS]
+    return [encoded([text]) for text in TEXTS]
 
 
-def test_every_format_gives_the_same_bytes_here_and_from_s3_at_any_ranks(gpt2, expected, s3):
+@pytest.mark.slow
+def test_every_format_gives_the_same_bytes_here_and_from_s3_at_any_ranks(expected, s3):
     files = FILES | {f"g/{path.name}": path.read_bytes() for path in SAVED.iterdir()}
     write({f"in/{name}": content for name, content in files.items()})
     for name, content in files.items():
         s3.put_object(Bucket="corpus", Key=f"jobs/{name}", Body=content)
-    shared = *gpt2, "batch_bytes=1024", "workers=2"
+    shared = TINY, "batch_bytes=1024", "workers=2"
     run("prepare_megatron", "input=in", "output_dir=here", *shared)
     assert megatron_documents("here/corpus_text_document") == expected * 7
     for rank in (2, 0, 1):
@@ -63,16 +57,17 @@ def test_every_format_gives_the_same_bytes_here_and_from_s3_at_any_ranks(gpt2, e
     assert "s3://corpus/jobs/d.csv has changed" in run("inspect_tokens", "input=far", "action=verify", fails=True)
 
 
-def test_nested_keys(gpt2, expected):
+def test_nested_keys(expected):
     nested = [{"body": text} for text in TEXTS]
     write({"in/a.jsonl": "\n".join(json.dumps({"doc": doc}) for doc in nested).encode()})
     write({"in/b.parquet": parquet_of({"doc": nested})})
-    run("prepare_megatron", "input=in", "output_dir=out", "json_keys=[doc.body]", *gpt2)
+    run("prepare_megatron", "input=in", "output_dir=out", "json_keys=[doc.body]", TINY)
     assert megatron_documents("out/corpus_doc.body_document") == expected * 2
 
 
-def test_an_object_replaced_between_ranks_is_refused(gpt2, s3):
-    arguments = "input=s3://corpus/ranks.jsonl", "output_dir=out", "batch_bytes=1024", "world_size=2", *gpt2
+@pytest.mark.slow
+def test_an_object_replaced_between_ranks_is_refused(s3):
+    arguments = "input=s3://corpus/ranks.jsonl", "output_dir=out", "batch_bytes=1024", "world_size=2", TINY
     s3.put_object(Bucket="corpus", Key="ranks.jsonl", Body=JSONL)
     run("prepare_megatron", *arguments, "rank=0")
     s3.put_object(Bucket="corpus", Key="ranks.jsonl", Body=JSONL.replace(b"river", b"water"))
@@ -80,9 +75,9 @@ def test_an_object_replaced_between_ranks_is_refused(gpt2, s3):
     assert not list(Path("out").glob("*.bin"))
 
 
-def test_a_killed_job_resumes_with_a_new_signature_and_keeps_no_secret(gpt2, expected, web):
+def test_a_killed_job_resumes_with_a_new_signature_and_keeps_no_secret(expected, web):
     write({"served/a.jsonl": JSONL * 8})
-    arguments = "batch_bytes=1024", "workers=2", *gpt2
+    arguments = "batch_bytes=1024", "workers=2", TINY
     url = web.url.replace("//", "//me:s3cr3t@") + "/a.jsonl?signature=s3cr3t"
     is_held = True
 
@@ -110,28 +105,47 @@ def test_a_killed_job_resumes_with_a_new_signature_and_keeps_no_secret(gpt2, exp
     assert "s3cr3t" not in printed
 
 
-def test_the_other_scripts_read_urls(gpt2, web, monkeypatch):
+@pytest.mark.slow
+def test_the_other_scripts_read_urls(web, monkeypatch):
     write({"served/b/lines": b"one\ntwo\n", "served/b/urlsf_subset00-1_data.xz": shard_of(["a", "b"])})
     write({"served/b/train-00000-of-00080.parquet": parquet_of({"text": ["c\n\nd", "e"]})})
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    arguments = "input=s3://b/lines", "output_dir=npy", "add_eos_token=false", *gpt2
+    arguments = "input=s3://b/lines", "output_dir=npy", "add_eos_token=false", TINY
     assert "FSSPEC_S3_ANON=true" in run("pre_tokenize_data", *arguments, fails=True)
     run("pre_tokenize_data", *arguments, env={"FSSPEC_S3_ANON": "true"})
-    assert sorted(slices_of("npy")[0].tolist()) == sorted(ids_of("one\ntwo\n")) and Path("npy/corpus.npy").exists()
+    assert (
+        sorted(slices_of("npy")[0].tolist()) == sorted(encoded(["one\ntwo\n"])[:-1]) and Path("npy/corpus.npy").exists()
+    )
     run("prepare_openwebtext", f"input={web.url}/b/", "output_dir=text")
     assert [path.read_text() for path in sorted(Path("text").glob("*.txt"))] == ["a\n\nb\n\n", "c\nd\n\ne\n\n"]
 
 
-def test_a_file_read_in_another_format_is_another_job(gpt2):
+def test_a_file_read_in_another_format_is_another_job():
     write({"w/wiki_00": JSONL})
-    run("pre_tokenize_data", "input=w/wiki_00", "output_dir=out", *gpt2)
-    assert "wiki_00" in run("pre_tokenize_data", "input=w", "output_dir=out", *gpt2, fails=True)
+    arguments = "output_dir=out", TINY, "workers=0"
+    assert "input_format=jsonl" in run("pre_tokenize_data", "input=w/wiki_00", *arguments, fails=True)
+    run("pre_tokenize_data", "input=w/wiki_00", "input_format=lines", *arguments)
+    assert "wiki_00 was read as lines" in run("pre_tokenize_data", "input=w", *arguments, fails=True)
 
 
-def test_a_list_is_no_glob_and_an_output_is_no_url(gpt2, expected, web):
+def test_our_own_text_gives_its_articles_in_any_script():
+    run("prepare_openwebtext", "output_dir=text", "workers=0")
+    articles = sum(path.read_text().count("\n\n") for path in Path("text").glob("*.txt"))
+    for script in "prepare_megatron", "preprocess_pile":
+        run(script, "input=text", f"output_dir={script}", TINY, "workers=0")
+        assert manifest_of(script)["streams"][0]["counts"]["written"] == articles == 7
+
+
+def test_an_error_escapes_a_files_name():
+    write({"in/\x1b[2Ja.jsonl": b"{"})
+    printed = run("prepare_megatron", "input=in", TINY, "workers=0", fails=True)
+    assert "\x1b" not in printed and "\\x1b[2Ja.jsonl, line 1" in printed
+
+
+def test_a_list_is_no_glob_and_an_output_is_no_url(expected, web):
     write({"train.jsonl": JSONL, "val.jsonl": JSONL, "a/a.jsonl": b'"other"', "t/a.jsonl": b'"other"'})
-    arguments = "input=[train.jsonl,val.jsonl]", "json_keys=[text]", *gpt2
+    arguments = "input=[train.jsonl,val.jsonl]", "json_keys=[text]", TINY
     run("prepare_megatron", *arguments, "output_dir=out")
     assert megatron_documents("out/corpus_text_document") == expected * 2
     assert "output_dir" in run("prepare_megatron", *arguments, "output_dir=s3://bucket/out", fails=True)

@@ -7,7 +7,7 @@ from typing import Self
 from lmprep_common.reading.batches import BadRecord, Batch, Contents, ReadOptions
 
 # None stands for a row that holds no document, such as a header, so that the rows after it keep their numbers.
-ParsedRow = dict[str, str] | BadRecord | None
+ParsedRow = dict[str, str] | list[str] | BadRecord | None
 
 _ROW_OVERHEAD = 16
 
@@ -29,6 +29,8 @@ class RowBatch(Batch):
             weight += _ROW_OVERHEAD
             if isinstance(row, dict):
                 weight += sum(map(len, row.values()))
+            elif isinstance(row, list):
+                weight += sum(map(len, row))
             if weight >= options.batch_bytes:
                 yield cls(rows=held, weight=weight, lines_before=rows_before)
                 rows_before += len(held)
