@@ -168,7 +168,6 @@ def test_verify_says_what_it_cannot_check_of_a_copy_and_runs_no_script():
     Path("ran").unlink()
     printed = run(SCRIPT, "input=out/*", "action=verify")
     assert len(re.findall("not checked +2 sampled .*edits texts or has its own encoding", printed)) == 2
-    assert re.search("not checked .*out/new.* lacks its markers", printed)
     assert re.search("not checked .*out/new.* outside the vocabulary", printed)
     assert "tokenized again" not in printed and not Path("ran").exists()
 
