@@ -15,6 +15,7 @@ from lmprep_common.inspect.verify import check_contents, check_files, repair_of
 from lmprep_common.inspect.verify_sources import SourceCheck, SourceCheckOptions
 from lmprep_common.messages import printable, some_of
 from lmprep_common.run.pool import usable_cpus
+from lmprep_common.run.status import statuses_in
 from lmprep_common.settings import ToolSettings
 from lmprep_common.tokens.finding import Finder, UnfinishedError, paths_of
 from lmprep_common.tokens.own import OwnTokenSet
@@ -31,7 +32,7 @@ def summaries(settings: ToolSettings) -> list[Facts]:
         try:
             facts += map(summary.of_finished, finder.all_at(path))
         except UnfinishedError as unfinished:
-            facts.append(summary.of_unfinished(unfinished.work))
+            facts += map(summary.of_unfinished, statuses_in([unfinished.folder]))
     return facts
 
 

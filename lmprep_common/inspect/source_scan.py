@@ -61,7 +61,7 @@ class SourceScan:
 
         def work(task: Task) -> Iterator[tuple[Line, str]]:
             batches = wanted[task.input, task.segment]
-            for number, batch in self._plan.batches(task):
+            for number, batch, _ in self._plan.read(task):
                 if number in batches:
                     before, lines_in_file = batches[number]
                     docs = ParsedBatch(batch, self._plan.options).select(self._key)
@@ -84,7 +84,7 @@ class SourceScan:
 
     def _scan(self) -> list[_ScannedBatch]:
         def work(task: Task) -> Iterator[_ScannedBatch]:
-            for number, batch in self._plan.batches(task):
+            for number, batch, _ in self._plan.read(task):
                 parsed = ParsedBatch(batch, self._plan.options)
                 digest = parsed.select(self._key, as_utf8=True).as_read.digest()
                 yield _ScannedBatch(task.input, task.segment, number, digest, parsed.line_count)
@@ -95,8 +95,6 @@ class SourceScan:
             if result:
                 batches.append(result)
 
-        pending = []
-        for share in self._plan.shares(1)[0]:
-            pending += [Task(input=share.input, segment=segment) for segment in share.segments]
-        run_tasks(yielding(work), self._plan.tasks(pending, self._workers), self._workers, receive)
+        tasks = self._plan.tasks(self._plan.all_tasks(), self._workers)
+        run_tasks(yielding(work), tasks, self._workers, receive)
         return batches

@@ -1,17 +1,15 @@
 """What an output holds and how a trainer takes it; or, of an unfinished job, what is missing."""
 
-import os
-import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmprep_common import UserError
 from lmprep_common.messages import some_of
+from lmprep_common.run.status import JobStatus
+from lmprep_common.run.status_table import rows_of
 from lmprep_common.run.summary import Line, lineage_lines, mix_lines, packing_lines
-from lmprep_common.run.unfinished import unfinished_job
-from lmprep_common.storage.manifest import Manifest, MarkerIds, Share, TokenSetInfo, Upstream
+from lmprep_common.storage.manifest import Manifest, Share, TokenSetInfo, Upstream
 from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.token_set import TokenSet
 
@@ -66,11 +64,12 @@ def of_finished(token_set: TokenSet) -> Facts:
     facts.add("format", " ".join([*layouts, token_set.format.name]))
     facts.add("files", len(token_set.files))
     facts.add("documents", len(token_set) if token_set.has_boundaries else None)
-    facts.add("tokens" if token_set.format.holds_tokens else "bytes", len(token_set.tokens))
-    facts.add("dtype", token_set.tokens.dtype.name)
-    tokenizer = token_set.tokenizer_facts
-    facts.add("tokenizer", tokenizer.name if tokenizer else None)
-    _add_markers(facts, token_set.info.markers)
+    if token_set.format.holds_tokens:
+        _add_tokens(facts, token_set)
+    else:
+        token_set.pieces  # noqa: B018  # which refuses files that are missing or cut
+        facts.add("bytes", sum(path.stat().st_size for path in token_set.files))
+        facts.update(dtype=None, tokenizer=None, markers=None)
     if isinstance(token_set, OwnTokenSet):
         _add_from_manifest(facts, token_set)
     else:
@@ -78,35 +77,26 @@ def of_finished(token_set: TokenSet) -> Facts:
     return facts
 
 
-def of_unfinished(work: Path) -> Facts:
+def of_unfinished(status: JobStatus) -> Facts:
+    """Describes a job that has no finished output. One that is at work is given no command to finish it."""
+    (row,) = rows_of([status])
     facts = Facts()
-    facts.add("path", str(work.parent))
+    facts.add("path", row.path)
     facts.add("state", "unfinished")
-    found = unfinished_job(work)
-    if not found:
-        facts.add("missing", ["the record of the job"], "the record of the job")
-        facts.add("finish", "the command that started it")
-        return facts
-    if found.share_done is not None:
-        count = len(found.job.inputs)
-        whole = count - len(found.missing_inputs)
-        facts.add("done", f"{found.share_done:.1%} of the input; {whole:,} of {count:,} files whole")
-    missing = found.missing_inputs or ["the assembly of the output files"]
-    facts.add("missing", missing, some_of(missing))
-    facts.add("finish", command_of(found.job, work.parent))
+    facts.add("status", str(row.state))
+    if status.manifest and status.share_done is not None:
+        count = len(status.manifest.inputs)
+        whole = count - len(status.missing_inputs)
+        facts.add("done", f"{status.share_done:.1%} of the input; {whole:,} of {count:,} files whole")
+    if row.seconds_left is not None:
+        facts.add("progress", row.progress)
+    if status.manifest:
+        missing = status.missing_inputs or ["the assembly of the output files"]
+        facts.add("missing", missing, some_of(missing))
+    facts.add("cause", row.cause)
+    facts.add("log", row.log)
+    facts.add("finish", row.command)
     return facts
-
-
-def command_of(job: Manifest, folder: Path, *more: str) -> str:
-    """What does all of the job in `folder`, from anywhere. The stored command may be one rank's."""
-    if not job.command:
-        return " with ".join(["the call of lm.run that started it", *more])
-    words = [word for word in shlex.split(job.command) if not word.startswith("rank=")]
-    if any(word.startswith(("--rank", "--world_size")) for word in words):
-        words.append("rank=null")
-    if not {"-m", "--multirun", "cluster=slurm"} & set(words):  # it may have moved; a sweep names its own folders
-        words.append(f"output_dir={os.path.abspath(folder)}")
-    return f"cd {shlex.quote(job.working_directory)} && {shlex.join([*words, *more])}"
 
 
 def is_validation(info: TokenSetInfo) -> bool:
@@ -135,7 +125,12 @@ def _require_tables(token_set: OwnTokenSet) -> None:
         raise UserError(f"The output is damaged: {problems[0]}. action=verify names the command that repairs it.")
 
 
-def _add_markers(facts: Facts, markers: MarkerIds | None) -> None:
+def _add_tokens(facts: Facts, token_set: TokenSet) -> None:
+    facts.add("tokens", len(token_set.tokens))
+    facts.add("dtype", token_set.tokens.dtype.name)
+    tokenizer = token_set.tokenizer_facts
+    facts.add("tokenizer", tokenizer.name if tokenizer else None)
+    markers = token_set.info.markers
     facts.add("markers", asdict(markers) if markers else None, str(markers))
 
 

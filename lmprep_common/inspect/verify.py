@@ -7,7 +7,7 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.inspect.findings import Findings
-from lmprep_common.inspect.summary import command_of
+from lmprep_common.run.status import command_of
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.manifest import MarkerIds
 from lmprep_common.tokens.own import OwnTokenSet

@@ -1,6 +1,7 @@
 """Finds finished token files: ours by their manifest, other tools' by their names."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,16 @@ from lmprep_common.tokens.token_set import TokenSet
 PathName = str | os.PathLike[str]
 
 _SPLIT_FOLDERS = ("train", "val")  # of an export, whose manifest lies above them
+# A job's work folder, or the one that records its state.
+_HIDDEN_FOLDER = re.compile(r"\.(?P<prefix>.*)lmprep-(work-.*|status)", re.DOTALL)
 
 
 class UnfinishedError(UserError):
-    """The path leads to a job that has begun and has no manifest yet. `work` is its work folder."""
+    """The path leads to a job that has been launched and has no manifest yet. `folder` is its `output_dir`."""
 
-    def __init__(self, work: Path) -> None:
-        super().__init__(
-            f"The job in {work.parent} is not finished. inspect_tokens.py action=summary says what is missing."
-        )
-        self.work = work
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"The job in {folder} is not finished. inspect_tokens.py action=summary says what is missing.")
+        self.folder = folder
 
 
 class Finder:
@@ -187,10 +188,10 @@ def _require_finished(folder: Path, ours: list[OwnTokenSet]) -> None:
     while _may_be_a_split(places[-1]):
         places.append(places[-1].parent)
     for place in places:
-        for work in place.glob(f".*{manifests.WORK_FOLDER}*"):
-            prefix = work.name.removeprefix(".").rpartition(manifests.WORK_FOLDER)[0]
-            if not (place / f"{prefix}{manifests.MANIFEST}").exists():
-                raise UnfinishedError(work)
+        for hidden in place.glob(".*lmprep-*"):
+            of_job = _HIDDEN_FOLDER.fullmatch(hidden.name)
+            if of_job and not (place / f"{of_job['prefix']}{manifests.MANIFEST}").exists():
+                raise UnfinishedError(place)
     tables = {path.name for path in folder.glob(f"*{manifests.TABLE}")}
     orphans = tables - {token_set.info.table for token_set in ours}
     if orphans:
