@@ -1,171 +1,157 @@
-"""Finds the texts that share a run of words with an evaluation item.
-
-A word is a run of letters and digits, after NFKD and without case, marks or invisible characters. Any other character
-parts words. In scripts written without spaces, each letter is a word. Hashes only propose a match; the words decide.
-"""
+"""Finds the texts that share a run of words with an evaluation item. Hashes only propose a match; the words decide."""
 
 import functools
-import re
-import sys
-import unicodedata
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-# Thai, Lao, Burmese, Khmer, the Tai scripts, Chinese, Japanese and Yi.
-_UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf\u3000-\ua4cf\U00020000-\U0003ffff]"
-_CHUNK = 1 << 17  # characters at a time, so that the arrays stay in the processor's cache
-# For each character: the letter that it counts as, 0 if it parts words, or _RESIZED and how many characters it becomes.
-_ALONE, _BORDER, _RESIZED, _UNSEEN = 1 << 24, 1 << 25, 1 << 26, 1 << 27
-_TABLE = np.full(sys.maxunicode + 1, _UNSEEN, np.uint32)
-_ODD = 0x9E3779B97F4A7C15
+from lmprep_common.text.words import TEXTS_AT_ONCE, Chunk, chunks_of, count_words, words_of
 
 
-class _Folded(dict[int, str]):
-    """The word rule, as a table for `str.translate` that grows on use."""
+class Opening(NamedTuple):
+    """A text of an item that is matched only from its start: whole, or by its first `ngram` words."""
 
-    def __missing__(self, code: int) -> str:
-        folded = ""
-        for part in unicodedata.normalize("NFKD", chr(code)).upper().casefold():  # Turkish has two small letters for I
-            if part.isalnum() and part != "\u02bc":  # an apostrophe that passes for a letter
-                folded += f" {part} " if re.match(_UNSPACED, part) else part
-            elif part.isspace() or unicodedata.category(part) not in ("Mn", "Mc", "Me", "Cc", "Cf"):
-                folded += " " * (not folded.endswith(" "))
-        return self.setdefault(code, folded)
-
-
-_FOLDED = _Folded()
+    text: str
+    item: int
 
 
 class NgramIndex:
-    """10 to 12 bytes for each run of `ngram` words, in two arrays, which forked workers share.
+    """Matches any `ngram` words in a row of `items`, and the `openings`, none of which may be without words.
 
-    A look-up in so large an array is slow, so a text is only probed at every few words, with a shorter run. Any shared
-    run holds a whole probe. A Bloom filter knows the items' probes; only the runs around those it knows are looked up.
+    It takes 10 to 12 bytes for each run, in arrays that forked workers share.
     """
 
-    def __init__(self, items: Sequence[str], ngram: int) -> None:
-        self._ngram, self._item_bits = ngram, len(items).bit_length()
-        self._stride = ngram // 4 + 1
-        self._probe = ngram - self._stride + 1
-        self._words_of = functools.lru_cache(1024)(lambda item: _spelled(items[item]))
-        keys, probes, long_enough = [np.empty(0, np.uint64)], [], np.zeros(len(items), bool)
-        for first in range(0, len(items), 1024):
-            for chunk in _chunks(items[first : first + 1024], ngram):
-                owners = np.cumsum(np.bincount(chunk.borders + 1, minlength=chunk.words + 1)[: chunk.words + 1])
-                owners += first + chunk.before
-                runs, short = (np.flatnonzero(owners[:-n] == owners[n:]) for n in (ngram, self._probe))
-                long_enough[owners[runs]] = True
-                keys.append(self._key(chunk.hashes(runs, ngram)) | owners[runs].astype(np.uint64))
-                probes.append(chunk.hashes(short, self._probe))
-        self.too_short = len(items) - int(long_enough.sum())
-        self._filter = np.zeros(1 << max(sum(map(len, probes)) // 4, 1024).bit_length(), np.uint64)
-        while probes:
-            np.bitwise_or.at(self._filter, *self._in_filter(probes.pop()))
-        self._keys = np.concatenate([*keys, [~np.uint64(0)]])  # a run's hash, with its item in the low bits
-        self._keys.sort()
+    def __init__(self, items: Sequence[str], ngram: int, openings: Sequence[Opening] = ()) -> None:
+        self._ngram = ngram
+        all_runs = _RunTable(items, np.arange(len(items)), [ngram])
+        self.has_runs = np.zeros(len(items), bool)  # for each item, whether it has `ngram` words
+        for chunk in _chunks_after_borders(items, ngram):
+            owners = chunk.owners(np.arange(chunk.words + 1))
+            starts = np.flatnonzero(owners[:-ngram] == owners[ngram:])
+            self.has_runs[owners[starts]] = True
+            probes = np.flatnonzero(owners[: -all_runs.probe_words] == owners[all_runs.probe_words :])
+            all_runs.add(chunk, starts, ngram, owners[starts], probes)
+        self._tables = [all_runs]
+
+        if openings:
+            self._tables.append(_table_of_openings(openings, ngram))
+        for table in self._tables:
+            table.finish()
 
     def matches(self, texts: Sequence[str]) -> np.ndarray:
-        """For each text, the first item that holds its first shared run; -1 if it shares none."""
-        found = np.full(len(texts), -1)
-        for chunk in _chunks(texts, self._ngram):
-            probes = np.arange(self._stride - 1, chunk.words - self._probe + 1, self._stride)
-            slots, bits = self._in_filter(chunk.hashes(probes, self._probe))
-            runs = (probes[self._filter.take(slots) & bits == bits, None] + np.arange(1 - self._stride, 1)).ravel()
-            runs = runs[runs + self._ngram <= chunk.words]
-            owners = chunk.borders.searchsorted(runs) + chunk.before
-            early = np.arange(len(runs)) - owners.searchsorted(owners) < 2 * self._stride
-            for turn in (early, ~early):  # a text's first few runs mostly settle it
-                if (turn := turn & (found[owners] < 0)).any():
-                    self._look_up(chunk, runs[turn], owners[turn], found)
-        return found
+        """For each text, the number of an item that it shares a run with, or -1.
 
-    def _look_up(self, chunk: "_Chunk", runs: np.ndarray, owners: np.ndarray, found: np.ndarray) -> None:
-        keys = self._key(chunk.hashes(runs, self._ngram))
-        places = self._keys.searchsorted(keys)
-        for hit in np.flatnonzero(self._key(self._keys[places]) == keys).tolist():
-            owner, place = owners[hit], places[hit]
-            while found[owner] < 0 and place < len(self._keys) - 1 and self._key(self._keys[place]) == keys[hit]:
-                words, item = _spelled(chunk.text(runs[hit], self._ngram)), int(self._keys[place] - keys[hit])
-                if words.count(" ") > self._ngram and words in self._words_of(item):  # a border is no word
-                    found[owner] = item
-                place += 1
-
-    def _key(self, hashes: np.ndarray) -> np.ndarray:
-        return hashes >> self._item_bits << self._item_bits
-
-    def _in_filter(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """All of a probe's bits are in one slot, so that it misses the cache once."""
-        slots = hashes >> 65 - len(self._filter).bit_length()
-        return slots.view(np.int64), 1 << (hashes >> 12 & 63) | 1 << (hashes >> 18 & 63) | 1 << (hashes >> 24 & 63)
+        Of the items that it shares `ngram` words with, that is the first one to hold its first such run.
+        """
+        found = np.full((len(self._tables), len(texts)), -1)
+        for chunk in chunks_of(texts, self._ngram):
+            for table, found_in_table in zip(self._tables, found, strict=True):
+                table.search(chunk, found_in_table)
+        return np.where(found[0] >= 0, found[0], found[-1])
 
 
-class _Chunk:
-    """Some words of a list of texts. The border between two texts counts as one; `before` texts have ended earlier."""
+class _RunTable:
+    """Runs of words from `texts`, each of one of the `lengths`. `items` has the item that each text belongs to.
 
-    def __init__(self, letters: np.ndarray, before: int) -> None:
-        is_letter, alone = letters > 0, letters >= _ALONE
-        self.letters, self.before = letters, before
-        self.gaps = np.flatnonzero(is_letter[1:] & (~is_letter[:-1] | alone[1:] | alone[:-1]))  # one before each word
-        self.words = max(len(self.gaps) - 1, 0)  # the last may go on in the next chunk
-        self.borders = self.gaps.searchsorted(np.flatnonzero(letters[1:] == _BORDER))
-        # A word's hash is a polynomial in its letters, and a run's in its words: each is the difference of two sums.
-        powers, inverses = _powers(len(letters).bit_length(), np.uint32)
-        sums = np.cumsum(letters * powers[: len(letters)], dtype=np.uint32).take(self.gaps)
-        powers, self._inverses = _powers(len(letters).bit_length(), np.uint64)
-        self._sums = np.zeros(self.words + 1, np.uint64)
-        np.cumsum(np.diff(sums) * inverses.take(self.gaps[:-1]) * powers[: self.words], out=self._sums[1:])
+    A look-up in so large an array is slow, so a document is only probed at every few words, with a shorter run. Any
+    shared run holds a whole probe near its start. A Bloom filter knows the texts' probes, and only the runs around
+    those that it knows are looked up.
+    """
 
-    def hashes(self, firsts: np.ndarray, words: int) -> np.ndarray:
-        return (self._sums.take(firsts + words) - self._sums.take(firsts)) * self._inverses.take(firsts) * _ODD
+    def __init__(self, texts: Sequence[str], items: np.ndarray, lengths: list[int]) -> None:
+        self._items = items
+        self._lengths = lengths
+        self._number_bits = len(texts).bit_length()
+        self._spelling_of = functools.lru_cache(1024)(lambda number: _spelled(words_of(texts[number])))
+        self.stride = min(lengths) // 4 + 1
+        self.probe_words = min(lengths) - self.stride + 1
+        self._added_keys: list[np.ndarray] = []
+        self._added_probes: list[np.ndarray] = []
 
-    def text(self, first: int, words: int) -> str:
-        return _text(np.maximum(self.letters[self.gaps[first] + 1 : self.gaps[first + words] + 1] % _ALONE, ord(" ")))
+    def add(
+        self, chunk: Chunk, starts: np.ndarray, lengths: int | np.ndarray, numbers: np.ndarray, probes: np.ndarray
+    ) -> None:
+        """Adds the runs at `starts`, which are of the texts with these `numbers`, and the probes at `probes`."""
+        self._added_keys.append(self._high_bits(chunk.hashes(starts, lengths)) | numbers.astype(np.uint64))
+        self._added_probes.append(chunk.hashes(probes, self.probe_words))
+
+    def finish(self) -> None:
+        probe_count = sum(map(len, self._added_probes))
+        self._filter = np.zeros(1 << max(probe_count // 4, 1024).bit_length(), np.uint64)
+        while self._added_probes:
+            np.bitwise_or.at(self._filter, *self._slots_and_bits(self._added_probes.pop()))
+        # A key is a run's hash, with the number of its text in the low bits. The last key only ends searches.
+        self._keys = np.concatenate([*self._added_keys, [~np.uint64(0)]])
+        self._added_keys.clear()
+        self._keys.sort()
+
+    def search(self, chunk: Chunk, found: np.ndarray) -> None:
+        """Enters an item in `found` for each document that has none yet, and that holds a run in this chunk."""
+        probes = np.arange(self.stride - 1, chunk.words - self.probe_words + 1, self.stride)
+        slots, bits = self._slots_and_bits(chunk.hashes(probes, self.probe_words))
+        known = probes[self._filter.take(slots) & bits == bits]
+        if not len(known):
+            return
+        near_known = (known[:, None] + np.arange(1 - self.stride, 1)).ravel()
+        for length in self._lengths:
+            starts = near_known[near_known + length <= chunk.words]
+            owners = chunk.owners(starts)
+            is_early = np.arange(len(starts)) - owners.searchsorted(owners) < 2 * self.stride
+            for is_in_turn in (is_early, ~is_early):  # a document's first few runs mostly settle it
+                is_open = is_in_turn & (found[owners] < 0)
+                if is_open.any():
+                    self._look_up(chunk, starts[is_open], length, owners[is_open], found)
+
+    def _look_up(self, chunk: Chunk, starts: np.ndarray, length: int, owners: np.ndarray, found: np.ndarray) -> None:
+        wanted = self._high_bits(chunk.hashes(starts, length))
+        places = self._keys.searchsorted(wanted)
+        for hit in np.flatnonzero(self._high_bits(self._keys[places]) == wanted).tolist():
+            if found[owners[hit]] >= 0:
+                continue
+            words = chunk.run(starts[hit], length)
+            if len(words) == length:
+                found[owners[hit]] = self._item_with(_spelled(words), wanted[hit], places[hit])
+
+    def _item_with(self, spelling: str, high_bits: np.uint64, place: int) -> int:
+        """The item of the first text, among the keys from `place` on that have `high_bits`, to hold a run; or -1."""
+        while place < len(self._keys) - 1 and self._high_bits(self._keys[place]) == high_bits:
+            number = int(self._keys[place] - high_bits)
+            if spelling in self._spelling_of(number):
+                return int(self._items[number])
+            place += 1
+        return -1
+
+    def _high_bits(self, hashes: np.ndarray) -> np.ndarray:
+        return hashes >> self._number_bits << self._number_bits
+
+    def _slots_and_bits(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """All of a probe's bits are in one slot of the filter, so that it misses the processor's cache only once."""
+        slots = hashes >> (65 - len(self._filter).bit_length())
+        bits = 1 << (hashes >> 12 & 63) | 1 << (hashes >> 18 & 63) | 1 << (hashes >> 24 & 63)
+        return slots.view(np.int64), bits
 
 
-def _chunks(texts: Sequence[str], overlap: int) -> Iterator[_Chunk]:
-    joined = "\n".join([*texts, ""])
-    ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1) - 1
-    done, before, tail = 0, 0, np.zeros(0, np.uint32)
-    while done < len(joined):
-        stop = done + max(_CHUNK, len(tail))
-        first, last = ends.searchsorted([done, stop])
-        letters = np.concatenate([np.zeros(1, np.uint32), tail, _letters(joined[done:stop], ends[first:last] - done)])
-        yield (chunk := _Chunk(letters, before))
-        kept = max(chunk.words - overlap + 1, 0)
-        done, before = stop, before + int(chunk.borders.searchsorted(kept))
-        tail = letters[chunk.gaps[kept] + 1 :] if len(chunk.gaps) else letters[:0]
+def _table_of_openings(openings: Sequence[Opening], ngram: int) -> _RunTable:
+    texts = [opening.text for opening in openings]
+    lengths = np.minimum(count_words(texts), ngram)
+    table = _RunTable(texts, np.array([opening.item for opening in openings]), np.unique(lengths).tolist())
+    for chunk in _chunks_after_borders(texts, int(lengths.max())):
+        starts = chunk.borders + 1
+        starts = starts[starts < chunk.words]
+        numbers = chunk.owners(starts)
+        is_whole = starts + lengths[numbers] <= chunk.words
+        starts = starts[is_whole]
+        numbers = numbers[is_whole]
+        table.add(chunk, starts, lengths[numbers], numbers, (starts[:, None] + np.arange(table.stride)).ravel())
+    return table
 
 
-def _letters(text: str, borders: np.ndarray) -> np.ndarray:
-    codes = np.array([text]).view(np.uint32)[: len(text)]
-    letters = _TABLE.take(codes)
-    if (highest := letters.max(initial=0)) == _UNSEEN:
-        for code in np.unique(codes[letters == _UNSEEN]).tolist():
-            folded = _FOLDED[code]
-            if len(folded) == 3 and folded[::2] == "  " and re.match(_UNSPACED, folded[1]):
-                _TABLE[code] = _ALONE + ord(folded[1])
-            else:
-                _TABLE[code] = 0 if folded == " " else ord(folded) if len(folded) == 1 else _RESIZED + len(folded)
-        return _letters(text, borders)
-    letters[borders] = _BORDER
-    if highest < _RESIZED:
-        return letters
-    resized = np.flatnonzero(letters >= _RESIZED)
-    places = (resized - np.arange(len(resized))).repeat(letters[resized] - _RESIZED)
-    inserted = _letters(_text(codes[resized]).translate(_FOLDED), borders[:0])
-    return np.insert(np.delete(letters, resized), places, inserted)
+def _chunks_after_borders(texts: Sequence[str], longest_run: int) -> Iterator[Chunk]:
+    """Chunks in which every text follows a border."""
+    for first in range(0, len(texts), TEXTS_AT_ONCE):
+        yield from chunks_of(["", *texts[first : first + TEXTS_AT_ONCE]], longest_run + 1, texts_before=first - 1)
 
 
-def _spelled(text: str) -> str:
-    return f" {' '.join(text.translate(_FOLDED).split())} "
-
-
-@functools.lru_cache(8)
-def _powers(bits: int, dtype: type[np.unsignedinteger]) -> list[np.ndarray]:
-    modulus = np.iinfo(dtype).max + 1
-    return [np.full(1 << bits, pow(_ODD, sign, modulus), dtype).cumprod(dtype=dtype) for sign in (1, -1)]
-
-
-def _text(codes: np.ndarray) -> str:
-    return codes.tobytes().decode("utf-32-le")
+def _spelled(words: list[str]) -> str:
+    return f" {' '.join(words)} "

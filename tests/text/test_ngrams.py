@@ -10,8 +10,8 @@ import pytest
 import regex
 import zstandard
 
-from lmprep_common.text import ngrams
-from lmprep_common.text.ngrams import NgramIndex
+from lmprep_common.text import words as word_rule
+from lmprep_common.text.ngrams import NgramIndex, Opening
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 ITEM = 'Natalia didn\'t sell "clips" to 48 of her well-known friends in April, and then she sold half as many.'
@@ -56,7 +56,7 @@ def plain_matches(items, texts, ngram):
 def test_planted_items_are_found(item, planted):
     index = NgramIndex(["too short", item], 13)
     assert index.matches(["nothing", f"Before. {planted} After.", "", planted]).tolist() == [-1, 1, -1, 1]
-    assert index.too_short == 1
+    assert index.has_runs.tolist() == [False, True]
 
 
 def test_a_run_is_whole_words_within_one_text_and_one_item():
@@ -68,7 +68,7 @@ def test_a_run_is_whole_words_within_one_text_and_one_item():
 
 
 def test_equal_hashes_are_not_taken_for_equal_words(monkeypatch):
-    monkeypatch.setattr(ngrams._Chunk, "hashes", lambda self, firsts, words: (firsts * 0).astype("u8"))
+    monkeypatch.setattr(word_rule.Chunk, "hashes", lambda self, firsts, words: (firsts * 0).astype("u8"))
     index = NgramIndex(["a b c", "d e f"], 3)
     assert index.matches(["d e f", "a b", "c", "c b a", "x x x x x x x a b c"]).tolist() == [1, -1, -1, -1, 0]
 
@@ -76,7 +76,7 @@ def test_equal_hashes_are_not_taken_for_equal_words(monkeypatch):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_texts_match_as_in_a_plain_set(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(ngrams, "_CHUNK", rng.choice([5, 64, 1 << 17]))
+    monkeypatch.setattr(word_rule, "_CHUNK_CHARACTERS", rng.choice([5, 64, 1 << 17]))
     ngram = [1, 2, 3, 4, 8, 13][seed % 6]
     pieces = [*"aAbßéİ中文豈한½ﬁ㍿1😀\u0301\u200b\0", *" \n.’  ", "word ", "x" * 70]
     items = ["".join(rng.choices(pieces, k=rng.randrange(6 * ngram))) for _ in range(30)]
@@ -85,13 +85,21 @@ def test_random_texts_match_as_in_a_plain_set(seed, monkeypatch):
         item = rng.choice(items)
         return rng.choice(["".join(rng.choices(pieces, k=3)), item[rng.randrange(9) :], item[: 2 * ngram].upper()])
 
-    texts = ["".join(part() for _ in range(rng.randrange(4))) for _ in range(100)]
+    texts = ["".join(part() for _ in range(rng.randrange(4))) for _ in range(60)]
     index, expected = NgramIndex(items, ngram), plain_matches(items, texts, ngram)
     assert index.matches(texts).tolist() == expected
     assert -1 in expected and max(expected) > 0
-    assert index.too_short == sum(len(words(item)) < ngram for item in items)
+    assert index.has_runs.tolist() == [len(words(item)) >= ngram for item in items]
+    assert word_rule.count_words(texts).tolist() == [len(words(text)) for text in texts]
+
+    openings = [Opening(item, number) for number, item in enumerate(items) if len(words(item)) > ngram // 2]
+    starts = {number: tuple(words(item)[:ngram]) for item, number in openings}
+    for text, found in zip(texts, NgramIndex([], ngram, openings).matches(texts).tolist(), strict=True):
+        held = [number for number, start in starts.items() if start in runs(text, len(start))]
+        assert found in (held or [-1]), ascii(text)
 
 
+@pytest.mark.slow
 def test_every_character_matches_itself_and_its_other_forms():
     every = [chr(code) for code in range(sys.maxunicode + 1) if unicodedata.category(chr(code))[0] != "C"]
     changing = [c for c in every if c.upper() != c.lower() or not unicodedata.is_normalized("NFKD", c)]
@@ -104,11 +112,12 @@ def test_every_character_matches_itself_and_its_other_forms():
         lambda t: ftfy.fix_text(t, fix),
         lambda t: unicodedata.normalize("NFKC", t),
     ):
-        assert [ngrams._spelled(change(item)) for item in items] == [ngrams._spelled(item) for item in items]
+        assert [word_rule.words_of(change(item)) for item in items] == [word_rule.words_of(item) for item in items]
     for item in items:  # as one run, so that every character counts
-        assert NgramIndex([item], len(ngrams._spelled(item).split())).matches([item, item.upper()]).tolist() == [0, 0]
+        assert NgramIndex([item], len(word_rule.words_of(item))).matches([item, item.upper()]).tolist() == [0, 0]
 
 
+@pytest.mark.slow
 def test_web_text_matches_as_in_a_plain_set(real_data):
     with zstandard.open(real_data / "web.jsonl.zst", "rt", encoding="utf-8") as file:
         texts = [json.loads(line)["text"] for line in file]

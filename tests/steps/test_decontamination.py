@@ -1,0 +1,233 @@
+"""Items in the shapes of published benchmarks, planted in pages as the web shows them. The items are made up."""
+
+import csv
+import json
+import random
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import lmprep_common.api as lm
+from lmprep_common.reading.docs import Docs
+from support import (
+    TINY,
+    TINY_FILE,
+    copy_of,
+    ids_of,
+    manifest_of,
+    megatron_documents,
+    real_texts,
+    run,
+    write_jsonl,
+)
+
+LONG = "Which property of a mineral can be found by rubbing it across an unglazed porcelain tile?"
+EIGHT = "who wrote the ballad of the copper heron"
+SHORT = "Which animal sheds antlers?"
+CHOICES = ["red deer", "sea otter", "barn owl", "field mouse"]
+LETTERED = "(A) red deer (B) sea otter (C) barn owl (D) field mouse"
+TEXTS_AND_LABELS = [{"text": text, "label": label} for text, label in zip(CHOICES, "ABCD", strict=True)]
+MULTIPLE_CHOICE = {
+    "arc": {"id": "Mercury_71", "question": {"stem": SHORT, "choices": TEXTS_AND_LABELS}, "answerKey": "A"},
+    "arc on the hub": {"id": "x", "question": SHORT, "choices": {"text": CHOICES, "label": list("ABCD")}},
+    "labels first": {"choices": [dict(reversed(choice.items())) for choice in TEXTS_AND_LABELS], "question": SHORT},
+    "mmlu": {"question": SHORT, "subject": "high_school_biology", "choices": CHOICES, "answer": 0},
+    "columns": {"Question": SHORT, **dict(zip("ABCD", CHOICES, strict=True)), "Answer": "A"},
+    "numbered": {"question": SHORT, **{f"option_{number}": text for number, text in enumerate(CHOICES)}},
+    "big-bench": {"input": SHORT, "target_scores": dict.fromkeys(CHOICES, 0)},
+    "bbh": {"input": f"{SHORT}\nOptions:\n{LETTERED.replace(' (', chr(10) + '(')}", "target": "(A)"},
+    "row": [SHORT, *CHOICES, "A"],
+}
+
+
+def check(pages, files="items.jsonl", **keys):
+    """The place of the item that each page holds, or None; and what the manifest would say."""
+    step = lm.decontaminate(lm.TokenSettings(decontaminate=str(Path(files).resolve()), output_dir="out", **keys))
+    places = [None] * len(pages)
+    for drop in step(Docs.of(pages)).dropped:
+        for number, place in zip(drop.numbers.tolist(), drop.details, strict=True):
+            places[number] = place
+    recipe = type("Recipe", (), {})()
+    step.fill_recipe(recipe)
+    return places, recipe.decontaminated
+
+
+def found(pages, files="items.jsonl", **keys):
+    return [place is not None for place in check(pages, files, **keys)[0]]
+
+
+def write_lines(records):
+    Path("items.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+@pytest.mark.parametrize("shape", MULTIPLE_CHOICE)
+def test_a_short_question_is_found_with_its_choices_wherever_the_labels_stand(shape):
+    write_lines([MULTIPLE_CHOICE[shape], {"question": LONG}])
+    shown = [
+        f"{SHORT} {LETTERED}",
+        f"Quiz 3. {SHORT}\na. red deer\nb. sea otter\nc. barn owl\nd. field mouse\nNext",
+        f"{SHORT} 1) red deer 2) sea otter 3) barn owl 4) field mouse",
+        f"{SHORT} red deer (A), sea otter (B), barn owl (C), field mouse (D)",
+        f"{SHORT}\nOptions: {LETTERED}",
+        f"{SHORT}\n* " + "\n* ".join(CHOICES),
+    ]
+    clean = [SHORT, f"{SHORT} The red deer does.", "We saw: " + ", ".join(CHOICES)]
+    assert check(shown + clean)[0] == ["items.jsonl, line 1"] * len(shown) + [None] * len(clean)
+
+
+def test_from_eight_words_up_an_item_or_its_question_is_matched_whole(caplog):
+    long_answer = "the president of the united states of america"
+    write_lines(
+        [
+            {"question": EIGHT, "answer": [long_answer]},
+            {"question": "when did the lantern guild close", "answer": ["in 1921", "late 1921"]},
+            {"question": "who built the lantern guild", "answer": ["Ada Voss"]},
+            "Yes.",
+            {"id": "a-b-c-d-e-f-g-h", "text": "Thank you."},
+            "a heron stood quite still beside the old weir",
+        ]
+    )
+    pages = {
+        f"Ever asked: {EIGHT.title()}? We know.": True,
+        EIGHT.rpartition(" ")[0]: False,
+        f"She met {long_answer} today.": False,
+        "When did the Lantern Guild close? In 1921.": True,
+        "Q: When did the Lantern Guild close?\nA: Late 1921": True,
+        "When did the Lantern Guild close? Answer: in 1921": True,
+        "When did the Lantern Guild close? No one knows.": False,
+        "Who built the Lantern Guild? Answer: Ada Voss": False,
+        "Yes. Thank you.": False,
+        "A heron stood quite still beside the old weir!": True,
+        "A heron stood quite still beside the old mill.": False,
+    }
+    places, facts = check(list(pages))
+    assert [place is not None for place in places] == list(pages.values())
+    assert (facts.items, facts.short_places) == (6, [f"items.jsonl, line {line}" for line in (3, 4, 5)])
+    assert "3 of 6 evaluation items cannot match" in caplog.text and "items.jsonl, line 3" in caplog.text
+    assert found(["Who built the Lantern Guild? Ada Voss"], min_item_words=7) == [True]
+    assert found([EIGHT], decontaminate_as="strings") == [False]
+
+
+def test_items_that_are_all_too_short_are_refused():
+    write_lines(["Yes.", "No."])
+    with pytest.raises(lm.UserError, match="none could match. Lower min_item_words"):
+        check(["Yes."])
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("content", "path"),
+    [
+        ({"canary": "not for training", "examples": [{"input": LONG}, {"input": EIGHT}]}, "examples[1]"),
+        ({"version": 1, "anything": [{"s": LONG}, {"s": EIGHT}]}, "anything[1]"),
+        ({"questions": [LONG, EIGHT]}, "questions[1]"),
+        ({"101": {"QUESTION": LONG}, "102": {"QUESTION": EIGHT}}, "102"),
+        ({"data": [{"qas": [{"question": LONG}, {"question": EIGHT}]}]}, "data[0].qas[1]"),
+    ],
+)
+def test_each_example_in_one_object_is_an_item(content, path, indent):
+    Path("task.json").write_text(json.dumps(content, indent=indent))
+    (place, _, clean), facts = check([EIGHT, LONG, "not for training"], "task.json")
+    assert place.startswith("task.json") and place.endswith(f", {path}")
+    assert (clean, facts.items, facts.too_short) == (None, 2, 0)
+
+
+def test_keys_apply_within_examples_and_a_shared_passage_still_counts():
+    passage = "The weir was rebuilt in stone after the great flood had carried off both of its wooden gates."
+    Path("task.json").write_text(json.dumps({"passage": passage, "examples": [{"input": EIGHT, "target": LONG}]}))
+    pages = [passage, EIGHT, LONG]
+    assert found(pages, "task.json") == [True, True, True]
+    assert found(pages, "task.json", decontaminate_keys=["input"]) == [False, True, False]
+    assert found(pages, "task.json", decontaminate_keys=["examples"]) == [False, True, True]
+
+
+def test_a_system_message_is_not_a_question():
+    system = "You are a helpful assistant who answers every question."
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": EIGHT}]
+    write_lines([{"messages": messages}, {"prompt": messages}])
+    assert found([system, EIGHT]) == [False, True]
+
+
+@pytest.mark.parametrize("header", [[], ["question", "A", "B", "C", "D", "answer"]])
+def test_a_table_with_or_without_a_header(header):
+    rows = [["Which vitamin heals scurvy soonest?", "A", "B", "C", "C", "A"], [SHORT, *CHOICES, "A"]]
+    with open("test.csv", "w", newline="") as file:
+        csv.writer(file).writerows([header, *rows] if header else rows)
+    pages = [
+        "Which vitamin heals scurvy soonest? 1. A 2. B 3. C 4. C",
+        f"{SHORT} {LETTERED}",
+        "question A B C D answer",
+    ]
+    places, facts = check(pages, "test.csv")
+    assert [place is not None for place in places] == [True, True, False]
+    assert facts.items == 2
+
+
+def test_planted_items_are_all_found_in_web_pages_and_no_clean_page_is_dropped(real_data):
+    generator = random.Random(0)
+    pages = real_texts(real_data, "web")
+    common = [word for word in " ".join(pages[:30]).split() if word.isascii() and word.isalpha()]
+
+    def phrase(fewest, most):
+        return " ".join(generator.choices(common, k=generator.randint(fewest, most)))
+
+    shown = []
+    files = {"nq": [], "arc": [], "mmlu": [], "bbh": []}
+    for _ in range(50):
+        question, answer = phrase(6, 12), phrase(2, 3)
+        files["nq"].append({"question": question, "answer": [answer, phrase(1, 2)]})
+        shown.append(f"{question.capitalize()}? {answer}.")
+        for name in ("arc", "mmlu", "bbh"):
+            question, choices = phrase(4, 20) + "?", [phrase(1, 4) for _ in "ABCD"]
+            labelled = list(zip("ABCD", choices, strict=True))
+            text = question + "".join(f"\n({label}) {choice}" for label, choice in labelled)
+            shown.append(text)
+            nested = {"stem": question, "choices": [{"text": choice, "label": label} for label, choice in labelled]}
+            shapes = {
+                "arc": {"id": "Mercury_7", "question": nested, "answerKey": "B"},
+                "mmlu": {"question": question, "subject": "law", "choices": choices, "answer": 1},
+                "bbh": {"input": text.replace("\n(A)", "\nOptions:\n(A)"), "target": "(B)"},
+            }
+            files[name].append(shapes[name])
+    write_jsonl("evals/nq-dev.jsonl", files["nq"])
+    write_jsonl("evals/arc-test.jsonl", files["arc"])
+    pq.write_table(pa.Table.from_pylist(files["mmlu"]), "evals/mmlu-train.parquet")
+    Path("evals/bbh.json").write_text(json.dumps({"canary": "keep out", "examples": files["bbh"]}))
+
+    planted = generator.sample(range(len(pages)), len(shown))
+    for number, text in zip(planted, shown, strict=True):
+        middle = len(pages[number]) // 2
+        pages[number] = f"{pages[number][:middle]}\n{text}\n{pages[number][middle:]}"
+    places, facts = check(pages, "evals")
+    assert [number for number, place in enumerate(places) if place] == sorted(planted)
+    assert (facts.items, facts.too_short) == (200, 0)
+
+
+def test_a_job_drops_the_page_and_notices_another_reading():
+    write_lines([MULTIPLE_CHOICE["arc"], LONG])
+    write_jsonl("in.jsonl", [f"{SHORT} {LETTERED}", "Clean."])
+    keys = "prepare_megatron", TINY, "workers=0", "input=in.jsonl", "decontaminate=items.jsonl", "output_dir=out"
+    assert "1 dropped: contaminated" in run(*keys)
+    assert [ids[:-1] for ids in megatron_documents("out/corpus_text_document")] == [ids_of("Clean.", TINY_FILE)]
+    assert "decontaminate_as" in run(*keys, "decontaminate_as=strings", fails=True)
+
+
+def test_a_copy_of_prepare_chat_with_the_step_among_its_own_matches_what_is_said():
+    def conversation(question):
+        return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": "Yes."}]}
+
+    write_lines([LONG])
+    write_jsonl("in.jsonl", [conversation(LONG.replace(" ", "\n")), conversation("Clean?")])
+    with_step = "import lmprep_common.api as lm\n\nplain_job = lm.job\n"
+    script = copy_of("prepare_chat", "copy")
+    text = script.read_text().replace("import lmprep_common.api as lm\n", with_step)
+    adding = "def build_job(settings: Settings) -> lm.Job:\n"
+    assert adding in text
+    step_first = (
+        "    lm.job = lambda source, steps, format: plain_job(source, [lm.decontaminate(settings), *steps], format)\n"
+    )
+    script.write_text(text.replace(adding, adding + step_first))
+    run(script, "workers=0", "input=in.jsonl", "decontaminate=items.jsonl", "output_dir=out")
+    assert manifest_of("out")["streams"][0]["counts"]["dropped"] == {"contaminated": 1}
