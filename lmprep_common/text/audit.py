@@ -1,4 +1,4 @@
-"""Compares a fast path's ids with those of the tokenizer's own library, while a job runs."""
+"""Compares a fast path's results with those of the library that it stands in for, while a job runs."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,13 @@ _COST_OF_A_CALL = 50  # in bytes
 class Audit:
     """Whoever encodes text reports its size to `earn`, and then hands texts to `check` for as long as it `is_due`."""
 
-    def __init__(self, fast: Callable[[bytes], np.ndarray], reference: Callable[[str], np.ndarray]) -> None:
+    def __init__(
+        self,
+        fast: Callable[[bytes], np.ndarray],
+        reference: Callable[[str], np.ndarray],
+        library: str = "the tokenizer's own library",
+    ) -> None:
+        self._library = library
         self._fast = fast
         self._reference = reference
         self._credit = _FIRST_BYTES * _ONE_BYTE_IN
@@ -38,6 +44,6 @@ class Audit:
         self._credit -= (len(data) + _COST_OF_A_CALL) * _ONE_BYTE_IN
         if not np.array_equal(ids, self._reference(text)):
             raise UserError(
-                f"The fast path and the tokenizer's own library disagree on a text that starts {text[:60]!r}. "
+                f"The fast path and {self._library} disagree on a text that starts {text[:60]!r}. "
                 "Delete the output folder and run with engine=reference."
             )

@@ -53,10 +53,10 @@ class _Handling(Enum):
 
 
 def fast_spec_for_json(spec: Json, match_special: bool) -> FastSpec | None:
-    """What gigatoken needs for a tokenizer.json, or None if that is left to the reference."""
+    """What gigatoken needs for a tokenizer.json with merges, or None if that is left to the reference."""
     model = spec["model"]
     has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
-    if "merges" not in model or has_affixes or spec.get("version", "1.0") != "1.0":
+    if has_affixes or spec.get("version", "1.0") != "1.0":
         return None
     fast = FastSpec(tokenizer_json=spec | {"added_tokens": []})
     # A special token that stays text still hides any ordinary added token that overlaps it.

@@ -19,6 +19,7 @@ from lmprep_common.text.token_matcher import TokenMatcher
 from lmprep_common.text.tokenizer import AddedToken, LoadOptions, Role, Tokenizer
 from lmprep_common.text.tokenizer_files import TokenizerFile
 from lmprep_common.text.tokenizer_json import Json, parse_json, special_token
+from lmprep_common.text.word_cache import WordCache, word_cache_for
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -40,7 +41,7 @@ class HuggingFaceTokenizer(Tokenizer):
             self.pad_id = self._own_pad_id(spec)
             if self.pad_id is None:
                 self.pad_id = self._add_pad_token(spec)
-        self.unk_id = self._own_unk_id(spec["model"])
+        self.unk_id = self._reference.unk_id
         self._special_spellings = TokenMatcher(self._special_ids)
         if options.use_fast_paths:
             self._fast = self._fast_path(spec)
@@ -103,18 +104,15 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = len(ids)
         self.max_id = max([*ids, *self.own_markers.before, *self.own_markers.after])
 
-    def _fast_path(self, spec: Json) -> FastBpe | None:
+    def _fast_path(self, spec: Json) -> FastBpe | WordCache | None:
+        if "merges" not in spec["model"]:
+            return word_cache_for(spec, self._reference)
         # The library may number the added tokens otherwise than the file does.
         as_loaded = spec | {"added_tokens": self._reference.added_tokens}
         fast_spec = fast_spec_for_json(as_loaded, match_special=self.special_tokens == "match")
         if fast_spec is None:
             return None
         return FastBpe(fast_spec, self.max_id, self._reference.encode)
-
-    def _own_unk_id(self, model: Json) -> int | None:
-        if model.get("unk_token"):
-            return self.token_to_id(model["unk_token"])
-        return model.get("unk_id")
 
     def _own_pad_id(self, spec: Json) -> int | None:
         declared = content_of(self._declared("pad_token"))

@@ -40,28 +40,33 @@ class Reference:
                 cause = f"its format, {spec['version']}, needs `pip install 'tokenizers>=1'`."
             raise UserError(f"The tokenizer {name} does not load: {cause}") from None
         if IS_BEFORE_1:
-            self.library.encode_special_tokens = self._special_stays_text
             self.library.post_processor = None  # it would trim the offsets
         self.added_tokens = _added_tokens_of(self.library)  # as in a tokenizer.json
         self._added_ids = {token["id"] for token in self.added_tokens}
+        self.unk_id: int | None = spec["model"].get("unk_id")
+        if spec["model"].get("unk_token"):
+            self.unk_id = self.library.token_to_id(spec["model"]["unk_token"])
         # A Unigram model finds any of its pieces in a text, even a special token that is to stay text.
         self._special_pieces: list[Json] = []
         if self._special_stays_text and isinstance(spec["model"]["vocab"], list):
             self._special_pieces = [token for token in self.added_tokens if token["special"]]
-            self._unk_id = spec["model"].get("unk_id")
             self._content = content
 
     def encode(self, text: str) -> np.ndarray:
-        ids = self._encode_in_library(text)
+        ids = self._encode_in_library(text, self._special_stays_text)
         if self._special_pieces and self._has_special_piece(text, ids):
             return self._without_special_pieces.encode(text)
         return ids
+
+    def encode_matching_special(self, text: str) -> np.ndarray:
+        """The ids with special tokens matched, whatever was chosen for `encode`."""
+        return self._encode_in_library(text, special_stays_text=False)
 
     def _has_special_piece(self, text: str, ids: np.ndarray) -> bool:
         found = self._added_ids.intersection(ids.tolist())
         for token in self._special_pieces if found else ():
             # Unknown characters give the id of <unk> too, and rightly so.
-            if token["id"] in found and (token["id"] != self._unk_id or token["content"] in text):
+            if token["id"] in found and (token["id"] != self.unk_id or token["content"] in text):
                 return True
         return False
 
@@ -76,15 +81,17 @@ class Reference:
         spec["post_processor"] = None
         return Reference(orjson.dumps(spec), spec, self._name, match_special=True)
 
-    def _encode_in_library(self, text: str) -> np.ndarray:
+    def _encode_in_library(self, text: str, special_stays_text: bool) -> np.ndarray:
         if IS_BEFORE_1:
+            self.library.encode_special_tokens = special_stays_text
             encoding = self.library.encode(self._with_newer_nfc(text), add_special_tokens=False)
             return np.array(encoding.ids, np.int64)
-        encoding = self.library.encode(text, add_special_tokens=False, encode_special_tokens=self._special_stays_text)
+        encoding = self.library.encode(text, add_special_tokens=False, encode_special_tokens=special_stays_text)
         return np.from_dlpack(encoding.ids_dlpack)
 
     def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         if IS_BEFORE_1 and self._with_newer_nfc(text) == text:
+            self.library.encode_special_tokens = self._special_stays_text
             encoding = self.library.encode(text, add_special_tokens=False)
             return np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64).reshape(-1, 2)
         ids = self.encode(text)

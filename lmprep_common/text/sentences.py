@@ -1,11 +1,17 @@
 """Sentence splitting with NLTK's English Punkt."""
 
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.text.audit import Audit
+from lmprep_common.text.fast_punkt import FastPunkt
+from lmprep_common.text.versions import are_checked
 
 
-def sentence_splitter(keep_newlines: bool) -> Callable[[str], list[str]]:
+def sentence_splitter(keep_newlines: bool, use_fast_path: bool = True) -> Callable[[str], list[str]]:
     """Loads the model now, downloading it if need be, so that workers and compute nodes do not have to."""
     import nltk
     from nltk.tokenize import punkt
@@ -27,4 +33,24 @@ def sentence_splitter(keep_newlines: bool) -> Callable[[str], list[str]]:
             ) from None
     if keep_newlines:
         splitter._lang_vars = WhitespaceStaysWithSentence()
+    if use_fast_path and are_checked("nltk"):
+        return _audited_fast_path(splitter)
     return splitter.tokenize
+
+
+def _audited_fast_path(punkt: Any) -> Callable[[str], list[str]]:
+    fast = FastPunkt(punkt)
+    audit = Audit(
+        fast=lambda data: np.array(fast.spans(data.decode())),
+        reference=lambda text: np.array(list(punkt.span_tokenize(text))),
+        library="NLTK",
+    )
+
+    def split(text: str) -> list[str]:
+        spans = fast.spans(text)
+        audit.earn(len(text))
+        if audit.is_due():
+            audit.check(text.encode(), np.array(spans))
+        return [text[start:end] for start, end in spans]
+
+    return split

@@ -20,6 +20,7 @@ from lmprep_common.text.fast_bpe import FastBpe
 from lmprep_common.text.repository import content_of
 from lmprep_common.text.token_matcher import TokenMatcher
 from lmprep_common.text.tokenizer_files import TokenizerFile
+from lmprep_common.text.word_cache import WordCache
 
 # The names under which models end a chat's turn, and those under which they end a text, the likeliest first.
 _END_OF_TURN = re.compile(
@@ -68,10 +69,11 @@ class Tokenizer(ABC):
         self.added_tokens: Mapping[int, AddedToken] = {}
         self.own_markers = MarkerIds(before=[], after=[])  # what the tokenizer's post-processor would add
         self.special_tokens = options.special_tokens
+        self.use_fast_paths = options.use_fast_paths
         self.add_bos_token = options.add_bos_token
         self._special_ids: dict[str, int] = {}
         self._special_spellings = TokenMatcher([])
-        self._fast: FastBpe | None = None
+        self._fast: FastBpe | WordCache | None = None
 
     def encode(self, text: str) -> np.ndarray:
         if self._fast:

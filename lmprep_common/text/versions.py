@@ -8,6 +8,7 @@ from lmprep_common.messages import warn
 CHECKED_VERSIONS = {
     "ftfy": ("6.3.1",),
     "gigatoken": ("0.10.",),
+    "nltk": ("3.10.",),
     "sentencepiece": ("0.2.",),
     "tokenizers": ("0.22.", "0.23.", "1.0."),
 }

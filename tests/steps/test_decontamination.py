@@ -112,7 +112,7 @@ def test_from_eight_words_up_an_item_or_its_question_is_matched_whole(caplog):
 
 def test_items_that_are_all_too_short_are_refused():
     write_lines(["Yes.", "No."])
-    with pytest.raises(lm.UserError, match="none could match. Lower min_item_words"):
+    with pytest.raises(lm.UserError, match=r"none could match\. Lower min_item_words"):
         check(["Yes."])
 
 
