@@ -16,6 +16,12 @@ from lmprep_common.settings import JobSettings
 from lmprep_common.steps.evaluation_items import examples_in, is_known_key, strings_around, strings_of
 
 _MOST_WORDS_IN_A_COLUMNS_NAME = 3
+_MOST_TITLE_ROWS = 10
+
+
+class _Row(NamedTuple):
+    place: str
+    cells: list[str]
 
 
 class Item(NamedTuple):
@@ -61,10 +67,11 @@ def _add_file(evaluation: Evaluation, file: InputFile, name: str, options: ItemO
     digest = hashlib.sha256()
     items = []
     last = None
-    for place, record in records:
+    for as_read in records:
+        place, record, _ = as_read
         if isinstance(record, str) and not record.strip():
             continue
-        whole = _item(place, record, options.keys)
+        whole = _item(place, record, options.keys) if options.keys else as_read
         digest.update(f"{place}\0{whole.text}\0".encode(errors="surrogatepass"))
         # The keys may name what holds the examples, or else fields of each example.
         are_keys_used = bool(options.keys and whole.text.strip())
@@ -93,26 +100,63 @@ def _item(place: str, record: Any, keys: tuple[str, ...]) -> Item:
     return Item(place, record, strings_of(record))
 
 
-def _records_in(file: InputFile, name: str, options: ItemOptions) -> Iterator[tuple[str, Any]]:
-    """Each record with its place. A table without a header, as MMLU's are, gives lists of cells."""
-    reading = ReadOptions(max_record_bytes=JobSettings.max_record_bytes, batch_bytes=JobSettings.batch_bytes)
-    has_header = None
+def _records_in(file: InputFile, name: str, options: ItemOptions) -> Iterator[Item]:
+    reading = ReadOptions(
+        max_record_bytes=JobSettings.max_record_bytes, batch_bytes=JobSettings.batch_bytes, rows_as_lists=True
+    )
+    rows = []
     for record in records_of(file, reading):
+        place = record.place(name)
         value = record.value
         if isinstance(value, BadRecord):
-            raise UserError(f"{record.place(name)}: {value.reason}: {value.detail.partition('; for plain')[0]}.")
-        if record.is_csv_row and has_header is None:
-            has_header = _is_header(list(value), options)
-            if not has_header:
-                yield f"{name}, first row", list(value)
-        if record.is_csv_row and not has_header and not options.keys:
-            value = list(value.values())
-        yield record.place(name), value
+            raise UserError(f"{place}: {value.reason}: {value.detail.partition('; for plain')[0]}.")
+        if record.is_csv_row:
+            rows.append(_Row(place, value))
+        else:
+            yield _item(place, value, ())
+    if rows:
+        yield from _records_of_table(rows, name, options)
+
+
+def _records_of_table(rows: list[_Row], name: str, options: ItemOptions) -> Iterator[Item]:
+    """A table without a header, as MMLU's are, gives lists of cells."""
+    first = _first_below_title(rows)
+    names = [cell.strip() for cell in rows[first].cells]
+    if not options.keys and not _is_header(names, options):
+        yield Item(f"{name}, first row", names, " ".join(names))
+        for place, cells in rows[first + 1 :]:
+            yield _item(place, cells, ())
+        return
+    for place, cells in rows[first + 1 :]:
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise UserError(f"{place} has {len(cells)} fields, and the header {len(names)}. Quote a text with a comma.")
+        record: dict[str, str] = {}
+        for column, cell in zip(names, cells, strict=False):
+            record[column] = f"{record[column]}\n{cell}" if column in record else cell
+        yield _item(place, record, ())
+
+
+def _first_below_title(rows: list[_Row]) -> int:
+    """A title fills one cell of its row, and stands above a header that names a part of the items."""
+    for number, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+        if _names_a_part(row.cells):
+            return number
+        if sum(bool(cell.strip()) for cell in row.cells) > 1:
+            break
+    return 0
+
+
+def _names_a_part(cells: list[str]) -> bool:
+    return any(len(cell.strip()) > 1 and is_known_key(cell) for cell in cells) and not any(map(_is_prose, cells))
 
 
 def _is_header(cells: list[str], options: ItemOptions) -> bool:
+    if options.as_published and _names_a_part(cells):
+        return True
     if len(" ".join(cells).split()) >= options.ngram:
         return False
-    if not options.as_published or any(len(cell) > 1 and is_known_key(cell) for cell in cells):
-        return True
-    return all(len(cell.split()) <= _MOST_WORDS_IN_A_COLUMNS_NAME and "?" not in cell for cell in cells)
+    return not options.as_published or not any(map(_is_prose, cells))
+
+
+def _is_prose(cell: str) -> bool:
+    return len(cell.split()) > _MOST_WORDS_IN_A_COLUMNS_NAME or cell.endswith(("?", "？"))

@@ -1,4 +1,4 @@
-"""Warns of what may surprise about a tokenizer."""
+"""Warns of a tokenizer that cannot represent all of a text."""
 
 import os
 import unicodedata
@@ -11,7 +11,11 @@ _TEXTS_TRIED = 20
 _CHARACTERS_TRIED = 2000
 
 
-def warn_of_surprises(tokenizer: Tokenizer, markers: MarkerIds, sample: list[str]) -> None:
+def warn_of_surprises(tokenizer: Tokenizer, markers: MarkerIds, sample: list[str]) -> None:  # REMOVE
+    warn_of_lost_text(tokenizer, sample)
+
+
+def warn_of_lost_text(tokenizer: Tokenizer, sample: list[str]) -> None:
     """Warns if texts like those in `sample` do not come back from their tokens. The ids are right all the same."""
     for whole in sample[:_TEXTS_TRIED]:
         text = whole[:_CHARACTERS_TRIED]

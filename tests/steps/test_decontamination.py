@@ -205,6 +205,74 @@ def test_planted_items_are_all_found_in_web_pages_and_no_clean_page_is_dropped(r
     assert (facts.items, facts.too_short) == (200, 0)
 
 
+def test_items_in_any_format_are_found_and_named():
+    items = [" ".join(f"w{number}x{word}" for word in range(14)) for number in range(7)]
+    halves = [(item[: item.index(" ", 30)], item[item.index(" ", 30) :]) for item in items]
+    chinese = "下列哪一项是这座小城最古老的石桥，请选择正确答案。"
+    filler = [{"q": f"Too short {number}"} for number in range(300)]
+    write_jsonl("evals/a.jsonl", [*filler, {"n": 1, "q": halves[0][0], "more": {"choices": [halves[0][1]]}}, LONG])
+    pq.write_table(pa.table({"q": ["no", halves[1][0]], "choices": [[], [halves[1][1]]]}), "evals/b.parquet")
+    with open("evals/c.csv", "w", newline="") as file:  # without a header
+        csv.writer(file).writerows(halves[2:4])
+    Path("evals/d.txt").write_text(f"{items[4]}\n\n{chinese}\n", "utf-8")
+    Path("evals/e.json").write_text(json.dumps([{"q": items[5].replace(" ", " &amp; ")}], indent=1))
+    planted = {
+        items[0]: "a.jsonl, line 301",
+        LONG.upper().replace(" ", "\n"): "a.jsonl, line 302",
+        items[1]: "b.parquet, row 2",
+        items[2]: "c.csv, first row",
+        items[3]: "c.csv, row 2",
+        items[4]: "d.txt, line 1",
+        chinese.replace("，", "\n"): "d.txt, line 3",
+        items[5]: "e.json, element 1",
+    }
+    clean = [items[6], " ".join(items[0].split()[:12]), " ".join(items[0].split()[12:])]
+    places, facts = check([*(f"See: {text} (end)" for text in planted), *clean], "evals", ftfy=True)
+    assert places == [*planted.values(), None, None, None]
+    assert (facts.too_short, facts.items, len(facts.short_places)) == (301, 309, 100)
+
+
+def test_keys_choose_the_items_text_and_mistakes_are_refused():
+    start, end = LONG.split(" by ")
+    write_lines([{"a": {"text": f"by {end}"}, "id": "x-1", "q": start}])
+    Path("broken.jsonl").write_text('{"q": "a"}\n{"q": \n')
+    Path("ragged.csv").write_text("question,answer\nWho, then?,She\n")
+    tail = LONG.partition(" ")[2]
+    assert found([tail]) == [False]
+    assert found([tail], decontaminate_keys=["q", "a.text"]) == [True]
+    for mistake, message in [
+        ({"decontaminate_keys": ["q", "answer"]}, "no item has the key 'answer'"),
+        ({"decontaminate_keys": ["question"]}, "Its keys are a, id, q"),
+        ({"files": "nowhere"}, "No input files at .*nowhere. decontaminate= takes"),
+        ({"files": "broken.jsonl", "on_bad_record": "skip"}, "broken.jsonl, line 2: broken JSON"),
+        ({"files": "ragged.csv"}, "ragged.csv, row 2 has 3 fields"),
+        ({"ngram": 50, "decontaminate_as": "strings"}, "Lower ngram"),
+    ]:
+        with pytest.raises(lm.UserError, match=message):
+            check([LONG], **mistake)
+
+
+def test_the_step_may_stand_before_a_scripts_own_edit():
+    write_lines([LONG])
+    write_jsonl("in.jsonl", [f"{LONG} Edited away.", "Clean."])
+
+    def build_job(settings):
+        edit = lm.each(lambda text, fields: text[:6])
+        steps = [lm.decontaminate(settings), edit, lm.encode(lm.tokenizer(settings))]
+        return lm.job(lm.read(settings), steps, lm.Megatron("corpus"))
+
+    keys = {"input": "in.jsonl", "workers": 0, "tokenizer.path": str(TINY_FILE)}
+    assert len(lm.run(lm.TokenSettings, build_job, output_dir="a", decontaminate="items.jsonl", **keys)) == 1
+    assert len(lm.run(lm.TokenSettings, build_job, output_dir="b", **keys)) == 2
+
+
+def test_a_script_that_writes_text_obeys_the_key_too():
+    run("prepare_openwebtext", "workers=0", "output_dir=all")
+    write_lines([sorted(Path("all").glob("*.txt"))[0].read_text().split("\n\n")[0]])
+    keys = "workers=0", "decontaminate=items.jsonl", "ngram=6", "output_dir=checked"
+    assert "1 dropped: contaminated" in run("prepare_openwebtext", *keys)
+
+
 def test_a_job_drops_the_page_and_notices_another_reading():
     write_lines([MULTIPLE_CHOICE["arc"], LONG])
     write_jsonl("in.jsonl", [f"{SHORT} {LETTERED}", "Clean."])
@@ -212,6 +280,9 @@ def test_a_job_drops_the_page_and_notices_another_reading():
     assert "1 dropped: contaminated" in run(*keys)
     assert [ids[:-1] for ids in megatron_documents("out/corpus_text_document")] == [ids_of("Clean.", TINY_FILE)]
     assert "decontaminate_as" in run(*keys, "decontaminate_as=strings", fails=True)
+    assert manifest_of("out")["streams"][0]["causes"] == [["contaminated", "items.jsonl, line 1"]]
+    write_lines([LONG])
+    assert "decontaminate=items.jsonl changed" in run(*keys, fails=True)
 
 
 def test_a_copy_of_prepare_chat_with_the_step_among_its_own_matches_what_is_said():
@@ -231,3 +302,5 @@ def test_a_copy_of_prepare_chat_with_the_step_among_its_own_matches_what_is_said
     script.write_text(text.replace(adding, adding + step_first))
     run(script, "workers=0", "input=in.jsonl", "decontaminate=items.jsonl", "output_dir=out")
     assert manifest_of("out")["streams"][0]["counts"]["dropped"] == {"contaminated": 1}
+    shipped = run("prepare_chat", "workers=0", "input=in.jsonl", "decontaminate=items.jsonl", "output_dir=shipped")
+    assert "1 dropped: contaminated" in shipped

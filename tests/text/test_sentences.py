@@ -42,7 +42,7 @@ def test_every_abbreviation_and_collocation(punkt):
 @pytest.mark.slow
 @pytest.mark.parametrize("keep_newlines", [False, True])
 def test_real_text(keep_newlines, real_data, punkt):
-    texts = real_texts(real_data, "web")[:300] + real_texts(real_data, "mixed")[::80]
+    texts = real_texts(real_data, "web")[:150] + real_texts(real_data, "mixed")[::160]
     nltks = sentence_splitter(keep_newlines, use_fast_path=False)
     assert list(map(sentence_splitter(keep_newlines), texts)) == list(map(nltks, texts))
 

@@ -17,8 +17,7 @@ from gigatoken._load.sentencepiece import sentencepiece_to_tokenizer_json
 
 from lmprep_common import UserError
 from lmprep_common.settings import TokenizerSettings
-from lmprep_common.storage.manifest import MarkerIds
-from lmprep_common.text.advice import warn_of_surprises
+from lmprep_common.text.advice import warn_of_lost_text
 from lmprep_common.text.loading import load_tokenizer
 from lmprep_common.text.token_matcher import TokenMatcher
 from support import DOCS, EOS, GPT2, ROOT, TINY_FILE, hub_file, ids_of, reference, texts_of
@@ -123,9 +122,9 @@ def test_only_a_tokenizer_that_loses_text_is_warned_of(real_data, caplog):
     code = " def f():\n    return 'e\u0301'\n"
     sample = ["Fine.", code, "", code + "<|endoftext|>"]
     for path in (GPT2, NEOX, real_data / "mistral.tokenizer.model"):
-        warn_of_surprises(load(path=path), MarkerIds(before=[], after=[]), sample)
+        warn_of_lost_text(load(path=path), sample)
     assert not caplog.messages
-    warn_of_surprises(load(path=f"{T5}/spiece.model"), MarkerIds(before=[], after=[]), sample)
+    warn_of_lost_text(load(path=f"{T5}/spiece.model"), sample)
     (warning,) = caplog.messages
     assert r"def f():\n    return" in warning
 

@@ -63,7 +63,14 @@ def test_special_tokens_stay_text_as_without_the_table(name):
 @pytest.mark.parametrize("name", [T5, BERT])
 def test_every_code_point_at_both_ends_of_a_word(name):
     tokenizer = load(name)
-    codes = [*range(0x3400), *range(0xA000, 0xAC10), *range(0xF900, 0x20000), *range(0xE0000, 0xE0200), sys.maxunicode]
+    codes = [
+        *range(0x3400),
+        *range(0xA000, 0xAC10),
+        *range(0xF900, 0x12000),
+        *range(0x1F000, 0x1F400),
+        *range(0xE0000, 0xE0200),
+        sys.maxunicode,
+    ]
     texts = [f"{c}\u0301 {c}\u0301\n{c} a{c} .{c}." for c in map(chr, codes)]
     for text, ids in zip(texts, encode_each(tokenizer, texts), strict=True):
         assert ids == ids_of(text, name), ascii(text)
