@@ -36,7 +36,7 @@ def encode(
     markers = _checked_markers(tokenizer, before, after)
     # Under special_tokens=match a text may bring its own BOS. A script that gives `before` gets just what it asks for.
     is_bos_single = before is None and len(markers.before) == 1 and tokenizer.special_tokens == "match"
-    split = sentence_splitter(keep_newlines) if sentences else None
+    split = sentence_splitter(keep_newlines, tokenizer.use_fast_paths) if sentences else None
 
     def apply(docs: Docs) -> Docs:
         count_spelled_tokens(docs, tokenizer)

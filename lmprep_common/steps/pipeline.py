@@ -27,7 +27,7 @@ from lmprep_common.steps.source import Reading
 from lmprep_common.steps.step import EncodeStep, SelfEncoding, Step
 from lmprep_common.steps.where import WhereSettings, WhereStep, conditions_of
 from lmprep_common.storage.manifest import Counts, Manifest, Recipe
-from lmprep_common.text.advice import warn_of_surprises
+from lmprep_common.text.advice import warn_of_lost_text
 
 _SAMPLE_TEXTS = 20
 _LONGEST_SAMPLE_TEXT = 1 << 16
@@ -135,14 +135,14 @@ class Pipeline:
         return EncodedBatch(keys=keys, meta=meta, line_count=parsed.line_count, sample=sample)
 
     def advise(self, batch: EncodedBatch) -> None:
-        """Warns of what may surprise about the tokenizer on texts like those of `batch`."""
+        """Warns if the tokenizer loses some of the texts in `batch`."""
         if not self.tokenizer or self.encoder.has_mask:
             return
         sample = []
         for text in batch.sample:
             if len(text) < _LONGEST_SAMPLE_TEXT:
                 sample.append(text.decode() if isinstance(text, bytes) else text)
-        warn_of_surprises(self.tokenizer, self.encoder.markers, sample)
+        warn_of_lost_text(self.tokenizer, sample)
 
     # On the results.
 
