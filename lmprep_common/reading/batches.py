@@ -8,8 +8,6 @@ from typing import Any, ClassVar, NamedTuple
 from lmprep_common.reading.docs import RawTexts
 from lmprep_common.reading.files import InputFile
 
-BY_LINE = ("lines",)  # REMOVE
-
 
 class BadRecord(NamedTuple):
     """Stands where a record could not be read. It is counted under its reason."""
@@ -99,10 +97,6 @@ class Batch(ABC):
     file: InputFile = field(init=False)
     segment: int = field(init=False)
     last: bool = field(init=False, default=False)  # of its segment
-
-    @property
-    def kind(self) -> str:  # REMOVE
-        return "shard" if self.is_shard else "csv" if self.is_csv else "lines" if self.is_range else ""
 
     @property
     @abstractmethod

@@ -79,7 +79,6 @@ class Docs:
     numbers: np.ndarray  # of each document, in the batch as it was read
     records: Sequence[Fields]  # by those numbers
     as_read: AsRead = field(default_factory=AsRead)
-    texts_are_json: bool = False  # each text is the JSON of its record's `ReadOptions.record_keys`
     fields_are_text: bool = False  # as in CSV, where a number is its digits
     origin: Origin | None = None
     added_columns: dict[str, dict[int, Any]] = field(default_factory=dict)  # each holds its values by number
@@ -228,12 +227,3 @@ class Docs:
 
 def _has_value(values: list[Any]) -> bool:
     return any(value is not None for value in values)
-
-
-def _init_with_texts(self: Docs, *given: Any, texts: Any = None, _init: Any = Docs.__init__, **named: Any) -> None:
-    _init(self, *given, **named)  # REMOVE: for dataclasses.replace(docs, texts=...)
-    if texts is not None:
-        self.raw_texts = texts
-
-
-Docs.__init__ = _init_with_texts  # type: ignore[method-assign]  # REMOVE

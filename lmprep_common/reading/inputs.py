@@ -19,9 +19,6 @@ from lmprep_common.reading.side_files import data_among
 from lmprep_common.reading.table_logs import require_no_table_log
 from lmprep_common.reading.urls import is_url, without_secrets
 
-__all__ = ["InputFile", "describe", "expand", "find_inputs", "format_of", "patterns_of"]  # REMOVE
-from lmprep_common.reading.detect import format_of  # REMOVE
-
 log = logging.getLogger(__name__)
 
 
@@ -47,9 +44,6 @@ def find_inputs(
     `format_for` gives a name's format, or None for a file that the script cannot use. `is_format_given` says that the
     user chose that format. With `may_overlap`, a folder or glob may hold several splits, or the same data twice.
     """
-    if hasattr(given, "output_dir"):  # REMOVE
-        is_format_given = getattr(given, "input_format", "auto") != "auto"
-        given, output_dir, download_from = given.input, given.output_dir, given.download_from
     search = _Search(
         format_for=format_for,
         files_filter=files_filter,

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmprep_common.reading.batches import AllTexts, BadRecord, Batch, Contents, ReadOptions
-from lmprep_common.reading.digest import SourceDigest as SourceDigest  # REMOVE
 from lmprep_common.reading.docs import Docs, Origin
 from lmprep_common.reading.fields import NO_FIELDS, Fields, LazyRecords
-from lmprep_common.reading.fields import column as column  # REMOVE
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.segments import count_lines_before, read_segment, segment_count
 from lmprep_common.reading.selection import docs_at_once, docs_one_by_one
@@ -161,31 +159,3 @@ def records_of(file: InputFile, options: ReadOptions, max_bytes: float = math.in
             bytes_read += batch.size
             if bytes_read > max_bytes:
                 return
-
-
-class Found:  # REMOVE
-    def __init__(self, docs: Docs) -> None:
-        self.texts: Any = docs.raw_texts
-        self.fields, read = docs.records, docs.as_read
-        self.lines, self.hashes, self.digest = read.lines, read.hashes, read.digest
-        self.bad = [(bad.line, BadRecord(bad.reason, bad.detail)) for bad in read.bad]
-        self.text_bytes, self.surrogates_replaced = read.text_bytes, read.surrogates_replaced
-
-
-class Records:  # REMOVE
-    def __init__(self, batch: Batch, path: str, options: ReadOptions) -> None:
-        self._new, self._path = ParsedBatch(batch, options), path
-        self.member = self._new.member
-
-    @property
-    def line_count(self) -> int:
-        return self._new.line_count
-
-    def values(self) -> list[tuple[int, Any]]:
-        return self._new.contents.records
-
-    def place(self, line: int, before: int) -> str:
-        return self._new.place(line, before, self._path)
-
-    def select(self, key: str, may_stay_utf8: bool = False) -> Found:
-        return Found(self._new.select(key, may_stay_utf8))

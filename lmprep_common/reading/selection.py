@@ -91,7 +91,7 @@ def docs_one_by_one(records: Iterable[tuple[int, Any]], key: str, batch: Batch, 
         text_bytes=text_bytes,
         surrogates_replaced=surrogates_replaced,
     )
-    return Docs(texts, np.arange(len(texts)), fields, as_read, texts_are_json=bool(options.record_keys))
+    return Docs(texts, np.arange(len(texts)), fields, as_read)
 
 
 def _text_of(record: Any, key: str, batch: Batch, options: ReadOptions) -> str | BadRecord:

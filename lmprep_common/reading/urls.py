@@ -74,7 +74,7 @@ def word_without_secrets(word: str) -> str:
     if "://" in key:  # a value that stands alone, after a flag
         return _items_without_secrets(word)
     if value.startswith("[") and value.endswith("]"):
-        lists = [f"[{_items_without_secrets(items)}]" for items in _lists_of_sweep(value)]
+        lists = [f"[{_items_without_secrets(items)}]" for items in lists_of_sweep(value)]
         return key + equals + ",".join(lists)
     return key + equals + _items_without_secrets(value)
 
@@ -89,6 +89,17 @@ def split_at_commas(text: str) -> list[str]:
         if end == len(text):
             return items
         text = text[end + 1 :]
+
+
+def lists_of_sweep(value: str) -> list[str]:
+    """What stands inside each list of "[a,b],[c]"."""
+    lists: list[str] = []
+    for piece in value[1:-1].split("],["):
+        if lists and not _names_something(piece.partition(",")[0]):
+            lists[-1] += f"],[{piece}"
+        else:
+            lists.append(piece)
+    return lists
 
 
 def _end_of_login(rest: str) -> int | None:
@@ -140,17 +151,6 @@ def _names_something(piece: str) -> bool:
     return os.path.lexists(name) or any(glob.iglob(name))
 
 
-def _lists_of_sweep(value: str) -> list[str]:
-    """What stands inside each list of "[a,b],[c]"."""
-    lists: list[str] = []
-    for piece in value[1:-1].split("],["):
-        if lists and not _names_something(piece.partition(",")[0]):
-            lists[-1] += f"],[{piece}"
-        else:
-            lists.append(piece)
-    return lists
-
-
 def _items_without_secrets(text: str) -> str:
     items = []
     for item in split_at_commas(text):
@@ -164,3 +164,6 @@ def _items_without_secrets(text: str) -> str:
         else:
             items.append(item)
     return ",".join(items)
+
+
+_lists_of_sweep = lists_of_sweep  # REMOVE

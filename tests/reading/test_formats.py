@@ -304,6 +304,9 @@ def test_wet_that_is_cut_anywhere_inside_a_record_is_refused(name, texts):
         ("a.csv", b'id,text\n1,a\n2,"cut', "after line 2"),
         ("a.tsv", b'id\ttext\n1\t"Yes," he said\n', "quotes are plain text"),
         ("a.csv", b"text,text\na,b\n", "two columns"),
+        ("a.csv", b"```csv\ntext\na\n```\n", "code fence"),
+        ("a.json", b'[{"text": "a"},\n]', "no comma before|trailing comma"),
+        ("a.json", b'{\n  // note\n  "text": "a"}', "no comments"),
     ],
 )
 def test_what_is_not_understood_is_refused_though_bad_records_are_skipped(name, content, cause):

@@ -49,7 +49,7 @@ def _lines(stream: IO[bytes], options: ReadOptions) -> Iterator[str]:
 
 
 def _rows(lines: Iterator[str], delimiters: str, place: str, options: ReadOptions) -> Iterator[ParsedRow]:
-    first_lines = _first_lines(lines)
+    first_lines = _first_lines(lines, place)
     header = find_header(first_lines, delimiters, options.wanted_keys)
     if header is None:
         return
@@ -70,7 +70,7 @@ def _rows(lines: Iterator[str], delimiters: str, place: str, options: ReadOption
 
 
 def _rows_as_lists(lines: Iterator[str], delimiters: str, place: str) -> Iterator[ParsedRow]:
-    first_lines = _first_lines(lines)
+    first_lines = _first_lines(lines, place)
     blank_lines = len(list(itertools.takewhile(is_blank, first_lines)))
     yield from itertools.repeat(None, blank_lines)
     del first_lines[:blank_lines]
@@ -85,7 +85,7 @@ def _rows_as_lists(lines: Iterator[str], delimiters: str, place: str) -> Iterato
             yield _NOT_UTF8 if _UNDECODED_BYTE.search(joined) else cells
 
 
-def _first_lines(lines: Iterator[str]) -> list[str]:
+def _first_lines(lines: Iterator[str], place: str) -> list[str]:
     """Enough lines to hold the header."""
     first_lines = []
     filled = 0
@@ -93,6 +93,8 @@ def _first_lines(lines: Iterator[str]) -> list[str]:
         first_lines.append(line)
         if not is_blank(line):
             filled += 1
+        if filled == 1 and line.startswith("```"):
+            raise UserError(f"{place} starts with Markdown's code fence. Remove that line, and the one that closes it.")
         if filled == _LINES_SEARCHED:
             break
     return first_lines

@@ -88,9 +88,21 @@ def _parse_leniently(data: bytes, loads: Callable[[str], Any] = json.loads) -> A
         where = f"column {error.colno}"
         if error.lineno > 1:
             where = f"line {error.lineno}, {where}"
-        detail = f"{error.msg.removesuffix(' at')} at {where}"
-        if not text.lstrip().startswith(("{", "[")):
-            detail += "; for plain text set input_format=lines"
-        return BadRecord("broken JSON", detail)
+        return BadRecord("broken JSON", f"{error.msg.removesuffix(' at')} at {where}{_likely_cause(error)}")
     except (RecursionError, ValueError) as error:
         return BadRecord("broken JSON", str(error))
+
+
+def _likely_cause(error: json.JSONDecodeError) -> str:
+    """Words to add to the parser's, which rarely name what a person did."""
+    before = error.doc[: error.pos].rstrip()
+    after = error.doc[error.pos :]
+    if after.startswith("```"):
+        return "; remove the lines of Markdown's code fence"
+    if after.startswith(("//", "/*", "#")):
+        return "; JSON has no comments"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "; JSON allows no comma before a closing bracket"
+    if not error.doc.lstrip().startswith(("{", "[")):
+        return "; for plain text set input_format=lines"
+    return ""
