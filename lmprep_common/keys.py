@@ -1,6 +1,7 @@
 """How a settings class declares what its keys mean. A key's meaning comes from its field, never from its name."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from enum import Enum, auto
@@ -135,6 +136,19 @@ def keys_of(settings: Any, prefix: str = "") -> Iterator[Key]:
                 yield from keys_of(entry, f"{name}.{entry_name}.")
         else:
             yield Key(name, value, rules)
+
+
+def texts_of(value: Any) -> Iterator[str]:
+    """Yields every text and path in a value, which may be a settings object, a dict or a list."""
+    if isinstance(value, str | os.PathLike):
+        yield os.fspath(value)
+    elif is_dataclass(value):
+        yield from texts_of(vars(value))
+    elif isinstance(value, dict):
+        yield from texts_of(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from texts_of(item)
 
 
 def scrubbed(values: dict[str, Any]) -> dict[str, Any]:

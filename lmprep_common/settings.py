@@ -102,6 +102,8 @@ class RunSettings(Checked):
         super().__post_init__()
         if self.rank is not None and self.rank >= self.world_size:
             raise UserError(f"rank={self.rank} must be below world_size={self.world_size}: ranks count from 0.")
+        if self.detach and self.cluster.name != "slurm":
+            raise UserError("detach=true needs cluster=slurm. On this machine, put nohup before the command.")
 
     def as_dict(self) -> dict[str, Any]:
         """Returns all keys as plain data, without secrets."""

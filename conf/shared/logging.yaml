@@ -5,6 +5,8 @@ hydra:
     dir: ${logs:}/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
     dir: ${logs:}/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
+  job:
+    chdir: false
   job_logging:
     formatters:
       plain: {format: "%(message)s"}

@@ -1,28 +1,18 @@
-"""Turns the command line as people type it into what Hydra's grammar needs."""
+"""Sorts the words of a command line into keys, the flags of an original script, and Hydra's flags."""
 
-import dataclasses
-import difflib
-import glob
-import itertools
-import json
-import os
+import argparse
 import re
-import typing
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra._internal.utils import get_args_parser
 
 from lmprep_common import UserError
-from lmprep_common.reading.urls import without_secrets
-from lmprep_common.settings import flatten
-
-_HYDRA_FLAGS = ("-m", "--multirun", "--run", "-h", "--help", "--hydra-help", "--version", "--resolve")
-_CONFIG_DIR_FLAGS = ("-cd", "--config-dir")
-_HYDRA_VALUE_FLAGS = ("-c", "--cfg", "-p", "--package", "-cn", "--config-name", "-i", "--info", *_CONFIG_DIR_FLAGS)
-_NEVER_SWEPT = ("output_dir", "data_root")  # a comma in these is part of the name
+from lmprep_common.command import hidden_urls, overrides
+from lmprep_common.command.key_types import key_names, key_type, preset_groups
+from lmprep_common.reading.urls import word_without_secrets
 
 
 @dataclass
@@ -39,186 +29,136 @@ class OriginalFlags:
     adjust: Callable[[dict[str, Any]], None] = lambda values: None
 
 
-@dataclass
+class Assignment(NamedTuple):
+    """One key with its value, or with the values of a sweep."""
+
+    key: str
+    word: str  # As a user would type it, without secrets.
+    override: str  # In Hydra's grammar.
+
+
+@dataclass(kw_only=True)
 class Arguments:
-    overrides: list[str]
-    hydra_flags: list[str]
-    from_flags: list[str]  # the overrides that stand for original flags
-    is_sweep: bool
-    config_dir: str | None
+    """A command line, sorted."""
+
+    typed: list[Assignment]
+    from_flags: list[Assignment]  # What the original's flags stand for.
+    implied_keys: set[str]  # Those of `from_flags` that no flag names: the original's own defaults.
+    original_words: list[str]  # The original's flags with their values, without secrets.
+    hydra_words: list[str]  # Hydra's flags with their values.
+    hydra: argparse.Namespace  # The same, parsed.
 
 
-def nested_settings(hint: Any) -> tuple[str, type] | None:
-    """The class of a key that has keys of its own; after `*.` if the user names its instances."""
-    if typing.get_origin(hint) is dict and dataclasses.is_dataclass(item := typing.get_args(hint)[1]):
-        return "*.", typing.cast(type, item)
-    return ("", hint) if isinstance(hint, type) and dataclasses.is_dataclass(hint) else None
-
-
-def key_types(settings: type, prefix: str = "") -> dict[str, Any]:
-    types: dict[str, Any] = {}
-    hints = typing.get_type_hints(settings)
-    for key in (each.name for each in dataclasses.fields(settings)):
-        nested = nested_settings(hints[key])
-        types |= key_types(nested[1], f"{prefix}{key}.{nested[0]}") if nested else {prefix + key: hints[key]}
-    return types
-
-
-def from_python(keys: dict[str, Any], types: Mapping[str, Any], groups: Sequence[str]) -> list[str]:
-    def spelt(value: Any) -> str:
-        if isinstance(value, list | tuple):
-            return f"[{','.join(map(spelt, value))}]"
-        if isinstance(value, float) and value.is_integer():
-            return str(int(value))
-        return quoted(os.fspath(value)) if isinstance(value, str | os.PathLike) else json.dumps(value)
-
-    texts = {key: value if key in groups and value else spelt(value) for key, value in flatten(keys).items()}
-    return _with_names([_override(key, text, types, groups, False, key not in groups) for key, text in texts.items()])
-
-
-def _with_names(overrides: list[str]) -> list[str]:
-    """OmegaConf cannot set `sources.web.weight` before there is a `sources.web`."""
-    names = (re.match(r"\+\+(?!hydra)(\w+)\.([\w-]+)\.", override) for override in overrides)
-    entries: dict[str, dict[str, None]] = {}
-    for match in filter(None, names):
-        if not match[2][0].isalpha():
-            raise UserError(f"The name in {match[1]}.{match[2]} must start with a letter.")
-        entries.setdefault(match[1], {})[f"{match[2]}:{{}}"] = None
-    return [*(f"++{key}={{{','.join(named)}}}" for key, named in entries.items()), *overrides]
-
-
-def parse(argv: Sequence[str], types: Mapping[str, Any], groups: Sequence[str], flags: OriginalFlags) -> Arguments:
-    typed: list[tuple[str, str]] = []
-    hydra_flags: list[str] = []
-    values: dict[str, Any] = {}
+def parse(argv: Sequence[str], settings_class: type, flags: OriginalFlags) -> Arguments:
+    pairs: list[tuple[str, str]] = []
+    flag_values: dict[str, Any] = {}
+    original_words: list[str] = []
+    hydra_words: list[str] = []
     rest = list(argv)
-
-    def takes_value() -> bool:
-        is_override = rest and rest[0].lstrip("+").partition("=")[0] in (*types, *groups) and "=" in rest[0]
-        return bool(rest) and not is_override and not re.match(r"--?[a-zA-Z]", rest[0])
-
     while rest:
         word = rest.pop(0)
         name, equals, value = word.partition("=")
         if name in flags.table:
-            key, is_switch, setting = flags.table[name].partition("=")
-            given = [setting] if is_switch else [value] if equals else []
-            while takes_value() and (key.endswith("*") or not given):
-                given.append(rest.pop(0))
-            if not given or (is_switch and equals):
-                raise UserError(f"{name} takes no value." if is_switch else f"{name} needs a value.")
-            values[key.rstrip("*")] = given if key.endswith("*") else given[0]
-        elif name in _HYDRA_FLAGS + _HYDRA_VALUE_FLAGS:
-            hydra_flags.append(word)
-            if name in _HYDRA_VALUE_FLAGS and not equals and takes_value():
-                hydra_flags.append(rest.pop(0))
+            following = _read_flag(word, flags.table[name], rest, settings_class, flag_values)
+            original_words += map(word_without_secrets, [word, *following])
         elif word.startswith("-"):
-            hint = _suggestion(name, [*flags.table, *_HYDRA_FLAGS])
-            hint = hint or _suggestion(name.lstrip("-").replace("-", "_"), [f"{key}=" for key in types])
-            raise UserError(f"There is no flag {name}.{hint} --help lists the keys.")
-        elif not equals:
-            raise UserError(f"{word} is not key=value. To read a path, write input={word}; for several, input=[a,b].")
+            hydra_words.append(word)
+            if not equals and _starts_with_value(rest, settings_class) and word not in ("-m", "--multirun"):
+                hydra_words.append(rest.pop(0))
+        elif equals:
+            pairs.append((name, value))
         else:
-            typed.append((name, value))
+            raise _not_a_pair(word)
 
-    from_flags = _flag_overrides(values, types, flags, {key.lstrip("+") for key, _ in typed}) if values else []
-    is_sweep = bool({"-m", "--multirun"} & set(hydra_flags)) or ("cluster", "slurm") in typed
-    overrides = _with_names([_override(key, value, types, groups, is_sweep) for key, value in typed])
-    words = [part for word in hydra_flags for part in word.split("=", 1)]
-    config_dir = next((after for word, after in pairwise(words) if word in _CONFIG_DIR_FLAGS), None)
-    from_flags, overrides = (list(map(_with_secrets_hidden, some)) for some in (from_flags, overrides))
-    return Arguments(from_flags + overrides, hydra_flags, from_flags, is_sweep, config_dir)
-
-
-def _with_secrets_hidden(override: str) -> str:
-    """Hydra logs and saves every override. The environment, which Slurm passes on, keeps such a URL instead."""
-
-    def hidden(match: re.Match[str]) -> str:
-        if without_secrets(match[0]) == match[0]:
-            return match[0]
-        name = next(name for number in itertools.count() if (name := f"LMPREP_URL_{number}") not in os.environ)
-        os.environ[name] = match[0]
-        return f"${{oc.env:{name}}}"
-
-    return re.sub(r"""\w+://[^"'\s]+""", hidden, override)
+    hydra = _parse_hydra_flags(hydra_words, settings_class, flags)
+    is_sweep = hydra.multirun or ("cluster", "slurm") in pairs
+    typed = []
+    for key, value in pairs:
+        override = overrides.from_typed(settings_class, key, value, is_sweep)
+        typed.append(Assignment(key.lstrip("+"), word_without_secrets(f"{key}={value}"), override))
+    from_flags = _flag_assignments(flag_values, settings_class, flags, {each.key for each in typed})
+    return Arguments(
+        typed=typed,
+        from_flags=from_flags,
+        implied_keys={each.key for each in from_flags} - flag_values.keys(),
+        original_words=original_words,
+        hydra_words=hydra_words,
+        hydra=hydra,
+    )
 
 
-def quoted(text: str) -> str:
-    """Taken letter for letter, `${x}` included."""
-    escaped = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
-    return QuotedString(escaped, Quote.double).with_quotes()
+def _not_a_pair(word: str) -> UserError:
+    word = word_without_secrets(word)
+    return UserError(f"{word} is not key=value. To read a path, write input={word}; for several, input=[a,b].")
 
 
-def _flag_overrides(
-    values: dict[str, Any], types: Mapping[str, Any], flags: OriginalFlags, typed: set[str]
-) -> list[str]:
+def _starts_with_value(words: list[str], settings_class: type) -> bool:
+    """Tells whether the next word can be a flag's value, being neither a flag nor one of our keys."""
+    if not words or re.match(r"--?[a-zA-Z]", words[0]):
+        return False
+    key, equals, _ = words[0].lstrip("+").partition("=")
+    is_key = key.startswith(("hydra.", "hydra/")) or key in preset_groups(settings_class)
+    return not (equals and (is_key or key_type(settings_class, key)))
+
+
+def _read_flag(word: str, meaning: str, rest: list[str], settings_class: type, values: dict[str, Any]) -> list[str]:
+    """Puts the value of one of the original's flags into `values`. Returns the words that it took from `rest`."""
+    name, equals, attached = word.partition("=")
+    key, is_switch, setting = meaning.partition("=")
+    if is_switch:
+        if equals:
+            raise UserError(f"{name} takes no value.")
+        values[key] = setting
+        return []
+    takes_several = key.endswith("*")
+    following: list[str] = []
+    while _starts_with_value(rest, settings_class) and (takes_several or not (equals or following)):
+        following.append(rest.pop(0))
+    given = [attached, *following] if equals else following
+    if not given:
+        raise UserError(f"{name} needs a value.")
+    values[key.removesuffix("*")] = given if takes_several else given[0]
+    return following
+
+
+def _flag_assignments(
+    given: dict[str, Any], settings_class: type, flags: OriginalFlags, typed_keys: set[str]
+) -> list[Assignment]:
+    if not given:
+        return []
     for flag in flags.required:
-        if (key := flags.table[flag].rstrip("*")) not in values and key not in typed:
+        key = flags.table[flag].removesuffix("*")
+        if key not in given and key not in typed_keys:
             raise UserError(f"With the original's flags, {flag} is required.")
-    values = {**flags.defaults, **values}
+    values = {**flags.defaults, **given}
     flags.adjust(values)
-
-    def spelt(key: str, value: Any) -> str:
-        if isinstance(value, list):
-            return "[" + ",".join(map(quoted, value)) + "]"
-        return "null" if value is None else quoted(value) if _is_text(types[key]) else _number(value, types[key])
-
-    return [f"{key}={spelt(key, value)}" for key, value in values.items() if key not in typed]
-
-
-def _override(
-    key: str, value: str, types: Mapping[str, Any], groups: Sequence[str], is_sweep: bool, is_spelt: bool = False
-) -> str:
-    bare = key.lstrip("+")
-    if bare.startswith(("hydra.", "hydra/")):
-        return f"{key}={value}"
-    if bare in groups:
-        if not re.fullmatch(r"[\w,()*-]+(/[\w-]+)?", value) or (bare == "tokenizer" and "/" in value):
-            way_out = {"tokenizer": "tokenizer.path", "dataset": "input"}.get(bare)
-            raise UserError(f"{bare}= takes the name of a preset." + (f" Write {way_out}={value}." if way_out else ""))
-        return f"{bare}={value}"
-    if bare not in types and (generic := re.sub(r"\.[\w-]+\.", ".*.", bare, count=1)) in types:
-        return "++" + _override(bare, value, {**types, bare: types[generic]}, groups, is_sweep, is_spelt)
-    if bare not in types:
-        raise UserError(f"There is no key {bare}.{_suggestion(bare, [*types, *groups])} --help lists the keys.")
-    hint = types[bare]
-    if is_spelt or value == "null" or re.fullmatch(r"""\[?(["']).*\1\]?""", value):
-        return f"{bare}={value}"  # already in Hydra's spelling
-    is_list = value.startswith("[") and value.endswith("]")
-    if list[str] in (hint, *typing.get_args(hint)) and not is_list:
-        return f"{bare}=[{','.join(map(quoted, value.split(',')))}]"
-    if not _is_text(hint):
-        return f"{bare}={','.join(_number(item, hint) for item in value.split(','))}"
-    if os.path.lexists(os.path.expanduser(value)) or ("," in value and not is_list and glob.glob(value)):
-        return f"{bare}={quoted(value)}"
-    if is_list and hint not in (str, str | None):
-        lists = [items.split(",") for items in value[1:-1].split("],[")]
-        return f"{bare}=" + ",".join(
-            "[" + ",".join(_text(i.strip(), types) for i in items if i) + "]" for items in lists
-        )
-    choices = value.split(",") if is_sweep and bare not in _NEVER_SWEPT else [value]
-    return f"{bare}={','.join('null' if choice == 'null' else _text(choice, types) for choice in choices)}"
+    assignments = []
+    for key, value in values.items():
+        is_unused_default = key not in given and not key_type(settings_class, key)  # A copy may have dropped the key.
+        if key not in typed_keys and not is_unused_default:
+            override = overrides.from_flag(settings_class, key, value)
+            assignments.append(Assignment(key, hidden_urls.with_public_urls(override), override))
+    return assignments
 
 
-def _text(value: str, types: Mapping[str, Any]) -> str:
-    """Quoted, so that 2024_10 stays a name. `${key}` still stands for the value of one of our keys or presets."""
-    spelt = re.sub(r"\$\{(dataset|tokenizer)\}", r"${hydra:runtime.choices.\1}", value)
-    references = re.findall(r"\$\{([^}]*)\}", spelt)
-    references = [name if name in types else re.sub(r"\.[\w-]+\.", ".*.", name, count=1) for name in references]
-    if references and all(name in types or name.startswith(("hydra:", "oc.env:")) for name in references):
-        return QuotedString(spelt, Quote.double).with_quotes()
-    return quoted(value)
-
-
-def _is_text(hint: Any) -> bool:
-    return hint in (Any, str, str | None, list[str], list[str] | None)
-
-
-def _number(value: str, hint: Any) -> str:
-    is_scientific = hint in (int, int | None) and re.fullmatch(r"\d+(\.\d+)?[eE]\d{1,2}", value)
-    return str(int(float(value))) if is_scientific else value
-
-
-def _suggestion(word: str, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(word, known, 1) or [name for name in known if name.endswith(f".{word}")]
-    return f" Did you mean {close[0]}?" if close else ""
+def _parse_hydra_flags(words: list[str], settings_class: type, flags: OriginalFlags) -> argparse.Namespace:
+    if sys.version_info >= (3, 14):  # Its argparse rejects one of Hydra 1.3's help strings.
+        argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[method-assign]
+    parser = get_args_parser()
+    known = re.findall(r"(?<![\w-])--?[a-z][\w-]*", parser.format_usage()) if words else []
+    parser.allow_abbrev = False
+    parser.exit_on_error = False
+    try:
+        parsed, unknown = parser.parse_known_intermixed_args(words)
+    except argparse.ArgumentError as error:
+        raise UserError(f"In {error}. --help lists the keys, and --hydra-help Hydra's flags.") from None
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        hint = overrides.suggestion(name, [*flags.table, *known])
+        if not hint:
+            keys = [f"{key}=" for key in key_names(settings_class)]
+            hint = overrides.suggestion(name.lstrip("-").replace("-", "_"), keys)
+        raise UserError(f"There is no flag {name}.{hint} --help lists the keys.")
+    if parsed.overrides:
+        raise _not_a_pair(parsed.overrides[0])
+    return parsed

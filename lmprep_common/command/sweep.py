@@ -1,163 +1,186 @@
-"""Around a sweep: every point is checked before any runs or is queued, and a failure on Slurm is explained."""
+"""Runs the checked points of a sweep, here or on Slurm, and ends with the table of their states."""
 
-import logging
 import os
+import shlex
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import NamedTuple
 
-import hydra
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig
 
-from lmprep_common import UserError
-from lmprep_common.command.config import to_settings
-from lmprep_common.command.errors import as_messages
-from lmprep_common.command.start import prepare
-from lmprep_common.messages import format_bytes
-from lmprep_common.reading.urls import is_url
-from lmprep_common.run.estimate import Effort, free_bytes
-from lmprep_common.run.folder import OutputFolder
-from lmprep_common.run.identity import Script
-from lmprep_common.run.job import Job
-from lmprep_common.settings import RunSettings
-from lmprep_common.storage.files import nearest_existing
+from lmprep_common import SCRIPTS_DIR, UserError
+from lmprep_common.command import slurm
+from lmprep_common.command.points import Point
+from lmprep_common.command.start import BuildJob
+from lmprep_common.command.sweep_checks import CheckedJob, check_points
+from lmprep_common.command.tasks import SweptJob, run_locally
+from lmprep_common.messages import counted, printable, some_of
+from lmprep_common.run.code import is_installed
+from lmprep_common.run.status import JobStatus, State, statuses_in
+from lmprep_common.run.status_records import QueuedTask, keeping_queued, record_failure, record_queued
+from lmprep_common.run.status_table import rows_of, table_text
 
-log = logging.getLogger(__name__)
+_MOST_TASKS_SHOWN = 10
 
 
-@dataclass
-class _Sweep:
-    script: Script
-    build_job: Callable[[Any], Job] | None
-    tasks: list[str] = field(default_factory=list)  # what each task of the array is
-    outputs: list[OutputFolder] = field(default_factory=list)  # those that must be finished in the end
-    slurm_logs: Path | None = None
+class _Task(NamedTuple):
+    checked: CheckedJob
+    rank: int | None
+
+    @property
+    def label(self) -> str:
+        rank = "" if self.rank is None else f"rank={self.rank}"
+        return f"{self.checked.job.point.label} {rank}".strip()
 
 
-class CheckBeforeLaunch(Callback):
-    sweep: ClassVar[_Sweep]
+def run_sweep(points: Sequence[Point], ranks: Sequence[int | None], build_job: BuildJob, config: DictConfig) -> None:
+    """Runs `ranks` of every point that is not finished. `config` has what all the points share."""
+    is_on_slurm = config.cluster.name == "slurm" and not config.dry_run
+    has_all_ranks = None in ranks or len(set(ranks)) == config.world_size
+    if is_on_slurm:
+        slurm.require_room_for(len(ranks))
+    checked = check_points(points, build_job)
+    pending = [each for each in checked if each.is_pending]
+    if config.detach and has_all_ranks:
+        pending = _without_those_under_way(pending)
+    tasks = [_Task(each, rank) for each in pending for rank in ranks]
+    if is_on_slurm:
+        slurm.require_room_for(len(tasks))
 
-    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        with as_messages():  # Hydra would turn an exception into a warning, and launch
-            _check(self.sweep, config)
+    # The other points only report: a dry run, that they are finished, or what the script raised.
+    reports = [_Task(each, None) for each in checked if not each.is_pending]
+    failed = _run_here(reports, first_number=len(tasks))
+    if config.dry_run:
+        _raise_if_any(failed, len(checked))
+        return
+    for each in pending:
+        assert each.output
+        record_queued(each.output)
+    details = ""
+    if not is_on_slurm:
+        with keeping_queued([each.output for each in pending if each.output]):
+            failed += _run_here(tasks, first_number=0)
+    elif tasks:
+        queued = _queue(tasks, config)
+        print(f"Queued {counted(len(queued), 'task')} as Slurm job {slurm.array_id(queued)}. To see their states:")
+        print(f"  {_status_command(points)}", flush=True)
+        if not config.detach:
+            problems = _wait(queued)
+            failed += [tasks[number] for number in problems]
+            details = _describe_failures(tasks, queued, problems)
+
+    if config.detach:
+        _raise_if_any(failed, len(checked))
+        return
+    print(table_text(rows_of(_statuses(checked))), flush=True)
+    if has_all_ranks:  # Then only the outputs count: another rank may have made up for one that failed.
+        failed = [task for task in failed if not task.checked.is_pending]
+        failed += [_Task(each, None) for each in pending if each.output and not each.output.finished()]
+    _raise_if_any(failed, len(checked), details)
 
 
-@contextmanager
-def supervised(script: Script, build_job: Callable[[Any], Job] | None) -> Iterator[None]:
-    sweep = CheckBeforeLaunch.sweep = _Sweep(script, build_job)
+def _run_here(tasks: Sequence[_Task], first_number: int) -> list[_Task]:
+    """Returns the tasks that failed."""
+    failed = []
+    for number, task in enumerate(tasks, first_number):
+        print(printable(f"#{number} {task.label}"), file=sys.stderr, flush=True)
+        if not run_locally(task.checked.job, task.rank, number):
+            failed.append(task)
+    return failed
+
+
+def _queue(tasks: Sequence[_Task], config: DictConfig) -> list[slurm.QueuedJob]:
+    by_job: dict[int, list[int]] = {}
+    for number, task in enumerate(tasks):
+        by_job.setdefault(id(task.checked), []).append(number)
+    for numbers in by_job.values():
+        checked = tasks[numbers[0]].checked
+        assert checked.output
+        checked.output.claim()  # This records the tokenizer's commit for all ranks.
+        checked.job.work_name = checked.output.work.name
     try:
-        yield
-    except KeyboardInterrupt:
-        if sweep.slurm_logs:
-            print("The queued tasks carry on, and will finish the job. `scancel` stops them.", file=sys.stderr)
+        queued = slurm.submit([(task.checked.job, task.rank) for task in tasks], config)
+    except UserError as error:
+        for numbers in by_job.values():
+            _record_refusal(tasks[numbers[0]].checked.job, error)
         raise
-    except Exception as error:
-        if not sweep.slurm_logs or not type(error).__module__.startswith("submitit"):
-            raise
-        from lmprep_common.command import slurm
-
-        if failures := slurm.failures(sweep.slurm_logs, sweep.tasks, error):
-            raise UserError(failures) from None
-    if unfinished := [str(output.folder) for output in sweep.outputs if not output.finished()]:
-        raise UserError(f"Every task ended, but {', '.join(unfinished)} is not finished. Run the same command again.")
+    for numbers in by_job.values():
+        output = tasks[numbers[0]].checked.output
+        assert output
+        record_queued(output, [QueuedTask(tasks[n].rank, queued[n].slurm_id, str(queued[n].log)) for n in numbers])
+    return queued
 
 
-def _check(sweep: _Sweep, config: DictConfig) -> None:
-    if not sweep.build_job:
-        return
-    if config.dry_run:  # one report a point, here and now
-        _run_locally_without_ranks(config)
-    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
-    params = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
-    typed: Any = OmegaConf.to_container(config.hydra.overrides.task)  # unresolved: ${key} differs from point to point
-    overrides = parser.parse_overrides([*params, *typed])
-    swept = {override.get_key_element() for override in overrides if override.is_sweep_override()}
-    if forbidden := sorted(key for key in swept if key in ("world_size", "dry_run") or key.startswith("cluster")):
-        raise UserError(f"{forbidden[0]} cannot be swept: it belongs to the launch. Give it one value.")
-
-    tasks = [task for batch in BasicSweeper.split_arguments(overrides, None) for task in batch]
-    points = Counter(tuple(item for item in task if not item.startswith("rank=")) for task in tasks)
-    for task in tasks:
-        sweep.tasks.append(" ".join(item for item in task if item.partition("=")[0] in swept | {"rank"}))
-    ranks = {item.removeprefix("rank=") for task in tasks for item in task if item.startswith("rank=")}
-    if outside := [rank for rank in ranks if rank.isdigit() and int(rank) >= config.world_size]:
-        raise UserError(f"rank={outside[0]} must be below world_size={config.world_size}: ranks count from 0.")
-    on_slurm = config.cluster.name == "slurm" and not config.dry_run
-    if on_slurm:
-        from lmprep_common.command import slurm
-
-        slurm.get_ready(len(tasks))
-
-    outputs: dict[str, tuple[str, OutputFolder]] = {}
-    pending: list[tuple[OutputFolder, Job, RunSettings]] = []
-    for point in points:
-        label = " ".join(item for item in point if item.partition("=")[0] in swept)
-        try:
-            composed = hydra.compose(config.hydra.job.config_name, list(point), return_hydra_config=True)
-            HydraConfig.instance().set_config(composed)
-            settings = to_settings(composed, composed.hydra, sweep.script.name)
-            if settings.world_size != config.world_size:
-                raise UserError("world_size cannot differ within a sweep. Give it on the command line.")
-            job, output = prepare(sweep.build_job, settings, sweep.script)
-            if (place := os.path.realpath(output.manifest_path)) in outputs:
-                raise UserError(
-                    f"It would write to {output.folder}, as would {outputs[place][0]}. Sweep only over keys that "
-                    "change the data, and leave output_dir unset or use ${key} in it."
-                )
-            outputs[place] = label, output
-            if not settings.dry_run and not output.finished():
-                output.check()
-                _require_readable(job, output)
-                pending.append((output, job, settings))
-        except UserError as error:
-            raise UserError(f"With {label}: {error}" if label else str(error)) from None
-    _check_space(pending)
-    for output, _, _ in pending if on_slurm else []:
-        output.claim()  # which records the tokenizer's commit for all ranks
-    if not config.dry_run and ("null" in ranks or len(ranks) == config.world_size):
-        sweep.outputs = [output for _, output in outputs.values()]
-    if on_slurm:
-        sweep.slurm_logs = Path(config.hydra.launcher.submitit_folder).parent
+def _record_refusal(job: SweptJob, error: UserError) -> None:
+    folder = Path(job.point.settings.output_dir).expanduser()
+    record_failure(folder, command=job.point.script.command, cause=str(error))
 
 
-def _run_locally_without_ranks(config: DictConfig) -> None:
-    with open_dict(config.hydra):
-        config.hydra.sweeper.params.rank = "null"
-        config.hydra.launcher = {"_target_": "hydra._internal.core_plugins.basic_launcher.BasicLauncher"}
+def _wait(queued: Sequence[slurm.QueuedJob]) -> dict[int, str]:
+    try:
+        return slurm.wait_for(queued)
+    except KeyboardInterrupt:
+        stop = f"scancel {slurm.array_id(queued)}"
+        print(f"The queued tasks carry on, and will finish the job. `{stop}` stops them.", file=sys.stderr)
+        raise
 
 
-def _require_readable(job: Job, output: OutputFolder) -> None:
-    local = (file.path for file in job.inputs if not is_url(file.path))
-    if unreadable := next((path for path in local if not os.access(path, os.R_OK)), None):
-        raise UserError(f"Cannot read {unreadable}: permission denied.")
-    existing = nearest_existing(output.folder)
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UserError(f"Cannot write in {existing}. Choose another output_dir.")
+def _describe_failures(tasks: Sequence[_Task], queued: Sequence[slurm.QueuedJob], problems: dict[int, str]) -> str:
+    if not problems:
+        return ""
+    lines = ["", f"{len(problems)} of {counted(len(tasks), 'task')} failed."]
+    for number in sorted(problems)[:_MOST_TASKS_SHOWN]:
+        lines.append(f"  {tasks[number].label} (job {queued[number].slurm_id}): {problems[number]}")
+        lines.append(f"    log: {queued[number].log}")
+    return "\n".join(lines)
 
 
-def _check_space(pending: list[tuple[OutputFolder, Job, RunSettings]]) -> None:
-    """The estimates are rough, so only a clear lack is refused. Points are taken to share a file system."""
-    if not pending:
-        return
-    used = sum(file.stat().st_size for output, _, _ in pending for file in output.work.glob("parts/*.part"))
-    free = free_bytes(pending[0][0].folder)
-    for effort in (Effort.ROUGH, Effort.QUICK):
-        estimates = [job.estimate(settings, effort) for _, job, settings in pending]
-        size = sum(estimate.output_bytes for estimate in estimates)
-        peak = sum(estimate.peak_bytes for estimate in estimates)
-        if free + used >= peak:
-            return
-    expected = f"about {format_bytes(size)}, and {format_bytes(peak)} at the peak"
-    message = f"The output should be {expected}; {format_bytes(free)} is free."
-    if free + used < size:
-        raise UserError(f"{message} Make room, or choose another output_dir.")
-    log.warning("warning: %s", message)
+def _raise_if_any(failed: Sequence[_Task], point_count: int, details: str = "") -> None:
+    points = {id(task.checked): task.checked.job.point for task in failed}
+    if points:
+        names = [point.label or point.settings.output_dir for point in points.values()]
+        raise UserError(
+            f"{len(points)} of {counted(point_count, 'point')} failed: {some_of(names, _MOST_TASKS_SHOWN)}. "
+            f"The same command does only what is missing.{details}"
+        )
+
+
+def _statuses(checked: Sequence[CheckedJob]) -> list[JobStatus]:
+    """Returns the states of these jobs. Their folders may hold others, under other prefixes."""
+    prefixes: dict[str, set[str]] = {}
+    for each in checked:
+        folder = os.path.abspath(os.path.expanduser(each.job.point.settings.output_dir))
+        prefixes.setdefault(folder, set()).add(each.output.prefix if each.output else "")
+    folders = dict.fromkeys(Path(each.job.point.settings.output_dir).expanduser() for each in checked)
+    return [status for status in statuses_in(folders) if status.prefix in prefixes[os.path.abspath(status.folder)]]
+
+
+def _without_those_under_way(pending: Sequence[CheckedJob]) -> list[CheckedJob]:
+    """Leaves out the jobs that an earlier launch is still busy with."""
+    busy = set()
+    for status in _statuses(pending):
+        if status.state in (State.QUEUED, State.RUNNING):
+            busy.add((os.path.abspath(status.folder), status.prefix))
+    left = []
+    for each in pending:
+        assert each.output
+        if (os.path.abspath(each.output.folder), each.output.prefix) in busy and each.output.has_work():
+            print(printable(f"{each.output.folder} is still queued or running, and is not queued again."))
+        else:
+            left.append(each)
+    return left
+
+
+def _status_command(points: Sequence[Point]) -> str:
+    folders = [os.path.abspath(os.path.expanduser(point.settings.output_dir)) for point in points]
+    if is_installed(str(SCRIPTS_DIR)):
+        program = ["lmprep-inspect"]
+    else:
+        program = ["python", _short_path(str(SCRIPTS_DIR / "inspect_tokens.py"))]
+    return printable(shlex.join([*program, f"input={_short_path(os.path.commonpath(folders))}", "action=status"]))
+
+
+def _short_path(path: str) -> str:
+    relative = os.path.relpath(path)
+    return path if relative.startswith("..") else relative

@@ -9,9 +9,11 @@ import hashlib
 import importlib.machinery
 import importlib.util
 import os
+import re
 import site
 import sys
 import sysconfig
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
@@ -19,8 +21,8 @@ from pathlib import Path
 
 from lmprep_common import UserError
 
-_OUR_PACKAGE = "lmprep_common"
-_IMPORTING_FUNCTIONS = ("import_module", "__import__")
+OUR_PACKAGE = "lmprep_common"
+IMPORTING_FUNCTIONS = ("import_module", "__import__")
 _MAY_HAVE_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -32,31 +34,38 @@ class Imports:
     helpers: dict[str, str] = field(default_factory=dict)
     # By the same kind of path, the SHA-256 of each helper that is compiled, and so has no text.
     compiled: dict[str, str] = field(default_factory=dict)
+    # By the same kind of path, the file of each helper.
+    origins: dict[str, str] = field(default_factory=dict)
     # By the name of its distribution, the version of each installed package.
     packages: dict[str, str] = field(default_factory=dict)
     # Where a module is imported by a name that is computed, so that nobody can tell which it is.
     computed: list[str] = field(default_factory=list)
 
-    def digests(self) -> dict[str, str]:
-        """Returns a digest of each helper, by its path. Comments, docstrings and layout do not change it."""
-        of_texts = {name: code_digest(text) for name, text in self.helpers.items()}
-        return dict(sorted((of_texts | self.compiled).items()))
-
 
 @functools.lru_cache(maxsize=256)
 def code_digest(text: str) -> str:
     """Returns a digest of Python source that ignores comments, docstrings, layout and the version of Python."""
-    try:
-        spelled = _spelled(ast.parse(text))
-    except (SyntaxError, ValueError):  # a helper that is never really imported may be for another Python
-        spelled = text
+    tree = syntax_tree(text)
+    spelled = text if tree is None else _spelled(tree)
     return hashlib.sha256(spelled.encode(errors="backslashreplace")).hexdigest()
 
 
-def imports_of_script(path: Path, text: str) -> Imports:
-    """Returns what the script at `path`, whose source is `text`, imports."""
+@functools.lru_cache(maxsize=16)
+def syntax_tree(text: str) -> ast.Module | None:
+    """Returns None if `text` is not Python. A helper that is never really imported may be for another version."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python gives them when it runs this code.
+            return ast.parse(text.removeprefix("\ufeff"))
+    except (SyntaxError, ValueError):
+        return None
+
+
+def imports_of_script(path: Path, text: str, more: Iterable[str] = ()) -> Imports:
+    """Returns what the script at `path`, whose source is `text`, imports, and those modules of `more` that exist."""
     search = _Search([str(path.resolve().parent)], skipped=path.resolve())
     search.add_imports_of(text, path.name, package="")
+    for name in more:
+        search.add_module(name)
     return search.result()
 
 
@@ -70,7 +79,27 @@ def imports_of_modules(names: Iterable[str]) -> Imports:
 
 def is_installed(path: str) -> bool:
     """Tells whether a file belongs to Python or to an installed package. An editable package's files do not."""
-    return os.path.realpath(path).startswith(_installed_folders())
+    real_path = os.path.realpath(path)
+    return real_path.startswith(_installed_folders()) or _is_in_target_folder(real_path)
+
+
+def _is_in_target_folder(path: str) -> bool:
+    """Tells whether `pip install --target` wrote this file. The user's own code may lie beside what it installs."""
+    for folder in sys.path:
+        relative = os.path.relpath(path, os.path.realpath(folder))
+        if relative.partition(os.sep)[0] in _installed_names(folder):
+            return True
+    return False
+
+
+@functools.cache
+def _installed_names(folder: str) -> frozenset[str]:
+    """Returns the files and folders that installers have recorded in a folder of `sys.path`."""
+    names: set[str] = set()
+    if not os.path.join(os.path.realpath(folder), "").startswith(_installed_folders()):
+        for record in Path(folder).glob("*.dist-info/RECORD"):
+            names.update(re.findall(r"^[^/,.][^/,]*", record.read_text("utf-8"), re.MULTILINE))
+    return frozenset(names)
 
 
 class _Search:
@@ -88,9 +117,8 @@ class _Search:
         return self._found
 
     def add_imports_of(self, text: str, file_name: str, package: str) -> None:
-        try:
-            tree = ast.parse(text)
-        except (SyntaxError, ValueError):  # importing it would fail too
+        tree = syntax_tree(text)
+        if tree is None:  # importing it would fail too
             return
         for node in ast.walk(tree):
             if _is_computed_import(node):
@@ -101,7 +129,7 @@ class _Search:
     def add_module(self, name: str) -> None:
         """Adds the module and the packages above it, if they exist. `from a import b` may name no module a.b."""
         parts = name.split(".")
-        if parts[0] in (_OUR_PACKAGE, "__main__", *sys.builtin_module_names):
+        if parts[0] in (OUR_PACKAGE, "__main__", *sys.builtin_module_names):
             return
         spec = self._find_top_level(parts[0])
         if spec and _is_installed_module(spec):
@@ -138,6 +166,7 @@ class _Search:
             content = path.read_bytes()
         except OSError as error:
             raise UserError(f"The script imports {path}, which cannot be read: {error.strerror}.") from None
+        self._found.origins[name] = os.path.abspath(path)
         if path.suffix != ".py":
             self._found.compiled[name] = hashlib.sha256(content).hexdigest()
             return
@@ -185,8 +214,8 @@ def _absolute(name: str, package: str) -> str | None:
 
 def _is_importing_call(call: ast.Call) -> bool:
     if isinstance(call.func, ast.Attribute):
-        return call.func.attr in _IMPORTING_FUNCTIONS
-    return isinstance(call.func, ast.Name) and call.func.id in _IMPORTING_FUNCTIONS
+        return call.func.attr in IMPORTING_FUNCTIONS
+    return isinstance(call.func, ast.Name) and call.func.id in IMPORTING_FUNCTIONS
 
 
 def _is_computed_import(node: ast.AST) -> bool:

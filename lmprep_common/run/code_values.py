@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmprep_common.run.code import Imports, imports_of_modules, is_installed
+from lmprep_common.run.code import IMPORTING_FUNCTIONS, Imports, imports_of_modules, is_installed
 
 _PLAIN_TYPES = (str, bytes, int, float, complex, bool, range, type(None), type(...), type(NotImplemented))
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -92,6 +92,8 @@ class _Describer:
 
     def _of_code(self, code: types.CodeType) -> str:
         """Code counts by its instructions and their values, since its table of constants also holds the docstring."""
+        if not set(code.co_names).isdisjoint(IMPORTING_FUNCTIONS):
+            raise _Undescribable("a module that is imported by a computed name")
         steps: list[tuple[str, Any]] = []
         for instruction in dis.get_instructions(code):
             value = instruction.argval
@@ -201,18 +203,18 @@ def _is_made_from_text(value: Any) -> bool:
     return isinstance(value, types.FunctionType) and "__create_fn__" in value.__code__.co_qualname
 
 
-def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested_code(constant)
+            yield from nested_code(constant)
 
 
 def _all_names(code: types.CodeType) -> list[str]:
-    return sorted({name for inner in _nested_code(code) for name in inner.co_names})
+    return sorted({name for inner in nested_code(code) for name in inner.co_names})
 
 
 def _global_names(code: types.CodeType) -> list[str]:
     """Returns the globals that `code` reads. An attribute's name may be that of an unrelated global."""
-    instructions = (instruction for inner in _nested_code(code) for instruction in dis.get_instructions(inner))
+    instructions = (instruction for inner in nested_code(code) for instruction in dis.get_instructions(inner))
     return sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})

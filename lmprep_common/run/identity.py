@@ -1,128 +1,72 @@
-"""When two jobs are the same job."""
+"""When two jobs are the same job: the same code, settings, tokenizer, named files and inputs."""
 
-import ast
 import dataclasses
-import functools
 import hashlib
 import json
 import os
-import warnings
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import lmprep_common
-from lmprep_common import SCRIPTS_DIR, UserError
 from lmprep_common.keys import Role, flatten, keys_of, scrubbed
-from lmprep_common.reading.inputs import InputFile, expand, patterns_of
-from lmprep_common.reading.urls import without_secrets
-from lmprep_common.settings import RunSettings
-from lmprep_common.storage.manifest import Input, JobKind, Manifest, ScriptText
+from lmprep_common.messages import some_of
+from lmprep_common.reading.files import InputFile
+from lmprep_common.run.code import code_digest
+from lmprep_common.run.code_script import Script as Script
+from lmprep_common.run.code_script import code_changes, helper_digests
+from lmprep_common.run.identity_files import contents_by_key, digest_of, named_files, small_texts
+from lmprep_common.run.identity_inputs import describe_inputs
+from lmprep_common.run.identity_inputs import input_changes as input_changes
+from lmprep_common.settings import RunSettings, TokenSettings
+from lmprep_common.storage.manifest import JobKind, Manifest
 
-WORK_VERSION = 2  # The version of the work folder. Unfinished work of another version is done again.
-_INDIRECT_ROLES = (Role.LOCATION, Role.MARKERS)
-_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-_FUNCTION_TO_EDIT = "process_document"
-
-
-@dataclasses.dataclass(frozen=True)
-class Script:
-    """The program that asks for a job."""
-
-    name: str
-    text: str
-    command: str
-    path: Path | None = None  # None for code that is in no file, as in a notebook.
-
-    def record(self) -> ScriptText:
-        """Returns what the manifest keeps of the script."""
-        is_shipped = self.path is not None and self.path.resolve().parent == SCRIPTS_DIR
-        return ScriptText(name=self.name, text=self.text, shipped_as=self.name if is_shipped else None)
-
-
-@functools.cache
-def normalized(text: str) -> str:
-    """Returns a form of Python source that only a change of its syntax tree changes. Other text stays as it is."""
-    tree = _parsed(text)
-    return text if tree is None else ast.dump(tree)
-
-
-def is_same_script(old: Manifest, new: Manifest) -> bool:
-    """Tells whether the script of `new` does what the script of the stored job `old` did."""
-    if old.script.text == new.script.text or normalized(old.script.text) == normalized(new.script.text):
-        return True
-    if not old.script.is_superseded or old.script.shipped_as != new.script.shipped_as:
-        return False
-    # A shipped script stands for its predecessors, unless it was edited where it lies to treat documents otherwise.
-    if old.user_steps != new.user_steps:
-        return False
-    return not new.user_steps or _function_to_edit(old.script.text) == _function_to_edit(new.script.text)
-
-
-def _function_to_edit(text: str) -> list[str]:
-    """Returns the statements of the function that a script offers for editing."""
-    tree = _parsed(text)
-    for node in tree.body if tree else []:
-        if isinstance(node, ast.FunctionDef) and node.name == _FUNCTION_TO_EDIT:
-            return [ast.dump(statement) for statement in node.body]
-    return []
-
-
-def _parsed(text: str) -> ast.Module | None:
-    """Returns the syntax tree without its docstrings, or None if `text` is not Python."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python has given them once, when it ran this code.
-            tree = ast.parse(text.removeprefix("\ufeff"))
-    except (SyntaxError, ValueError):
-        return None
-    for node in ast.walk(tree):
-        if isinstance(node, _DOCUMENTED) and ast.get_docstring(node, clean=False) is not None:
-            del node.body[0]
-    return tree
-
-
-class InputChanges(NamedTuple):
-    """How a job's inputs differ from those of a stored job."""
-
-    changed: list[str]  # What became of the stored job's inputs, in words.
-    added: list[str]  # The new inputs, in words.
-    kept: list[int]  # The place that each unchanged input now has.
+WORK_VERSION = 3  # The version of the work folder. Unfinished work of another version is done again.
+_CLOCK_SLACK_NS = 2 * 10**9  # Files that are copied together get times that differ a little.
 
 
 def describe_job(script: Script, settings: RunSettings, inputs: Sequence[InputFile]) -> Manifest:
     """Returns the part of the manifest that any job knows before any work."""
-    paths = [without_secrets(file.path) for file in inputs]
-    root = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071  # commonpath would spoil a URL
-    described = []
-    for path, file in zip(paths, inputs, strict=True):
-        name = path.removeprefix(root).lstrip("/")
-        described.append(
-            Input(name=name, size=file.size, mtime_ns=file.mtime_ns, version=file.version, format=file.format)
-        )
+    kind = JobKind.EXPORT if inputs[0].format == "tokens" else JobKind.PREPARE
+    # An export learns its markers only from the work, so the keys that choose them must count by their values.
+    indirect_roles = [Role.LOCATION] if kind is JobKind.EXPORT else [Role.LOCATION, Role.MARKERS]
+    keys = list(keys_of(settings))
+    input_root, described_inputs = describe_inputs(inputs)
+
+    files = named_files(settings, script, {file.path for file in inputs})
+    code = script.record(settings)
+    code.files = small_texts(files)
+    code_paths = [*script.imports.origins.values(), *(file.path for file in files if not file.is_declared)]
+    code_times = [os.stat(path).st_mtime_ns for path in code_paths if os.path.exists(path)]
     return Manifest(
         lmprep_version=lmprep_common.__version__,
-        kind=JobKind.EXPORT if inputs[0].format == "tokens" else JobKind.PREPARE,
+        kind=kind,
         command=script.command,
+        arguments=list(script.arguments),
         working_directory=os.getcwd(),
         settings=settings.data_settings(),
-        indirect_keys=[key.name for key in keys_of(settings) if key.rules.role in _INDIRECT_ROLES],
-        versions={},
-        tracked=_tracked_files(settings),
-        script=script.record(),
-        input_root=root or "/",
-        inputs=described,
+        indirect_keys=[key.name for key in keys if key.rules.role in indirect_roles],
+        aliases={key.name: key.rules.aliases[key.value] for key in keys if key.value in list(key.rules.aliases)},
+        versions=dict(code.packages),
+        tracked={file.entry: digest_of(file.path) for file in files},
+        script=code,
+        code_time_ns=max(code_times, default=0),
+        input_root=input_root,
+        inputs=described_inputs,
     )
 
 
 def fingerprint(job: Manifest) -> str:
     """Returns a short name that only jobs which can share unfinished work have in common."""
+    contents = contents_by_key(job.tracked)
     facts = {
         "work_version": WORK_VERSION,
-        "script": normalized(job.script.text),
+        "script": code_digest(job.script.text),
+        "helpers": helper_digests(job.script),
         "tokenizer": _tokenizer_digest(job),
-        "settings": _compared_settings(job, job.indirect_keys),
+        "settings": _compared_settings(job, {*job.indirect_keys, *contents}),
+        "markers": job.markers,
         "variant": job.variant,
-        "tracked": job.tracked,
+        "tracked": contents,
         "inputs": [[file.name, file.size, file.mtime_ns, file.version, file.format] for file in job.inputs],
         "versions": job.versions,
     }
@@ -132,18 +76,30 @@ def fingerprint(job: Manifest) -> str:
 
 def changes(old: Manifest, new: Manifest, settings: RunSettings) -> list[str]:
     """Says in words how the job `new`, which has `settings`, differs from a stored one, its inputs aside."""
-    found = []
-    if not is_same_script(old, new):
-        found.append("the script text changed")
+    found = code_changes(old, new)
     if _tokenizer_digest(old) != _tokenizer_digest(new):
         found.append("the tokenizer's contents changed")
     if old.variant and new.variant and old.variant != new.variant:
         found.append(f"the output was {old.variant}, is {new.variant}")
     found += _setting_changes(old, new, settings)
-    for name in sorted(old.tracked.keys() | new.tracked.keys()):
-        if old.tracked.get(name) != new.tracked.get(name):
-            found.append(f"the file of {name} changed")
-    return found
+    if old.markers and new.markers and old.markers != new.markers:
+        found.append(f"the markers were {old.markers}, are {new.markers}")
+    return found + _file_changes(old, new, settings)
+
+
+def advice(old: Manifest, new: Manifest, settings: RunSettings) -> str:
+    """Returns sentences that name the keys which keep a stored job, where one of lmprep's defaults is in the way."""
+    keys = []
+    if isinstance(settings, TokenSettings):
+        keys += _keys_for_old_tokens(old, new, settings)
+    if contents_by_key(old.tracked).keys() ^ contents_by_key(new.tracked).keys() == {"decontaminate_as"}:
+        keys.append(f"decontaminate_as={old.settings.get('decontaminate_as', 'strings')}")
+    old_formats = {file.format for file in old.inputs}
+    if old_formats == {"lines"} and old_formats != {file.format for file in new.inputs}:
+        is_same_input = old.settings.get("input") == new.settings.get("input")
+        if is_same_input and new.settings.get("input_format") == "auto":
+            keys.append("input_format=lines")
+    return f"{' '.join(keys)} keeps it. " if keys else ""
 
 
 def differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -157,82 +113,8 @@ def differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return found
 
 
-def input_changes(old: Manifest, new: Manifest) -> InputChanges:
-    """Compares the inputs of the job `new` with those of a stored job."""
-    places = {file.name: place for place, file in enumerate(new.inputs)}
-    changed = []
-    kept = []
-    for name, was in zip(_names_under_new_root(old, new), old.inputs, strict=True):
-        if name not in places:
-            changed.append(f"the input {name} is gone")
-            continue
-        place = places.pop(name)
-        change = _input_change(was, new.inputs[place])
-        if change:
-            changed.append(f"the input {name} {change}")
-        else:
-            kept.append(place)
-    if kept != sorted(kept):
-        changed.append("the order of the inputs changed")
-    return InputChanges(changed, [f"the input {name} is new" for name in places], kept)
-
-
 def released_name(text: str) -> str | None:  # REMOVE
     return None
-
-
-def digests_of(key: str, paths: Iterable[str]) -> dict[str, str]:
-    """Returns the entries of `Manifest.tracked` for files that `key` names."""
-    digests = {}
-    for path in paths:
-        with open(path, "rb") as file:
-            digests[f"{key}={path}"] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digests
-
-
-def _names_under_new_root(old: Manifest, new: Manifest) -> list[str]:
-    """Returns the names of the old inputs. New files from further away move the root, which lengthens the names."""
-    names = [file.name for file in old.inputs]
-    new_root = new.input_root.rstrip("/") + "/"
-    if not old.input_root.startswith(new_root):
-        return names
-    between = old.input_root.removeprefix(new_root)
-    longer = [f"{between}/{name}" for name in names]
-    return longer if any(file.name == longer[0] for file in new.inputs) else names
-
-
-def _input_change(was: Input, now: Input) -> str | None:
-    if was.size != now.size:
-        return "has another size"
-    if was.mtime_ns != now.mtime_ns:
-        return "has another modification time"
-    if was.version != now.version:
-        return "has another version"
-    if was.format is not None and was.format != now.format:
-        return f"was read as {was.format}, is {now.format}"
-    return None
-
-
-def _tracked_files(settings: RunSettings) -> dict[str, str]:
-    tracked: dict[str, str] = {}
-    for key in keys_of(settings):
-        if key.rules.role is Role.TRACKED and key.value:
-            for pattern in patterns_of(key.value):
-                tracked |= digests_of(key.name, _files_named(key.name, pattern))
-    return tracked
-
-
-def _files_named(key: str, pattern: str) -> list[str]:
-    paths = sorted(map(Path, expand(pattern)))
-    if not paths:
-        raise UserError(f"{key}={pattern} names no file. The working directory is {os.getcwd()}.")
-    files = []
-    for path in paths:
-        if path.is_dir():
-            files += [str(file) for file in sorted(path.rglob("*")) if not file.is_dir()]
-        else:
-            files.append(str(path))
-    return files
 
 
 def _tokenizer_digest(job: Manifest) -> str | None:
@@ -244,20 +126,32 @@ def _setting_changes(old: Manifest, new: Manifest, settings: RunSettings) -> lis
 
     A key that comes or goes with an edit of the user's script is noticed by that edit.
     """
+    uncounted = {*old.indirect_keys, *new.indirect_keys}
+    uncounted |= contents_by_key(old.tracked).keys() & contents_by_key(new.tracked).keys()
+    if any(recipe.own_encoding for recipe in old.recipes):  # The script's own encoder may have read such keys.
+        old_keys = flatten(old.settings)
+        uncounted -= {key.name for key in keys_of(settings) if key.rules.role is Role.MARKERS and key.name in old_keys}
+    if isinstance(settings, TokenSettings) and _treats_special_tokens_alike(old, settings):
+        uncounted.add("special_tokens")
+
+    now = _compared_settings(new, uncounted)
     defaults = flatten(scrubbed(_defaults(type(settings))))
-    indirect_keys = old.indirect_keys + new.indirect_keys
-    now = _compared_settings(new, indirect_keys)
     was = {key: value for key, value in defaults.items() if key in now}
-    for key, value in _compared_settings(old, indirect_keys).items():
+    for key, value in _compared_settings(old, uncounted).items():
         if key in now or key.partition(".")[0] in new.settings:
             was[key] = value
-    return differences(was, now)
+    # Aliases are for comparing. The message shows what the user gave.
+    changed = [key for key in was.keys() | now.keys() if was.get(key) != now.get(key)]
+    given_before = was | flatten(old.settings)
+    given_now = flatten(new.settings)
+    return differences({key: given_before.get(key) for key in changed}, {key: given_now.get(key) for key in changed})
 
 
-def _compared_settings(job: Manifest, indirect_keys: Sequence[str]) -> dict[str, Any]:
-    compared = {key: value for key, value in flatten(job.settings).items() if key not in indirect_keys}
-    if job.markers:
-        compared["markers"] = vars(job.markers)
+def _compared_settings(job: Manifest, uncounted: Collection[str]) -> dict[str, Any]:
+    compared = {}
+    for key, value in (flatten(job.settings) | job.aliases).items():
+        if key not in uncounted and key.partition(".")[0] not in uncounted:
+            compared[key] = value
     return compared
 
 
@@ -270,3 +164,68 @@ def _defaults(settings_class: type) -> dict[str, Any]:
         elif not isinstance(value, type(dataclasses.MISSING)):  # A class sent to a compute node has a copy of it.
             defaults[key.name] = value
     return defaults
+
+
+def _file_changes(old: Manifest, new: Manifest, settings: RunSettings) -> list[str]:
+    was = contents_by_key(old.tracked)
+    now = contents_by_key(new.tracked)
+    own_keys = {key.name for key in keys_of(settings) if key.rules.role is Role.DATA}
+    unrecorded = []
+    if old.script.helpers is None:  # Such a manifest knows only the files of a `tracked_file`.
+        unrecorded = [*helper_digests(new.script), *_entries(new, own_keys)]
+        now = {key: contents for key, contents in now.items() if key not in own_keys}
+
+    found = []
+    for key in sorted(was.keys() | now.keys()):
+        if was.get(key) == now.get(key):
+            continue
+        entries = sorted({*_entries(old, [key]), *_entries(new, [key])})
+        changed = [entry for entry in entries if old.tracked.get(entry) != new.tracked.get(entry)]
+        change = f"the file of {some_of(changed or entries, 3)} changed"
+        if key in own_keys and key not in was:
+            change += " (if the script writes that file, give the key the default lm.plain_value(...))"
+        found.append(change)
+    if unrecorded and new.code_time_ns > old.code_time_ns + _CLOCK_SLACK_NS:
+        found.append(
+            f"{some_of(unrecorded)} may have changed: something there is newer than the manifest, which does not "
+            "record it (touch the manifest if nothing has changed)"
+        )
+    return found
+
+
+def _entries(job: Manifest, keys: Collection[str]) -> list[str]:
+    return [entry for entry in job.tracked if entry.partition("=")[0] in keys]
+
+
+def _treats_special_tokens_alike(old: Manifest, settings: TokenSettings) -> bool:
+    """Tells whether a finished job has the bytes that `settings.special_tokens` would give, whatever its own was."""
+    if not old.recipes or old.recipes[0].special_tokens is None:
+        return False
+    was_matched = old.recipes[0].special_tokens == "match"
+    if not was_matched:  # An older SentencePiece model never matched, whatever the key said.
+        return settings.special_tokens != "match"
+    if old.recipes[0].chat:  # A template's own tokens are matched, whatever the key says.
+        return True
+    is_counted = not any(recipe.own_encoding for recipe in old.recipes)
+    return is_counted and not any(stream.counts.special_tokens_in_text for stream in old.streams)
+
+
+def _keys_for_old_tokens(old: Manifest, new: Manifest, settings: TokenSettings) -> list[str]:
+    if not (old.tokenizer and new.tokenizer and old.markers and new.markers):
+        return []
+    keys = []
+    is_same_source = old.settings["tokenizer"]["path"] == new.settings["tokenizer"]["path"]
+    if old.tokenizer.sha256 != new.tokenizer.sha256:
+        if not is_same_source:
+            return []
+        if old.tokenizer.vocab_size < new.tokenizer.vocab_size and settings.tokenizer.added_tokens:
+            keys.append("tokenizer.added_tokens=false")
+    if old.markers.before != new.markers.before and settings.add_bos_token is None:
+        keys.append(f"add_bos_token={json.dumps(bool(old.markers.before))}")
+    is_eos_given = settings.tokenizer.eos_id is not None or settings.tokenizer.eos_token is not None
+    if old.markers.after != new.markers.after and old.tokenizer.eos_id != new.tokenizer.eos_id and not is_eos_given:
+        keys.append(f"tokenizer.declared_eos={json.dumps(not settings.tokenizer.declared_eos)}")
+    was_matched = old.settings.get("special_tokens") == "match"
+    if was_matched and settings.special_tokens == "auto" and not _treats_special_tokens_alike(old, settings):
+        keys.append("special_tokens=match")
+    return keys

@@ -53,6 +53,7 @@ class ScriptText:
     # The text of each module that it imports from outside installed packages, by its path from the folder that
     # imports start at, such as "filters/quality.py". None if that was not recorded.
     helpers: dict[str, str] | None = None
+    compiled: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each such module that has no text
     packages: dict[str, str] = field(default_factory=dict)  # the version of each installed package that it imports
     files: dict[str, str] = field(default_factory=dict)  # the text of those in `Manifest.tracked` that are small
     is_file: bool = True  # False for code from a notebook, whose `text` is only a description
@@ -87,6 +88,7 @@ class Input:
     version: str = ""
     format: str | None = None
     crc32: str | None = None  # of a local file's bytes as stored, in 8 hex digits; known once the job is finished
+    seen_at: str | None = None  # where a file with this checksum was last read, if it has moved since the job
 
 
 @dataclass  # REMOVE: kw_only
@@ -196,11 +198,8 @@ class TokenSetInfo:
     masks: list[str] = field(default_factory=list)
     dropped_table: str | None = None
     causes: list[tuple[str, str]] = field(default_factory=list)  # of that table's rows: a reason and its detail
+    kept_table: str | None = None  # beside `dropped_table`, row for row: the copy that was kept of each duplicate
     packing: Packing | None = None
-
-    @property
-    def format_version(self) -> int:  # REMOVE
-        return FORMAT_VERSION
 
 
 @dataclass  # REMOVE: kw_only
@@ -282,6 +281,8 @@ class Manifest:
     variant: str | None = None  # of the format, where more than the settings decides it
     tracked: dict[str, str] = field(default_factory=dict)  # by "key=file", a digest of its content
     script: ScriptText
+    # When a helper or a file that a key names was last modified. If those were not recorded, when the job finished.
+    code_time_ns: int = 0
     user_steps: int = 0  # how many of the steps over a corpus run the script's own code
     input_root: str
     inputs: list[Input]
@@ -311,7 +312,7 @@ def decode(content: bytes, path: Path) -> Manifest:
         version = values["lmprep_format"]
         if version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer lmprep. Upgrade to read it.")
-        upgrade(values)
+        upgrade(values, path)
         return msgspec.convert(values, Manifest)
     except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError):
         raise UserError(f"{path} is damaged, or is not an lmprep manifest.") from None

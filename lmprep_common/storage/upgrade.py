@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ _RELEASED_SCRIPTS = Path(__file__).with_name("released_scripts.json")
 _SCRIPT_WITH_A_FILTER = "filter_example"
 
 
-def upgrade(manifest: Json) -> None:
-    """Brings a manifest, as JSON gives it, up to date in place."""
+def upgrade(manifest: Json, path: Path) -> None:
+    """Brings the manifest from `path`, as JSON gives it, up to date in place."""
     if "kind" not in manifest:
+        with suppress(OSError):  # It was read from a copy in memory.
+            manifest["code_time_ns"] = path.stat().st_mtime_ns
         _upgrade_from_0_2(manifest)
         if "format" not in manifest["inputs"][0]:
             _upgrade_from_0_1(manifest)

@@ -1,0 +1,145 @@
+"""Runs one task of a command: a rank of a point, with Hydra's log folder around it."""
+
+import copy
+import logging
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core import utils as hydra_utils
+from hydra.types import HydraContext
+from omegaconf import DictConfig, open_dict, read_write
+
+from lmprep_common import UserError
+from lmprep_common.command.errors import INTERRUPTED, as_messages
+from lmprep_common.command.points import Point
+from lmprep_common.command.start import BuildJob, prepare, start, with_values
+from lmprep_common.messages import some_of
+from lmprep_common.run import identity, work_folder
+from lmprep_common.run.code_loading import only_code_of
+from lmprep_common.run.folder import OutputFolder
+from lmprep_common.run.runner import run_job
+from lmprep_common.run.status_records import cause_of, record_failure
+from lmprep_common.settings import RunSettings
+
+
+def run_logged(config: DictConfig, work: Callable[[], object], number: int | None = None) -> None:
+    """Does `work` as a job of Hydra's, which sets up the log and saves the config. `number` counts a sweep's tasks."""
+
+    def task_function(_: DictConfig) -> None:
+        logging.raiseExceptions = False  # A full disk is reported once, by the job.
+        with as_messages():  # Hydra would swallow an exception, and Slurm would call the task COMPLETED.
+            work()
+
+    folder_key = "hydra.run.dir"
+    subfolder_key = None
+    if number is not None:
+        folder_key = "hydra.sweep.dir"
+        subfolder_key = "hydra.sweep.subdir"
+        with read_write(config.hydra), open_dict(config.hydra.job):
+            config.hydra.job.num = number
+            config.hydra.job.id = str(number)
+    context = HydraContext(config_loader=None, callbacks=Callbacks())  # type: ignore[arg-type]  # It goes unused.
+    result = hydra_utils.run_job(task_function, config, folder_key, subfolder_key, context)
+    if result.status is hydra_utils.JobStatus.FAILED:
+        _ = result.return_value  # It raises the exception, which only a debugger lets through.
+
+
+@dataclass(kw_only=True)
+class SweptJob:
+    """A point of a sweep, with what the check before the launch has found."""
+
+    point: Point
+    build_job: BuildJob
+    work_name: str | None = None  # Of the job as it was launched. Every rank must find the same job.
+    error: Exception | None = None  # What the script raised during the check.
+
+    def run(self, rank: int | None, number: int) -> None:
+        """Runs one rank. If it fails, the process exits."""
+        config = copy.deepcopy(self.point.config)
+        config.rank = rank
+        run_logged(config, lambda: self._run_and_record(rank), number)
+
+    def _run_and_record(self, rank: int | None) -> None:
+        settings = with_values(self.point.settings, rank=rank)
+        try:
+            self._run(settings)
+        except Exception as error:
+            if not settings.dry_run:
+                folder = Path(settings.output_dir).expanduser()
+                command = self.point.script.command
+                record_failure(
+                    folder, command=command, cause=cause_of(error), rank=rank, settings=settings.data_settings()
+                )
+            raise
+
+    def _run(self, settings: RunSettings) -> None:
+        script = self.point.script
+        if self.error:
+            raise self.error
+        if self.work_name is None:
+            start(self.build_job, settings, script)
+            return
+        with only_code_of(script):
+            job, output = prepare(self.build_job, settings, script)
+            if output.work.name != self.work_name and not output.finished():
+                raise UserError(
+                    f"The job has changed since it was launched: {_changes(output, self.work_name, settings)}. "
+                    "Run the command again."
+                )
+            run_job(job, settings, output)
+
+
+def run_locally(job: SweptJob, rank: int | None, number: int) -> bool:
+    """Runs a task in a process of its own, so that not even its death ends the sweep. Tells whether it went well."""
+    if job.point.settings.workers == 0:  # A debugger needs this process's terminal.
+        status = _exit_status(lambda: job.run(rank, number))
+    else:
+        sys.stdout.flush()
+        process = multiprocessing.get_context("fork").Process(target=_run_in_child, args=(job, rank, number))
+        process.start()
+        try:
+            process.join()
+        except KeyboardInterrupt:
+            process.join(5)  # The terminal has interrupted it too.
+            process.kill()
+            if process.exitcode != INTERRUPTED:
+                raise
+        status = process.exitcode
+    if status == INTERRUPTED:
+        sys.exit(INTERRUPTED)
+    return status == 0
+
+
+def _exit_status(work: Callable[[], None]) -> object:
+    try:
+        work()
+    except SystemExit as exit:
+        return exit.code or 0
+    return 0
+
+
+def _run_in_child(job: SweptJob, rank: int | None, number: int) -> None:
+    def exit_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        if parent:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    job.run(rank, number)
+
+
+def _changes(output: OutputFolder, work_name: str, settings: RunSettings) -> str:
+    launched = work_folder.read_start(output.folder / work_name)
+    found = []
+    if launched:
+        inputs = identity.input_changes(launched.job, output.job)
+        found = identity.changes(launched.job, output.job, settings) + inputs.changed + inputs.added
+        found += identity.differences(launched.job.versions, output.job.versions)
+    return some_of(found) or "an input, a file that a key names, or a library is not what it was"
