@@ -30,6 +30,8 @@ def _upgrade_from_0_2(manifest: Json) -> None:
     manifest["kind"] = "prepare" if manifest.get("markers") else "export"
     _mark_if_shipped(manifest["script"])
     manifest["user_steps"] = int(manifest["script"]["shipped_as"] == _SCRIPT_WITH_A_FILTER)
+    if not manifest.get("streams"):  # Unfinished work is done again, so the default that it began with binds nobody.
+        manifest["indirect_keys"] = ["special_tokens"]
     for job in manifest.get("lineage", []):
         has_read_text = any(counts.get("text_bytes") for counts in job["counts"].values())
         job["kind"] = "prepare" if has_read_text else "export"
