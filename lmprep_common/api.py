@@ -53,8 +53,10 @@ from lmprep_common.tokens.finding import find_token_set as open
 from lmprep_common.tokens.token_set import TokenSet as Tokens
 
 if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr__`
+    from lmprep_common.chat.conversation import Conversation, Message
     from lmprep_common.chat.records import chat_keys
     from lmprep_common.chat.step import chat
+    from lmprep_common.documents.format import Documents
     from lmprep_common.export.job import finished, format_of
     from lmprep_common.export.mix import Mix, MixSource
     from lmprep_common.export.near_duplicates.step import near_dedup
@@ -63,6 +65,8 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from lmprep_common.inspect import report
 
 _NAMES_ON_USE = {
+    "chat.conversation": ("Conversation", "Message"),
+    "documents.format": ("Documents",),
     "chat.records": ("chat_keys",),
     "chat.step": ("chat",),
     "export.job": ("finished", "format_of"),
