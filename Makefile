@@ -7,7 +7,7 @@ UNPINNED := ai2-olmo-core==3.0.0 bettermap cached-path dataclass-extensions impo
 	mistral-common pycountry pydantic-extra-types
 PYTEST := $(BIN)/python -m pytest -n 3 --dist loadgroup
 
-.PHONY: demo test test-slow test-all lint bench
+.PHONY: demo test test-slow test-all lint docs bench
 
 demo: .venv/core.stamp
 	$(BIN)/python scripts/preprocess_pile.py
@@ -26,6 +26,9 @@ lint: .venv/all.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/core.stamp
+	$(BIN)/python docs/make_keys.py > docs/keys.md
 
 bench: .venv/all.stamp
 	$(if $(CORPUS),,$(error Name a JSONL file: make bench CORPUS=my.jsonl.zst))
