@@ -16,6 +16,9 @@ import lmprep_common.api as lm
 class Settings(lm.ExportSettings):
     sources: dict[str, lm.MixSource] = field(default_factory=dict)
     total_tokens: int | None = lm.at_least(1, None)  # Of the training split; null for the most that the shares allow.
+    val_by_source: bool = False  # Write val/NAME/ for each source, in place of one val/.
+    # Drop a document whose Jaccard similarity to an earlier one, of any source, is at least this, such as 0.8.
+    near_dedup: float | None = None
     format: str = "megatron"
     shuffle: bool = True
     tokenizer: lm.TokenizerSettings = lm.preset(None)
@@ -23,10 +26,16 @@ class Settings(lm.ExportSettings):
 
 def build_job(settings: Settings) -> lm.Job:
     mix = lm.Mix(settings.sources, settings.total_tokens, settings.random_seed, settings.tokenizer)
-    steps = [lm.hold_out(settings.val_fraction)]
+    steps = [lm.hold_out(settings.val_fraction, by_source=settings.val_by_source)]
     if settings.dedup:
         steps.append(lm.dedup)
-    steps += [mix.draw, lm.shuffle(settings.random_seed) if settings.shuffle else mix.pass_by_pass]
+    if settings.near_dedup is not None:
+        steps.append(lm.near_dedup(settings.near_dedup))
+    steps.append(mix.draw)
+    if settings.shuffle:
+        steps.append(lm.shuffle(settings.random_seed))
+    else:
+        steps.append(mix.pass_by_pass)
     return mix.job(steps, lm.format_of(settings))
 
 

@@ -1,159 +1,139 @@
-"""Draws a mix: how many tokens each source owes, and which of its documents pay them. Only rows are read.
+"""Draws a mix: which documents of each source pay its quota. Only rows are read.
 
 A source gives whole passes, then its documents in the order of their seeded hashes until its quota is met. That order
-is never built: the rows are counted into buckets of it, and only those near the cut are sorted.
+is never built: the rows are counted into buckets of it, and only those in the buckets near the cut are sorted.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator
-from fractions import Fraction
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.export.fill import fill
+from lmprep_common.export.quotas import TOLERANCE
 from lmprep_common.storage.manifest import Share
 from lmprep_common.storage.row_order import scramble
 
-TOLERANCE = 0.001
 _BUCKET_BITS = 12
 _ROWS_NEAR_CUTS = 1 << 19  # on either side, for all sources together
-_EXCHANGES = 512  # the documents nearest to a cut, which may change sides
 _BLOCK_ROWS = 1 << 17
 
 
-class Draw:
-    """Fills in `shares`. `rows()` gives the same blocks each time; `share_of` has the share of each `source`."""
+class _Keyed(NamedTuple):
+    """A block of rows, and for each the number of its share, its key in the drawing order, and that key's bucket."""
+
+    rows: np.ndarray
+    shares: np.ndarray
+    keys: np.ndarray
+    buckets: np.ndarray
+
+
+class Supply:
+    """Counts what the sources have. `rows()` gives the same blocks each time; `share_of` has each `source`'s share."""
 
     def __init__(
-        self,
-        rows: Callable[[], Iterable[np.ndarray]],
-        share_of: np.ndarray,
-        shares: list[Share],
-        total: int | None,
-        seed: int,
+        self, rows: Callable[[], Iterable[np.ndarray]], share_of: np.ndarray, share_count: int, seed: int
     ) -> None:
-        self._rows, self._share_of, self._seed = rows, share_of, seed
-        documents, tokens = np.zeros((2, len(shares), 1 << _BUCKET_BITS), np.int64)
-        for block, owners, _, buckets in self._keyed():
-            cells = owners << _BUCKET_BITS | buckets
-            np.add.at(documents.reshape(-1), cells, 1)
-            np.add.at(tokens.reshape(-1), cells, block["length"].astype(np.int64))
-        for share, available in zip(shares, tokens.sum(axis=1).tolist(), strict=True):
-            share.available = available
-        set_quotas(shares, total)
-        self._passes, self._low, self._high = np.zeros((3, len(shares)), np.int64)
-        self.documents, reach = 0, _ROWS_NEAR_CUTS // len(shares)
-        for number, share in enumerate(shares):
-            passes, rest = divmod(share.asked, share.available or 1)
-            cut, counts = tokens[number].cumsum().searchsorted(rest), documents[number].cumsum()
-            low = counts.searchsorted(counts[cut] - documents[number, cut] - reach) if rest else 0
-            high = counts.searchsorted(counts[cut] + reach) + 1 if rest else 0
-            self._passes[number], self._low[number], self._high[number] = passes, low, high
-            share.got = passes * share.available + int(tokens[number, :low].sum())
-            self.documents += passes * int(counts[-1]) + int(documents[number, :low].sum())
-        self._taken = self._settle(shares)  # for each row near a cut, in the order of `rows`
-        self.documents += int(self._taken.sum())
-        self.most_copies = int(self._passes.max()) + 1
-        if not (got := sum(share.got for share in shares)):
-            raise UserError(f"No document fits the quotas of {sum(s.asked for s in shares):,} tokens in all.")
-        for share in shares:
-            share.share, share.epochs = share.got / got, share.got / (share.available or 1)
+        self._rows = rows
+        self._share_of = share_of
+        self._seed = seed
+        # For each share and bucket.
+        self.documents = np.zeros((share_count, 1 << _BUCKET_BITS), np.int64)
+        self.tokens = np.zeros((share_count, 1 << _BUCKET_BITS), np.int64)
+        for block in self.blocks():
+            cells = block.shares << _BUCKET_BITS | block.buckets
+            np.add.at(self.documents.reshape(-1), cells, 1)
+            np.add.at(self.tokens.reshape(-1), cells, block.rows["length"].astype(np.int64))
+
+    def blocks(self) -> Iterator[_Keyed]:
+        for rows in self._rows():
+            keys = scramble(rows["hash"], "mix", self._seed)
+            buckets = (keys >> (64 - _BUCKET_BITS)).view(np.int64)
+            yield _Keyed(rows, self._share_of[rows["source"]], keys, buckets)
+
+
+class Draw:
+    """Meets the `quotas` from the `supply`. Afterwards, `shares` also says what each source gave."""
+
+    def __init__(self, supply: Supply, quotas: list[Share]) -> None:
+        self._supply = supply
+        # For each share: its whole passes; and the buckets near its cut. All those below them are taken once more.
+        self._passes = np.zeros(len(quotas), np.int64)
+        self._first_near = np.zeros(len(quotas), np.int64)
+        self._stop_near = np.zeros(len(quotas), np.int64)
+        self.documents = 0
+        got = [self._take_whole_buckets(number, share) for number, share in enumerate(quotas)]
+        self._is_near_row_taken, near_tokens = self._settle_cuts(quotas, got)
+        self.documents += int(self._is_near_row_taken.sum())
+        got = [whole + near for whole, near in zip(got, near_tokens, strict=True)]
+        if not any(got):
+            raise UserError(f"No document fits the quotas of {sum(share.asked for share in quotas):,} tokens in all.")
+        total = sum(got)
+        self.shares = [
+            replace(share, got=tokens, share=tokens / total, epochs=tokens / (share.available or 1))
+            for share, tokens in zip(quotas, got, strict=True)
+        ]
 
     def copies(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each block of rows, with how often each is in the mix."""
+        """Gives each block of rows, with how often each row is in the mix."""
         done = 0
-        for block, owners, _, buckets in self._keyed():
-            copies, near = self._passes[owners] + (buckets < self._low[owners]), self._near(owners, buckets)
-            copies[near] += self._taken[done : done + len(near)]
+        for block in self._supply.blocks():
+            copies = self._passes[block.shares] + (block.buckets < self._first_near[block.shares])
+            near = self._near_cuts(block)
+            copies[near] += self._is_near_row_taken[done : done + len(near)]
             done += len(near)
-            yield block, copies
+            yield block.rows, copies
 
-    def _keyed(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
-        for block in self._rows():
-            keys = scramble(block["hash"], "mix", self._seed)
-            yield block, self._share_of[block["source"]], keys, (keys >> 64 - _BUCKET_BITS).view(np.int64)
+    def _take_whole_buckets(self, number: int, share: Share) -> int:
+        """Takes a share's whole passes and the buckets well before its cut. Returns their tokens."""
+        documents = self._supply.documents[number]
+        tokens = self._supply.tokens[number]
+        passes, rest = divmod(share.asked, share.available or 1)
+        self._passes[number] = passes
+        if rest:
+            reach = _ROWS_NEAR_CUTS // len(self._passes)
+            cut = tokens.cumsum().searchsorted(rest)
+            documents_so_far = documents.cumsum()
+            self._first_near[number] = documents_so_far.searchsorted(documents_so_far[cut] - documents[cut] - reach)
+            self._stop_near[number] = documents_so_far.searchsorted(documents_so_far[cut] + reach) + 1
+        before = slice(0, self._first_near[number])
+        self.documents += passes * int(documents.sum()) + int(documents[before].sum())
+        return passes * share.available + int(tokens[before].sum())
 
-    def _near(self, owners: np.ndarray, buckets: np.ndarray) -> np.ndarray:
-        return np.flatnonzero((buckets >= self._low[owners]) & (buckets < self._high[owners]))
+    def _near_cuts(self, block: _Keyed) -> np.ndarray:
+        is_near = (block.buckets >= self._first_near[block.shares]) & (block.buckets < self._stop_near[block.shares])
+        return np.flatnonzero(is_near)
 
-    def _settle(self, shares: list[Share]) -> np.ndarray:
+    def _settle_cuts(self, quotas: list[Share], got: list[int]) -> tuple[np.ndarray, list[int]]:
+        """Says which rows near the cuts are taken, in the supply's order, and how many tokens that gives each share."""
         columns = []
-        for block, owners, keys, buckets in self._keyed():
-            near = self._near(owners, buckets)
-            columns.append((owners[near], keys[near], block["length"][near].astype(np.int64)))
-        owners, keys, lengths = map(np.concatenate, zip(*columns, strict=True))
-        taken, order = np.zeros(len(keys), bool), np.lexsort((keys, owners))
-        for share, own in zip(shares, np.split(order, owners[order].searchsorted(range(1, len(shares)))), strict=True):
-            taken[own] = fill(lengths[own], share.asked - share.got, int(share.asked * TOLERANCE))
-            share.got += int(lengths[own][taken[own]].sum())
-        return taken
+        for block in self._supply.blocks():
+            near = self._near_cuts(block)
+            columns.append((block.shares[near], block.keys[near], block.rows["length"][near].astype(np.int64)))
+        shares, keys, lengths = (np.concatenate(column) for column in zip(*columns, strict=True))
+        order = np.lexsort((keys, shares))
+        by_share = np.split(order, shares[order].searchsorted(range(1, len(quotas))))
+        is_taken = np.zeros(len(keys), bool)
+        tokens = []
+        for quota, so_far, own in zip(quotas, got, by_share, strict=True):
+            is_taken[own] = fill(lengths[own], quota.asked - so_far, int(quota.asked * TOLERANCE))
+            tokens.append(int(lengths[own][is_taken[own]].sum()))
+        return is_taken, tokens
 
 
-def set_quotas(shares: list[Share], total: int | None) -> None:
-    weights = [Fraction(str(share.weight)) for share in shares]  # as typed: 0.1 is a tenth
-    if not (whole := sum(weights)):
-        raise UserError("Every weight is 0. Give one source a weight above 0.")
-    limits = [math.floor(Fraction(str(share.max_epochs)) * share.available) for share in shares]
-    most = min(math.floor(limit * whole / weight) for limit, weight in zip(limits, weights, strict=True) if weight)
-    for share, weight in zip(shares, weights, strict=True):
-        share.asked = round((total or most) * weight / whole)
-        if weight and not share.available:
-            raise UserError(
-                f"The source {share.name} has no tokens left after dedup and val_fraction. Give it weight=0."
-            )
-    if short := [share for share, limit in zip(shares, limits, strict=True) if share.asked > limit]:
-        lines = [
-            f"\n  {share.name} has {share.available:,} tokens and is asked for {share.asked:,}, which needs "
-            f"sources.{share.name}.max_epochs={math.ceil(100 * Fraction(share.asked, share.available)) / 100} "
-            f"(now {share.max_epochs:g})."
-            for share in short
-        ]
-        raise UserError(
-            f"The sources cannot fill total_tokens={total}.{''.join(lines)}\nThe most that fits is total_tokens={most}."
-        )
-
-
-def fill(lengths: np.ndarray, wanted: int, slack: int) -> np.ndarray:
-    """Which documents add up to `wanted`, give or take `slack`: the first ones, changed only as far as that needs."""
-    taken = lengths.cumsum() <= wanted
-    cut, gap = int(taken.sum()), wanted - int(lengths[taken].sum())
-    for number in np.flatnonzero(~taken & (lengths <= gap)).tolist():
-        if gap > slack and lengths[number] <= gap:
-            taken[number], gap = True, gap - int(lengths[number])
-    if gap > slack:
-        nearest = np.argsort(abs(np.arange(len(lengths)) - cut), kind="stable")
-        nearest = nearest[lengths[nearest] <= 2 * wanted][:_EXCHANGES]
-        changes = np.where(taken[nearest], -lengths[nearest], lengths[nearest])
-        taken[nearest[_subset_near(changes, gap, slack, 2 * wanted)]] ^= True
-    return taken
-
-
-def _subset_near(values: np.ndarray, target: int, slack: int, bound: int) -> list[int]:
-    """Subset sum, over as few of the first values as will do. Sums that are nearly equal share a cell."""
-    width, sums, parents = slack // 8 + 1, np.zeros(1, np.int64), np.zeros(1, np.int64)
-    known, added_by = np.zeros(2 * bound // width + 1, bool), [-1]
-    known[bound // width] = True
-    for number, value in enumerate(values.tolist()):
-        new = np.flatnonzero(abs(sums + value) <= bound)
-        new = new[~known[(sums[new] + value + bound) // width]]
-        cells, firsts = np.unique((sums[new] + value + bound) // width, return_index=True)
-        known[cells] = True
-        sums, parents = np.append(sums, sums[new[firsts]] + value), np.append(parents, new[firsts])
-        added_by += [number] * len(cells)
-        if abs(sums - target).min() <= slack:
-            break
-    subset, state = [], int(abs(sums - target).argmin())
-    while state:
-        subset.append(added_by[state])
-        state = parents[state]
-    return subset
-
-
-def repeated(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Each row as often as its `copy` says, which then numbers the copies from 0."""
-    for block in blocks:
-        for some in np.split(block, np.flatnonzero(np.diff(block["copy"].cumsum() // _BLOCK_ROWS)) + 1):
-            copies = some["copy"].astype(np.int64)
-            rows = some.repeat(copies) if (copies != 1).any() else some
-            rows["copy"] = np.arange(len(rows)) - (copies.cumsum() - copies).repeat(copies)
-            yield rows
+def repeated(rows: np.ndarray, copies: np.ndarray) -> Iterator[np.ndarray]:
+    """Gives each row as often as `copies` says, in blocks of bounded size. The column `copy` counts them from 0."""
+    if copies.max(initial=0) <= 1:
+        yield rows if copies.all() else rows.compress(copies)
+        return
+    ends = np.cumsum(copies)
+    starts = ends - copies
+    for start in range(0, int(ends[-1]), _BLOCK_ROWS):
+        stop = min(start + _BLOCK_ROWS, int(ends[-1]))
+        some = slice(np.searchsorted(ends, start, "right"), np.searchsorted(starts, stop))
+        counts = np.minimum(ends[some], stop) - np.maximum(starts[some], start)
+        block = rows[some].repeat(counts)
+        block["copy"] = np.arange(start, stop) - starts[some].repeat(counts)
+        yield block

@@ -13,6 +13,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from lmprep_common import UserError
 
 _MOST_OPEN = 64
+_CHECKSUM_BUFFER_BYTES = 1 << 18
 
 
 class CorruptDataError(UserError):
@@ -29,14 +30,16 @@ class Writer:
         if path not in self._open:
             if len(self._open) >= _MOST_OPEN:
                 self.sync()
-            self._open[path] = os.open(path, os.O_WRONLY | os.O_CREAT * create, 0o666)
+            flags = os.O_WRONLY | os.O_CREAT if create else os.O_WRONLY
+            self._open[path] = os.open(path, flags, 0o666)
         rest = as_bytes(data)
         while rest:
             done = os.pwrite(self._open[path], rest, offset)
-            rest, offset = rest[done:], offset + done
+            rest = rest[done:]
+            offset += done
 
     def sync(self) -> None:
-        """Closes the files too, which is what shows their contents to other NFS clients."""
+        """Syncs the files and closes them, which is what shows their contents to other NFS clients."""
         while self._open:
             _, descriptor = self._open.popitem()
             try:
@@ -55,12 +58,14 @@ class Writer:
             self.close()
 
     def close(self) -> None:
+        """Closes the files without syncing them."""
         while self._open:
-            os.close(self._open.popitem()[1])
+            _, descriptor = self._open.popitem()
+            os.close(descriptor)
 
 
 def save(path: Path, content: bytes, through: Path | None = None) -> None:
-    """Whole or absent. It is written in the folder `through`, by default its own."""
+    """Writes a file so that it is either whole or absent. It is drafted in the folder `through`, or in its own."""
     partial = (through or path.parent) / f"{secrets.token_hex(8)}.partial"
     with Writer() as writer:
         writer.write(partial, 0, content)
@@ -68,17 +73,19 @@ def save(path: Path, content: bytes, through: Path | None = None) -> None:
 
 
 def unnamed_file() -> IO[bytes]:
-    """For forked processes to share: in memory, unless Python was built without that, as conda's has been."""
+    """Opens a file for forked processes to share. It is in memory, unless Python was built without that."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("lmprep"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 
 
 def nearest_existing(path: Path) -> Path:
+    """The path itself if it exists, or else the nearest folder above it that does."""
     return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
 
 
 def sync_folder(folder: Path) -> None:
+    """Makes the names in a folder reach the disk."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -87,6 +94,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def as_bytes(data: Any) -> memoryview:
+    """The bytes of an array or a buffer, without a copy where possible."""
     if isinstance(data, np.ndarray):
         return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
     return memoryview(data)
@@ -94,12 +102,17 @@ def as_bytes(data: Any) -> memoryview:
 
 def checksum_of(path: Path, offset: int, size: int) -> int | None:
     """The CRC-32 of a range, or None if the file ends sooner."""
-    checksum, buffer = 0, memoryview(bytearray(min(size, 1 << 18)))
+    checksum = 0
+    buffer = memoryview(bytearray(min(size, _CHECKSUM_BUFFER_BYTES)))
     with path.open("rb", buffering=0) as file:
         file.seek(offset)
-        while size and (count := file.readinto(buffer[:size])):
-            checksum, size = crc32(buffer[:count], checksum), size - count
-    return None if size else checksum
+        while size:
+            count = file.readinto(buffer[:size])
+            if not count:
+                return None
+            checksum = crc32(buffer[:count], checksum)
+            size -= count
+    return checksum
 
 
 def combined(ranges: Iterable[tuple[int, int]]) -> int:

@@ -1,24 +1,28 @@
 """Shuffles and selects documents in bounded memory: their rows are sorted on disk, and their tokens read on demand."""
 
 import hashlib
-import secrets
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from lmprep_common.storage.corpus import ROW, Corpus, placed
-from lmprep_common.storage.disk_array import DiskArray, Spans, View, located, spill, through
+from lmprep_common.storage.corpus import ROW, Corpus, with_offsets
+from lmprep_common.storage.disk_array import DiskArray, View, scratch_path, spill
+from lmprep_common.storage.spans import Spans, map_spans, merge_adjacent
 
 ROWS_IN_MEMORY = 1 << 20
-_FAN_OUT = 128  # open files while sorting
+_MOST_BUCKETS = 128  # each is an open file while rows are dealt out
+_READ_ROWS = 1 << 17
 _WINDOW_ROWS = 1 << 15
+
+SortKey = Callable[[np.ndarray], np.ndarray]  # gives a uint64 for each row of a block
 
 
 def scramble(values: np.ndarray, *seed: object) -> np.ndarray:
-    """Random-looking keys, distinct for distinct values. Unlike NumPy's generators, fixed for all time."""
+    """Gives random-looking keys, distinct for distinct values. Unlike NumPy's generators, it is fixed for all time."""
     salt = int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:8], "little")
     return splitmix64(values.astype(np.uint64) + np.uint64(salt))
 
@@ -33,114 +37,151 @@ def splitmix64(keys: np.ndarray) -> np.ndarray:
 
 
 def permutation(count: int, *seed: object) -> list[int]:
+    """The numbers below `count`, shuffled."""
     return np.argsort(scramble(np.arange(count), *seed)).tolist()
 
 
 def sorted_rows(
     blocks: Iterable[np.ndarray],
     count: int,
-    key: Callable[[np.ndarray], np.ndarray],
+    key: SortKey,
     scratch: Path,
     bounds: tuple[int, int] = (0, 2**64),
     dtype: np.dtype = ROW,
 ) -> Iterator[np.ndarray]:
-    """About `count` rows, stably sorted by an unsigned `key` within `bounds`. Even keys take one pass."""
+    """Sorts at most `count` rows stably, by a `key` that is at least the first of `bounds` and below the second.
+
+    Rows that do not fit in memory are dealt into files by ranges of the key, and each file is sorted in turn. Keys that
+    are spread evenly take one such pass. Rows with equal keys come in one block, unless they exceed the memory.
+    """
     low, high = bounds
-    if high - low == 1:  # any number of equal keys
+    if high - low == 1:
         yield from blocks
-    elif count <= ROWS_IN_MEMORY:
+        return
+    if count <= ROWS_IN_MEMORY:
         rows = np.concatenate([np.empty(0, dtype), *blocks])
         yield rows.take(_stable_order(key(rows)))
-    else:
-        parts = min(_FAN_OUT, -(-4 * count // ROWS_IN_MEMORY))
-        width = -(-(high - low) // parts)
-        paths = [scratch / f"{secrets.token_hex(8)}.bucket" for _ in range(parts)]
-        files = [path.open("wb") for path in paths]
-        try:
-            for rows in blocks:
-                buckets = ((key(rows) - np.uint64(low)) // np.uint64(width)).astype(np.uint8)
-                grouped = rows.take(np.argsort(buckets, kind="stable"))
-                ends = np.cumsum(np.bincount(buckets, minlength=parts))
-                for file, group in zip(files, np.split(grouped, ends[:-1]), strict=True):
-                    file.write(group.data)
-        finally:
-            for file in files:
-                file.close()
-        for number, path in enumerate(paths):
-            if size := path.stat().st_size // dtype.itemsize:
-                within = (low + number * width, min(high, low + (number + 1) * width))
-                yield from sorted_rows(_blocks_of(path, dtype), size, key, scratch, within, dtype)
-            path.unlink()
+        return
+    bucket_count = min(_MOST_BUCKETS, -(-4 * count // ROWS_IN_MEMORY))
+    paths = [scratch_path(scratch) for _ in range(bucket_count)]
+    _deal(blocks, key, bounds, paths)
+    for path in paths:
+        yield from _sorted_file(path, key, scratch, dtype)
+        path.unlink()
+
+
+def _deal(blocks: Iterable[np.ndarray], key: SortKey, bounds: tuple[int, int], paths: list[Path]) -> None:
+    """Writes the rows to the files, each of which takes an equal part of the keys' range."""
+    low, high = bounds
+    width = -(-(high - low) // len(paths))
+    with ExitStack() as stack:
+        files = [stack.enter_context(path.open("wb")) for path in paths]
+        for rows in blocks:
+            buckets = ((key(rows) - np.uint64(low)) // np.uint64(width)).astype(np.uint8)
+            grouped = rows.take(np.argsort(buckets, kind="stable"))
+            ends = np.cumsum(np.bincount(buckets, minlength=len(paths)))
+            for file, group in zip(files, np.split(grouped, ends[:-1]), strict=True):
+                file.write(group.data)
+
+
+def _sorted_file(path: Path, key: SortKey, scratch: Path, dtype: np.dtype) -> Iterator[np.ndarray]:
+    count = path.stat().st_size // dtype.itemsize
+    if count == 0:
+        return
+    if count <= ROWS_IN_MEMORY:
+        yield from sorted_rows(_blocks_of(path, dtype), count, key, scratch, dtype=dtype)
+        return
+    # With the true range of the keys, a file that holds only one key is not dealt out again and again.
+    lowest = 2**64
+    highest = 0
+    for rows in _blocks_of(path, dtype):
+        keys = key(rows)
+        lowest = min(lowest, int(keys.min()))
+        highest = max(highest, int(keys.max()))
+    yield from sorted_rows(_blocks_of(path, dtype), count, key, scratch, (lowest, highest + 1), dtype)
 
 
 def _stable_order(keys: np.ndarray) -> np.ndarray:
-    """Several times as fast as NumPy's stable sort: two unstable ones, the second only to put ties in order."""
+    """Does what a stable argsort does, several times as fast: by two unstable sorts, the second to order the ties."""
     order = np.argsort(keys)
-    if not (is_new := np.diff(keys[order]) != 0).all():
-        order = np.sort(np.append(0, np.cumsum(is_new)) << 32 | order) & 0xFFFFFFFF
-    return order
+    is_new = np.diff(keys[order]) != 0
+    if is_new.all():
+        return order
+    ranks = np.append(0, np.cumsum(is_new))
+    return np.sort(ranks << 32 | order) & 0xFFFFFFFF
 
 
 def _blocks_of(path: Path, dtype: np.dtype) -> Iterator[np.ndarray]:
     with path.open("rb") as file:
-        while data := file.read(dtype.itemsize << 17):
-            yield np.frombuffer(data, dtype)
+        while len(rows := np.fromfile(file, dtype, _READ_ROWS)):
+            yield rows
 
 
 def shuffled_rows(blocks: Iterable[np.ndarray], count: int, scratch: Path, *seed: object) -> Iterator[np.ndarray]:
-    def key(rows: np.ndarray) -> np.ndarray:  # no corpus has 2^48 tokens, so repeats get keys of their own
-        return scramble(rows["start"].astype(np.uint64) + (rows["copy"].astype(np.uint64) << np.uint64(48)), *seed)
+    """Shuffles blocks of ROW. The result does not depend on the order in which they come."""
+
+    def key(rows: np.ndarray) -> np.ndarray:
+        # No corpus has 2^48 tokens, so the copies of a document get keys of their own.
+        copies = rows["copy"].astype(np.uint64) << np.uint64(48)
+        return scramble(rows["start"].astype(np.uint64) + copies, *seed)
 
     return sorted_rows(blocks, count, key, scratch)
 
 
-def spilled_rows(blocks: Iterable[np.ndarray], scratch: Path) -> DiskArray:
-    return spill(blocks, ROW, scratch / f"{secrets.token_hex(8)}.rows")
-
-
 def selection(corpus: Corpus, blocks: Iterable[np.ndarray] | DiskArray) -> Corpus:
     """The documents that `blocks` lists, by their rows in `corpus`, in that order. No token is read."""
-    rows = blocks if isinstance(blocks, DiskArray) else spilled_rows(blocks, corpus.scratch)
-    tokens, *mask = spanned([array for array in (corpus.tokens, corpus.mask) if array is not None], rows)
+    rows = blocks if isinstance(blocks, DiskArray) else spill(blocks, ROW, corpus.scratch)
+    spans = SpanTable(rows)
 
-    def lengths(number: int, start: int, stop: int) -> np.ndarray:
-        here = _window(rows, number)
-        if (here["sequences"] == 1).all():
-            return here["length"][start:stop]
-        return corpus.sequence_lengths.gather(here["first_sequence"], here["sequences"])[start:stop]
+    def read_sequence_lengths(number: int, start: int, stop: int) -> np.ndarray:
+        window = _window(rows, number)
+        if (window["sequences"] == 1).all():
+            return window["length"][start:stop]
+        return corpus.sequence_lengths.gather(window["first_sequence"], window["sequences"])[start:stop]
 
+    lengths = DiskArray(corpus.sequence_lengths.dtype, _window_sums(rows, "sequences"), read_sequence_lengths)
     return Corpus(
-        tokens,
-        DiskArray(corpus.sequence_lengths.dtype, _window_sums(rows, "sequences"), lengths),
-        len(rows),
-        lambda: placed(rows.blocks()),
-        corpus.scratch,
-        mask=next(iter(mask), None),
+        tokens=spans.view_of(corpus.tokens),
+        sequence_lengths=lengths,
+        documents=len(rows),
+        rows=lambda: with_offsets(rows.blocks()),
+        scratch=corpus.scratch,
+        mask=None if corpus.mask is None else spans.view_of(corpus.mask),
         key=corpus.key,
         split=corpus.split,
     )
 
 
-def spanned(arrays: list[DiskArray], rows: DiskArray) -> list[DiskArray]:
-    """Of each array, the spans that the `start` and `length` of `rows` name, end to end."""
-    firsts = [0, *accumulate(_window_sums(rows, "length"))]
+class SpanTable:
+    """More spans than fit in memory: the columns `start` and `length` of a table on disk."""
 
-    def chosen(array: DiskArray) -> DiskArray:
-        root, in_root = located(array)
+    def __init__(self, rows: DiskArray) -> None:
+        self._rows = rows
+        self._window_bounds = list(accumulate(_window_sums(rows, "length"), initial=0))
+
+    def view_of(self, array: DiskArray) -> DiskArray:
+        """These spans of `array`, end to end. If it can, the view points straight into the array's backing array."""
+        length = self._window_bounds[-1]
+        if array.backing_array is array or not array.has_few_spans or len(array) == 0:
+            return View(array, array.dtype, length, self._locate, has_few_spans=False)
+        layout = merge_adjacent(array.spans(0, len(array)))
 
         def locate(start: int, stop: int) -> Spans:
-            found = [(np.empty(0, np.int64),) * 2]
-            while start < stop:
-                number = bisect_right(firsts, start) - 1
-                end, here = min(stop, firsts[number + 1]), _window(rows, number)
-                wanted = np.array([start - firsts[number]]), np.array([end - start])
-                found.append(in_root(through((here["start"], here["length"].astype(np.int64)), wanted)))
-                start = end
-            return np.concatenate([starts for starts, _ in found]), np.concatenate([sizes for _, sizes in found])
+            return map_spans(layout, self._locate(start, stop))
 
-        return View(root, array.dtype, firsts[-1], locate, is_plain=False)
+        return View(array.backing_array, array.dtype, length, locate, has_few_spans=False)
 
-    return list(map(chosen, arrays))
+    def _locate(self, start: int, stop: int) -> Spans:
+        bounds = self._window_bounds
+        found = []
+        while start < stop:
+            number = bisect_right(bounds, start) - 1
+            end = min(stop, bounds[number + 1])
+            window = _window(self._rows, number)
+            layout = Spans(window["start"], window["length"].astype(np.int64))
+            found.append(map_spans(layout, Spans.between(start - bounds[number], end - bounds[number])))
+            start = end
+        return Spans.concatenate(found)
 
 
 def _window(rows: DiskArray, number: int) -> np.ndarray:
@@ -148,4 +189,5 @@ def _window(rows: DiskArray, number: int) -> np.ndarray:
 
 
 def _window_sums(rows: DiskArray, column: str) -> list[int]:
-    return [int(_window(rows, n)[column].sum(dtype=np.int64)) for n in range(-(-len(rows) // _WINDOW_ROWS))]
+    window_count = -(-len(rows) // _WINDOW_ROWS)
+    return [int(_window(rows, number)[column].sum(dtype=np.int64)) for number in range(window_count)]

@@ -8,14 +8,21 @@ _ROUNDS = 8
 
 
 def permuted(positions: np.ndarray, samples: int, seed: int, epoch: int) -> np.ndarray:
-    """A Feistel network permutes a power of four. A value that lands past the samples goes through again."""
-    half = np.uint64(max(3, -(-samples.bit_length() // 2)))
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    values, pending = positions.astype(np.uint64), np.arange(len(positions))
+    """The samples that stand at these positions of an epoch. The whole order is never held in memory.
+
+    A Feistel network permutes the numbers below a power of four. One that lands past the samples goes through again.
+    """
+    half_bits = np.uint64(max(3, -(-samples.bit_length() // 2)))
+    half_mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    values = positions.astype(np.uint64)
+    pending = np.arange(len(positions))
     while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
+        left = values[pending] >> half_bits
+        right = values[pending] & half_mask
         for number in range(_ROUNDS):
-            left, right = right, left ^ (scramble(right, int(seed), int(epoch), number) & mask)
-        values[pending] = left << half | right
+            mixed = left ^ (scramble(right, int(seed), int(epoch), number) & half_mask)
+            left = right
+            right = mixed
+        values[pending] = left << half_bits | right
         pending = pending[values[pending] >= samples]
     return values

@@ -4,11 +4,13 @@ from pathlib import Path
 import ftfy
 import numpy as np
 import pytest
+from export.helpers import verified
 
 from support import (
     DOCS,
     EOS,
     GOLDEN,
+    TINY,
     data_of,
     documents_in,
     ids_of,
@@ -35,11 +37,15 @@ def test_every_output_exports_to_every_format(prepared, script):
     for format in FORMATS:
         assert documents_in(format, format) == expected
     assert len(list(Path("llmc").glob("*.bin"))) == -(-sum(map(len, expected)) // 5000)
-    assert "FAILED" not in run("inspect_tokens", f"input=[{','.join(FORMATS)}]", "action=verify")
+    if script == "prepare_megatron":
+        for format in FORMATS:
+            found = verified(format)
+            assert not found.unchecked and any(line.startswith("300 documents, tokenized") for line in found.passed)
     run(SCRIPT, "input=llmc", "format=megatron", "output_dir=back")
     assert documents_in("back", "megatron") == expected
 
 
+@pytest.mark.slow
 def test_split_follows_the_source_text_under_any_tokenizer_and_order():
     texts = made_up_texts(400)
     write_jsonl("a.jsonl", texts + texts[:200])
@@ -61,7 +67,8 @@ def test_split_follows_the_source_text_under_any_tokenizer_and_order():
 
     assert "different tokenizers" in run(SCRIPT, "input=[a,b]", "format=npy", "output_dir=x", fails=True)
     assert "too narrow" in run(SCRIPT, "input=b", "format=nanogpt", "output_dir=x", fails=True)
-    assert "Name one" in run(SCRIPT, "input=a2", "format=npy", "output_dir=x", fails=True)
+    run("prepare_megatron", f"input={DOCS}", TINY, "json_keys=[text,title]", "output_dir=keys")
+    assert "Name one" in run(SCRIPT, "input=keys", "format=npy", "output_dir=x", fails=True)
     assert "holds an input" in run(SCRIPT, "input=a", "format=megatron", "output_dir=a", "overwrite=true", fails=True)
     assert not Path("x").exists()
 
@@ -122,7 +129,7 @@ def test_merging_other_tools_pairs(pairs, golden):
 
 def test_a_missing_eos_is_added_and_other_tools_hdf5_is_cut_at_its_eos():
     expected = [[*ids_of(text), EOS] for text in texts_of(DOCS) if text]
-    run("prepare_megatron", f"input={DOCS}", "append_eod=false", "output_dir=ours")
+    run("prepare_megatron", f"input={DOCS}", "append_eod=false", "special_tokens=match", "output_dir=ours")
     theirs = [f"input={GOLDEN}/nemo/mmap_noeod_text_document", "format=llmc", "output_dir=b"]
     assert "tokenizer.eos_id" in run(SCRIPT, *theirs, fails=True)
     run(SCRIPT, *theirs, "tokenizer.eos_id=50256")

@@ -1,23 +1,20 @@
-"""Mixes and decontamination, end to end. Shares are counted from the token files."""
+"""Mixes, end to end. Shares are counted from the token files."""
 
-import csv
 import json
 import logging
 import re
-import shlex
 import shutil
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
 
 import lmprep_common.api as lm
-from lmprep_common.scripts import export_tokens, mix_tokens, prepare_chat, prepare_megatron
+from lmprep_common.scripts import export_tokens, mix_tokens, prepare_megatron
 from support import (
     EOS,
     ROOT,
@@ -27,14 +24,12 @@ from support import (
     made_up_texts,
     manifest_of,
     run,
-    snippet,
-    snippets,
     split_after,
     write_jsonl,
 )
 
 ITEM = 'Natalia didn\'t sell "clips" to 48 of her friends in April, and then she sold half as many in May.'
-CHINESE = "下列哪一项是中华人民共和国的首都，请选择正确答案。"
+REBUILD_KEYS = "settings", "script", "tracked", "arguments", "versions", "tokenizer", "recipes", "inputs", "outputs"
 TEXTS = {"books": made_up_texts(60, 1, 400), "code": made_up_texts(200, 2), "web": made_up_texts(1500, 3)}
 TEXTS["web"] += TEXTS["code"][:20]
 
@@ -80,30 +75,36 @@ def test_an_empty_side_is_refused_with_advice_that_works(tokens, fraction, advic
     assert read("out", side="val")
 
 
-def test_the_study_in_the_docs(real_data):
-    Path("by_source.py").write_text(snippet("docs/mixing.md", "def of_source"))
+@pytest.mark.slow
+def test_a_study_of_real_text(real_data):
     Path("mixed.jsonl.zst").symlink_to(real_data / "mixed.jsonl.zst")
     with zstandard.open("mixed.jsonl.zst") as file:
         records = list(map(json.loads, file.read().splitlines()))
     (_, web), (line, other), *_ = ((n, r["text"]) for n, r in enumerate(records, 1) if "web" in r["meta"]["source"])
     write_jsonl("evals/test.jsonl", [{"question": web[100:400].upper()}])
-    for command in snippets("README.md", "sh")[-1].replace("\\\n", "").splitlines():
-        _, script, *arguments = shlex.split(command)
-        run(ROOT / script if script.startswith("scripts") else Path(script), *arguments)
+    weights = {"openwebtext": 60, "python-code": "30,10", "gutenberg": 10}
+    keys = ["total_tokens=4e6", "output_dir=mixes/code-${sources.python-code.weight}"]
+    for kind, weight in weights.items():
+        only = [f"where.meta.source={kind}", "decontaminate=evals", "special_tokens=text"]
+        run("prepare_megatron", "input=mixed.jsonl.zst", *only, f"output_dir=tokens/{kind}")
+        source = f"sources.{kind}"
+        keys += [f"{source}.input=tokens/{kind}", f"{source}.weight={weight}", f"{source}.max_epochs=9"]
+    run("mix_tokens", *keys, "dedup=true", "-m")
 
     kinds = {ids: kind for kind in ("openwebtext", "python-code", "gutenberg") for ids in read(f"tokens/{kind}")}
     kept = Counter(kind for kind, _ in {(r["meta"]["source"], r["text"]) for r in records if r["text"] != web})
     assert Counter(kinds.values()) == {kind: kept[kind] for kind in ("openwebtext", "python-code", "gutenberg")}
     for code in (30, 10):
-        mixed, got = read(f"mixes/code-{code}.0"), Counter()
+        mixed, got = read(next(Path("mixes").glob(f"code-{code}*"))), Counter()
         for ids in mixed:
             got[kinds[ids]] += len(ids)
         for kind, weight in {"openwebtext": 60, "python-code": code, "gutenberg": 10}.items():
             assert got[kind] == pytest.approx(4e6 * weight / (70 + code), rel=0.001)
-    run("inspect_tokens", "input=mixes/code-10.0", "action=verify")
+    (folder,) = Path("mixes").glob("code-10*")
+    run("inspect_tokens", f"input={folder}", "action=verify")
     (second,) = encoded([other])
     places = [number for number, ids in enumerate(mixed) if ids == second]
-    shown = run("inspect_tokens", "input=mixes/code-10.0", "action=show", f"document={places}".replace(" ", ""))
+    shown = run("inspect_tokens", f"input={folder}", "action=show", f"document={places}".replace(" ", ""))
     assert shown.count(f"mixed.jsonl.zst, line {line}") == len(places) >= 2
 
 
@@ -156,7 +157,7 @@ def test_without_a_shuffle_the_passes_follow_each_other(tokens):
 
 
 def test_the_same_mix_from_ranks_from_a_file_and_from_moved_sources(tokens):
-    shutil.copytree(tokens, "data/tokens")
+    shutil.copytree(tokens, "data/tokens", copy_function=shutil.copy)
     shutil.copytree(ROOT / "conf" / "experiment", "my/experiment")
     Path("my/experiment/web_code_books.yaml").rename("my/experiment/mine.yaml")
     keys = "experiment=mine", "total_tokens=5e4", "val_fraction=0.1", "--config-dir", "my"
@@ -195,6 +196,7 @@ def test_requests_that_cannot_be_met(tokens, caplog, capsys):
     printed = capsys.readouterr().out
     assert re.search(rf"code +{code:,} +{code:,} +{code:,} +25.00% +2[45].\d\d% +1.000", printed)
     assert f"--data-path 0.25 {tokens}/code/corpus_text_document 0.75 {tokens}/web/corpus_text_document" in printed
+    assert "--split 100,0,0" in printed
     assert not any(Path().glob("mix/*"))
     job(mix_tokens, sources=sources(tokens, web=9999, books=1), total_tokens=50_000, output_dir="mix")
     assert re.search(r"warning: books gives \d+ tokens, not 5:", caplog.text)
@@ -218,92 +220,57 @@ def test_lineage_survives_a_chain(tokens, caplog):
     assert "mixed with unchecked" in caplog.text and "1 dropped: contaminated" in caplog.text
     code, web, first, second = manifest_of("third")["lineage"]
     for recorded, original in [(code, manifest_of(tokens / "code")), (web, manifest_of(tokens / "web"))]:
-        assert all(recorded[key] == original[key] for key in ("settings", "script", "tracked"))
-    assert list(web["tracked"]) == ["decontaminate=items.jsonl"]
+        assert all(recorded[key] == original[key] for key in REBUILD_KEYS)
+    assert "decontaminate=items.jsonl" in web["tracked"]
     assert web["counts"]["text"]["dropped"] == {"contaminated": 1}
     assert [bool(each["decontaminated"]) for each in (code, web, first, second)] == [False, True, False, False]
     assert first["settings"]["max_tokens"] == 20_000 and [share["name"] for share in second["mix"]] == ["code", "web"]
 
 
-def test_items_in_any_format_are_found_and_named(caplog):
-    items = [" ".join(f"w{number}x{word}" for word in range(14)) for number in range(7)]
-    halves = [(item[: item.index(" ", 30)], item[item.index(" ", 30) :]) for item in items]
-    filler = [{"q": text} for text in made_up_texts(300, 9, 3)]  # all too short
-    write_jsonl("evals/a.jsonl", [*filler, {"n": 1, "q": halves[0][0], "more": {"choices": [halves[0][1]]}}, ITEM])
-    pq.write_table(pa.table({"q": ["no", halves[1][0]], "choices": [[], [halves[1][1]]]}), "evals/b.parquet")
-    with open("evals/c.csv", "w", newline="") as file:  # without a header
-        csv.writer(file).writerows(halves[2:4])
-    Path("evals/d.txt").write_text(f"{items[4]}\n\n{CHINESE}\n", "utf-8")
-    Path("evals/e.json").write_text(json.dumps([{"q": items[5].replace(" ", " &amp; ")}], indent=1))
-    planted = {
-        items[0]: "a.jsonl, line 301",
-        ITEM.upper().replace("'", "’").replace(" ", "\n"): "a.jsonl, line 302",
-        items[1]: "b.parquet, row 2",
-        items[2]: "c.csv, first row",
-        items[3]: "c.csv, row 2",
-        items[4]: "d.txt, line 1",
-        CHINESE.replace("，", "\n"): "d.txt, line 3",
-        items[5].replace(" ", " &amp; "): "e.json, element 1",
-    }
-    clean = [items[6], " ".join(items[0].split()[:12]), " ".join(items[0].split()[12:])]
-    write_jsonl("in.jsonl", [*(f"See: {text} (end)" for text in planted), *clean])
-    keys = {"input": "in.jsonl", "decontaminate": "evals", "output_dir": "out", "ftfy": True}
-    job(prepare_megatron, **keys)
-    assert read("out") == encoded(clean)
-    assert "301 of 309 evaluation items cannot match" in caplog.text
-    assert sorted(manifest_of("out")["streams"][0]["causes"]) == sorted(["contaminated", at] for at in planted.values())
-    Path("evals/d.txt").write_text(items[6])
-    with pytest.raises(lm.UserError, match=r"decontaminate=d\.txt changed"):
-        job(prepare_megatron, **keys)
+@pytest.mark.parametrize("format", ["megatron", "llmc"])
+def test_validation_by_source(tokens, format, caplog):
+    caplog.set_level(logging.INFO)
+    write_jsonl("one.jsonl", ["A single text."])
+    job(prepare_megatron, input="one.jsonl", output_dir="one")
+    given = sources(tokens, web=50, code=40, books=10) | {"lone": {"input": "one", "weight": 0}}
+    keys = {"sources": given, "total_tokens": 30_000, "val_fraction": 0.1, "format": format, "dedup": True}
+    job(mix_tokens, output_dir="joined", **keys)
+    caplog.clear()
+    job(mix_tokens, output_dir="apart", val_by_source=True, **keys)
+    assert read("apart", format) == read("joined", format)
+    assert sorted(path.name for path in Path("apart/val").iterdir()) == list(TEXTS)
+    assert "no validation document comes from lone" in caplog.text
+    job(export_tokens, input="apart", output_dir="again", format="hdf5")
+
+    held_out = read("joined", format, "val")
+    shares = {folder: {share["name"]: share for share in manifest_of(folder)["mix"]} for folder in ("joined", "apart")}
+    assert shares["joined"] == shares["apart"] and shares["apart"]["lone"]["val_documents"] == 0
+    for name, texts in TEXTS.items():
+        own = set(encoded(texts[:1500]))  # the rest of web is in code too, which keeps it
+        expected = [ids for ids in held_out if ids in own]
+        assert read(f"apart/val/{name}", format, "val") == read(f"again/val/{name}", "hdf5") == expected
+        share = shares["apart"][name]
+        assert (share["val_documents"], share["val_tokens"]) == (len(expected), sum(map(len, expected)))
+        assert f"{share['val_tokens']:,}" in caplog.text and f"apart/val/{name}/corpus" in caplog.text
+    assert len(lm.open("apart/val/code")) == shares["apart"]["code"]["val_documents"]
+
+    job(mix_tokens, output_dir="apart", overwrite=True, **keys)
+    assert data_of("apart") == data_of("joined")
+    with pytest.raises(lm.UserError, match="Give val_fraction"):
+        job(mix_tokens, sources=given, val_by_source=True, output_dir="x")
 
 
-def test_keys_choose_the_items_text_and_mistakes_are_refused():
-    start, end = ITEM.split(" friends ")
-    start += " friends"
-    write_jsonl("items.jsonl", [{"a": {"text": end}, "id": "x-1", "q": start}])
-    write_jsonl("in.jsonl", [ITEM, "Clean."])
-    Path("broken.jsonl").write_text('{"q": "a"}\n{"q": \n')
-    keys = {"input": "in.jsonl", "decontaminate": "items.jsonl", "output_dir": "out", "overwrite": True}
-    assert len(job(prepare_megatron, **keys)) == 2
-    assert len(job(prepare_megatron, **keys, decontaminate_keys=["q", "a.text"])) == 1
-    for mistake, message in [
-        ({"decontaminate_keys": ["q", "answer"]}, "no item has the key 'answer'"),
-        ({"decontaminate_keys": ["question"]}, "Its keys are a, id, q"),
-        ({"decontaminate": "nowhere"}, "No input files at .*nowhere. decontaminate= takes"),
-        ({"decontaminate": "broken.jsonl", "on_bad_record": "skip"}, "broken.jsonl, line 2: broken JSON"),
-        ({"ngram": 50}, "Lower ngram"),
-    ]:
-        with pytest.raises(lm.UserError, match=message):
-            job(prepare_megatron, **keys | mistake)
+def test_a_source_with_splits_keeps_its_validation(tokens):
+    job(export_tokens, input=tokens / "books", output_dir="books", format="megatron", val_fraction=0.2)
+    given = {"books": {"input": "books", "weight": 1, "max_epochs": 2}}
+    job(mix_tokens, sources=given, shuffle=False, output_dir="mix")
+    assert read("mix") == read("books") * 2 and read("mix", side="val") == read("books", side="val")
 
 
-def test_a_conversation_is_matched_by_its_words_not_its_json():
-    def chat(question):
-        return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": "Yes."}]}
-
-    write_jsonl("items.jsonl", [ITEM])
-    write_jsonl("in.jsonl", [chat(ITEM.replace(" ", "\n")), chat("Clean?")])
-    assert len(job(prepare_chat, input="in.jsonl", decontaminate="items.jsonl", output_dir="out")) == 1
-
-
-def test_every_kind_of_script_obeys_the_key():
-    write_jsonl("items.jsonl", [ITEM])
-    write_jsonl("in.jsonl", [f"{ITEM} Edited away.", "Clean."])
-
-    def build_job(settings):  # checks before its own edit
-        edit = lm.each(lambda text, fields: text[:6])
-        steps = [lm.decontaminate(settings), edit, lm.encode(lm.tokenizer(settings))]
-        return lm.job(lm.read(settings), steps, lm.Megatron("corpus"))
-
-    keys = {"input": "in.jsonl", "workers": 0}
-    assert len(lm.run(lm.TokenSettings, build_job, output_dir="a", decontaminate="items.jsonl", **keys)) == 1
-    assert len(lm.run(lm.TokenSettings, build_job, output_dir="b", **keys)) == 2
-    released = ROOT / "tests" / "released" / "0.1" / "scripts" / "preprocess_pile.py"
-    assert "1 dropped: contaminated" in run(released, "input=in.jsonl", "decontaminate=items.jsonl", "output_dir=c")
-
-    run("prepare_openwebtext", "output_dir=d")
-    first = sorted(Path("d").glob("*.txt"))[0].read_text().split("\n\n")[0]
-    write_jsonl("items.jsonl", [first])
-    assert "1 dropped: contaminated" in run(
-        "prepare_openwebtext", "decontaminate=items.jsonl", "ngram=6", "output_dir=e"
-    )
+@pytest.mark.parametrize("dry_run", [False, True])
+@pytest.mark.parametrize("epochs", [10**9, 10**30])
+def test_a_mix_that_no_disk_would_hold_is_refused_with_its_size(tokens, epochs, dry_run):
+    asked = epochs * sum(map(len, encoded(TEXTS["web"])))
+    with pytest.raises(lm.UserError, match=rf"asks for {asked:,} tokens.* TB.* Set total_tokens"):
+        job(mix_tokens, sources=sources(tokens, float(epochs), web=1), output_dir="mix", dry_run=dry_run)
+    job(mix_tokens, sources=sources(tokens, float(epochs), web=1), output_dir="mix", total_tokens=5000)

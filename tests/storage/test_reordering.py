@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 from lmprep_common.storage import row_order
-from lmprep_common.storage.corpus import ROW, Corpus, placed
-from lmprep_common.storage.disk_array import from_memory
+from lmprep_common.storage.corpus import ROW, Corpus, with_offsets
+from lmprep_common.storage.disk_array import DiskArray
+
+
+def from_memory(values):
+    return DiskArray(values.dtype, [len(values)], lambda _, start, stop: values[start:stop])
 
 
 @pytest.mark.parametrize("distinct", [1, 7, 2**63])
@@ -28,7 +32,7 @@ def test_a_shuffle_is_the_same_in_any_memory_and_keeps_documents_whole(monkeypat
     rows = np.zeros(len(documents), ROW)
     rows["line"], rows["sequences"] = range(400), list(map(len, documents))
     rows["length"] = [sum(map(len, document)) for document in documents]
-    documents, rows = [d for d, row in zip(documents, rows, strict=True) if row["length"]], next(placed([rows]))
+    documents, rows = [d for d, row in zip(documents, rows, strict=True) if row["length"]], next(with_offsets([rows]))
     rows = rows[rows["length"] > 0]
     by_line = dict(zip(rows["line"].tolist(), documents, strict=True))
     lengths = from_memory(np.array(list(map(len, sequences))))

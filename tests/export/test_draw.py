@@ -9,8 +9,10 @@ import pytest
 
 from lmprep_common import UserError
 from lmprep_common.export import draw as mixing
-from lmprep_common.export.draw import Draw
-from lmprep_common.storage.corpus import ROW, placed
+from lmprep_common.export.draw import Draw, Supply
+from lmprep_common.export.fill import fill
+from lmprep_common.export.quotas import MixRequest
+from lmprep_common.storage.corpus import ROW, with_offsets
 from lmprep_common.storage.manifest import Share
 
 
@@ -18,15 +20,15 @@ def rows_of(*sources):
     rows = np.zeros(sum(map(len, sources)), ROW)
     rows["length"], rows["source"] = np.concatenate(sources), np.repeat(range(len(sources)), [*map(len, sources)])
     rows["hash"] = np.random.default_rng(0).integers(0, 2**64, len(rows), np.uint64)
-    return next(placed([rows]))
+    return next(with_offsets([rows]))
 
 
 def drawn(rows, weights, total, epochs=1, seed=1, blocks=3):
-    shares = [Share(f"s{number}", weight, epochs) for number, weight in enumerate(weights)]
-    draw = Draw(lambda: np.array_split(rows, blocks), np.arange(len(shares)), shares, total, seed)
-    counted = rows.copy()
-    counted["copy"] = np.concatenate([copies for _, copies in draw.copies()])
-    mixed = np.concatenate([*mixing.repeated(np.array_split(counted, blocks))])
+    asked = [Share(name=f"s{number}", weight=weight, max_epochs=epochs) for number, weight in enumerate(weights)]
+    supply = Supply(lambda: np.array_split(rows.copy(), blocks), np.arange(len(asked)), len(asked), seed)
+    draw = Draw(supply, MixRequest(shares=asked, total=total).quotas(supply.tokens.sum(axis=1).tolist()))
+    shares = draw.shares
+    mixed = np.concatenate([block for some, copies in draw.copies() for block in mixing.repeated(some, copies)])
     assert len(mixed) == draw.documents == len(set(mixed[["hash", "copy"]].tolist()))
     assert [share.got for share in shares] == np.bincount(mixed["source"], mixed["length"], len(shares)).tolist()
     return mixed, shares
@@ -35,6 +37,7 @@ def drawn(rows, weights, total, epochs=1, seed=1, blocks=3):
 @pytest.mark.parametrize("seed", range(8))
 def test_quotas_are_met_by_whole_passes_and_a_part(seed, monkeypatch):
     monkeypatch.setattr(mixing, "_ROWS_NEAR_CUTS", [900, 1 << 19][seed % 2])
+    monkeypatch.setattr(mixing, "_BLOCK_ROWS", 777)
     rng = np.random.default_rng(seed)
     rows = rows_of(*(rng.lognormal(5, 1.5, count) + 1 for count in (20000, 3000, 200)))
     total = int(rng.integers(10**5, 10**7))
@@ -54,7 +57,7 @@ def test_a_quota_is_met_whenever_some_choice_of_long_documents_meets_it():
         lengths = [rng.randrange(1, 10 ** rng.choice([5, 6])) for _ in range(10)]
         wanted = rng.randrange(1, sum(lengths))
         best = min(abs(sum(choice) - wanted) for choice in itertools.product(*[(0, size) for size in lengths]))
-        got = np.array(lengths)[mixing.fill(np.array(lengths), wanted, wanted // 1000)].sum()
+        got = np.array(lengths)[fill(np.array(lengths), wanted, wanted // 1000)].sum()
         possible += best <= wanted // 1000
         assert abs(got - wanted) <= (wanted // 1000 if best <= wanted // 1000 else best + wanted // 2000)
     assert 50 < possible < 150
