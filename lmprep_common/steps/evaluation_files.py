@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from lmprep_common.reading.fields import value_at
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.records import records_of
 from lmprep_common.settings import JobSettings
-from lmprep_common.steps.evaluation_items import examples_in, is_known_key, strings_around, strings_of
+from lmprep_common.steps.evaluation_items import examples_in, is_known_key, is_question_key, strings_around, strings_of
 
 _MOST_WORDS_IN_A_COLUMNS_NAME = 3
 _MOST_TITLE_ROWS = 10
@@ -123,8 +124,10 @@ def _records_of_table(rows: list[_Row], name: str, options: ItemOptions) -> Iter
     first = _first_below_title(rows)
     names = [cell.strip() for cell in rows[first].cells]
     if not options.keys and not _is_header(names, options):
-        yield Item(f"{name}, first row", names, " ".join(names))
-        for place, cells in rows[first + 1 :]:
+        # What stands above may be a title, but it is safer to take it for items.
+        top = [cell.strip() for cell in rows[0].cells]
+        yield Item(f"{name}, first row", top, " ".join(top))
+        for place, cells in rows[1:]:
             yield _item(place, cells, ())
         return
     for place, cells in rows[first + 1 :]:
@@ -137,12 +140,15 @@ def _records_of_table(rows: list[_Row], name: str, options: ItemOptions) -> Iter
 
 
 def _first_below_title(rows: list[_Row]) -> int:
-    """A title fills one cell of its row, and stands above a header that names a part of the items."""
-    for number, row in enumerate(rows[:_MOST_TITLE_ROWS]):
-        if _names_a_part(row.cells):
+    """The row that names a column of questions; or else the first that fills most columns, as no title does."""
+    first_rows = [row.cells for row in rows[:_MOST_TITLE_ROWS]]
+    for number, cells in enumerate(first_rows):
+        if any(len(cell) > 1 and is_question_key(cell) for cell in cells) and not any(map(_is_prose, cells)):
             return number
-        if sum(bool(cell.strip()) for cell in row.cells) > 1:
-            break
+    width = statistics.median_high(len(row.cells) for row in rows)
+    for number, cells in enumerate(first_rows):
+        if sum(bool(cell.strip()) for cell in cells) > width / 2:
+            return number
     return 0
 
 

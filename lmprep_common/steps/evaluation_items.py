@@ -25,7 +25,7 @@ _QUESTION_NAMES = "question stem query problem q goal input prompt sentence prem
 _NAMES = {
     _Kind.QUESTION: _QUESTION_NAMES,
     _Kind.CHOICE: "choice option op ending candidate sol distractor incorrectanswer targetscore mctarget",
-    _Kind.ANSWER: "answer correctanswer bestanswer target output solution response completion gold reference",
+    _Kind.ANSWER: "answer ans correctanswer bestanswer target output solution response completion gold reference",
     _Kind.LABEL: (
         "id idx index uid uuid qid questionid taskid label answerkey key role from type subject category source split "
         "task level language lang url meta metadata"
@@ -44,6 +44,7 @@ _ROMAN_NUMBERS = ["i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix", "x"]
 _BEFORE_CHOICES = ("Options", "Choices", "Answer choices")
 _BEFORE_ANSWER = ("A", "Answer", "The answer is")
 _MOST_ANSWERS = 10
+_MOST_SPACES_IN_A_LABEL = 6
 
 
 class Example(NamedTuple):
@@ -69,6 +70,10 @@ def strings_of(value: Any) -> str:
 
 def is_known_key(key: str) -> bool:
     return _key(key).kind is not _Kind.OTHER
+
+
+def is_question_key(key: str) -> bool:
+    return _key(key).kind is _Kind.QUESTION
 
 
 def examples_in(record: Any, is_whole_file: bool) -> list[Example]:
@@ -163,6 +168,9 @@ def wordings_of(item: Any) -> Iterator[Wordings]:
     answers = [text for kind, text in parts if kind is _Kind.ANSWER]
     choices = [text for kind, text in parts if kind is _Kind.CHOICE]
     others = [text for kind, text in parts if kind in (_Kind.OTHER, _Kind.QUESTION)]
+    if len(choices) == 1:
+        answers += choices
+        choices = []
     if inline:
         choices = _INLINE_LABEL.split(inline[0])
     elif not choices and len(others) > 1:  # as in a table without a header
@@ -202,14 +210,15 @@ def _parts_of(value: Any, kind: _Kind = _Kind.OTHER) -> Iterator[_Part]:
     elif isinstance(value, Mapping):
         if "system" in (value.get("role"), value.get("from")):
             return
-        for key, inner in value.items():
+        for key in _with_choices_in_order(tuple(value)):
+            inner = value[key]
             inner_kind = _key(key).kind
-            if inner_kind is _Kind.LABEL:
-                continue
-            if kind is _Kind.CHOICE and inner_kind is _Kind.OTHER and _is_score(key, inner):
-                yield _Part(kind, key)
-            else:
+            if kind is _Kind.CHOICE and inner_kind is _Kind.OTHER and isinstance(inner, int | float):
+                yield _Part(kind, str(key))  # BIG-bench gives its choices as the keys of an object of scores
+            elif inner_kind is not _Kind.LABEL:
                 yield from _parts_of(inner, kind if inner_kind in (_Kind.OTHER, _Kind.EXAMPLES) else inner_kind)
+            elif isinstance(inner, str) and inner.count(" ") > _MOST_SPACES_IN_A_LABEL:  # as a translation's source
+                yield _Part(kind, inner)
     elif isinstance(value, list | tuple):
         for inner in value:
             yield from _parts_of(inner, kind)
@@ -217,18 +226,19 @@ def _parts_of(value: Any, kind: _Kind = _Kind.OTHER) -> Iterator[_Part]:
         yield _Part(kind, str(value))
 
 
-def _is_score(key: Any, value: Any) -> bool:
-    """BIG-bench gives its choices as the keys of an object of scores."""
-    return isinstance(key, str) and isinstance(value, int | float)
+@functools.lru_cache(256)
+def _with_choices_in_order(keys: tuple[Any, ...]) -> list[Any]:
+    """A page shows A before B, and option 1 before option 2, in whichever order a file has them."""
+    choices = [key for key in keys if _key(key).kind is _Kind.CHOICE]
+    in_order = iter(sorted(choices, key=lambda key: (len(str(key)), str(key))))
+    return [next(in_order) if key in choices else key for key in keys]
 
 
 @functools.lru_cache(4096)
 def _key(key: Any) -> _Key:
     name = re.sub("[^a-z]", "", str(key).rpartition(".")[2].lower())
-    if re.fullmatch("[A-J]", str(key)):
+    if re.fullmatch("[A-Ja-j]", str(key)):  # also in {"q": ..., "a": ...}, whose one choice is read as its answer
         return _Key(_Kind.CHOICE)
-    if name in ("a", "ans"):
-        return _Key(_Kind.ANSWER)
     without_letter = re.sub("(?<=..)[a-e]$", "", name)
     for known in (name, name.removesuffix("s"), without_letter, name.removesuffix("text")):
         if known in _KIND_OF_NAME:

@@ -35,6 +35,7 @@ MULTIPLE_CHOICE = {
     "labels first": {"choices": [dict(reversed(choice.items())) for choice in TEXTS_AND_LABELS], "question": SHORT},
     "mmlu": {"question": SHORT, "subject": "high_school_biology", "choices": CHOICES, "answer": 0},
     "columns": {"Question": SHORT, **dict(zip("ABCD", CHOICES, strict=True)), "Answer": "A"},
+    "columns backwards": {**dict(zip("dcba", CHOICES[::-1], strict=True)), "QUESTION": SHORT},
     "numbered": {"question": SHORT, **{f"option_{number}": text for number, text in enumerate(CHOICES)}},
     "big-bench": {"input": SHORT, "target_scores": dict.fromkeys(CHOICES, 0)},
     "bbh": {"input": f"{SHORT}\nOptions:\n{LETTERED.replace(' (', chr(10) + '(')}", "target": "(A)"},
@@ -82,11 +83,11 @@ def test_from_eight_words_up_an_item_or_its_question_is_matched_whole(caplog):
     write_lines(
         [
             {"question": EIGHT, "answer": [long_answer]},
-            {"question": "when did the lantern guild close", "answer": ["in 1921", "late 1921"]},
+            {"q": "when did the lantern guild close", "answers": ["in 1921", "late 1921"]},
             {"question": "who built the lantern guild", "answer": ["Ada Voss"]},
             "Yes.",
             {"id": "a-b-c-d-e-f-g-h", "text": "Thank you."},
-            "a heron stood quite still beside the old weir",
+            {"id": 7, "source": "a heron stood quite still beside the old weir"},
         ]
     )
     pages = {
@@ -150,11 +151,12 @@ def test_a_system_message_is_not_a_question():
     assert found([system, EIGHT]) == [False, True]
 
 
-@pytest.mark.parametrize("header", [[], ["question", "A", "B", "C", "D", "answer"]])
-def test_a_table_with_or_without_a_header(header):
+@pytest.mark.parametrize("title", [[], [["Quiz"], [], ["Source", "our club"]]])
+@pytest.mark.parametrize("header", [[], [["question", "A", "B", "C", "D", "answer"]]])
+def test_a_table_with_or_without_a_header(header, title):
     rows = [["Which vitamin heals scurvy soonest?", "A", "B", "C", "C", "A"], [SHORT, *CHOICES, "A"]]
     with open("test.csv", "w", newline="") as file:
-        csv.writer(file).writerows([header, *rows] if header else rows)
+        csv.writer(file).writerows(title + header + rows)
     pages = [
         "Which vitamin heals scurvy soonest? 1. A 2. B 3. C 4. C",
         f"{SHORT} {LETTERED}",
@@ -162,7 +164,7 @@ def test_a_table_with_or_without_a_header(header):
     ]
     places, facts = check(pages, "test.csv")
     assert [place is not None for place in places] == [True, True, False]
-    assert facts.items == 2
+    assert facts.items - facts.too_short == 2
 
 
 def test_planted_items_are_all_found_in_web_pages_and_no_clean_page_is_dropped(real_data):
