@@ -1,0 +1,35 @@
+"""The jobs that gigatoken cannot help with, beside release 0.2. Both run under the `tokenizers` that PYTHONPATH gives."""
+
+import tokenizers
+from workspace import released, script
+
+T5 = "tokenizer.path=google-t5/t5-small"
+XLMR = "tokenizer.path=FacebookAI/xlm-roberta-base"
+
+
+def sentences(space):
+    """Meant for `web`, ten times over."""
+    yield from _beside_release(space, {"split_sentences=true": "split_sentences=true"})
+
+
+def words(space):
+    """Meant for `mixed`: twice over under tokenizers 1.x, and once under 0.23."""
+    cases = {"T5 as tokenizer.json": T5, "XLM-R as tokenizer.json": XLMR, "BERT": "tokenizer=bert"}
+    yield from _beside_release(space, cases)
+
+
+def _beside_release(space, cases):
+    space.write("in.jsonl", space.lines, space.options.repeat)
+    megabytes = space.megabytes * space.options.repeat
+    yield f"Job, tokenizers {tokenizers.__version__}", "MB/s", "Release 0.2, MB/s", "Speed ratio", "Largest process, MB"
+    for label, key in cases.items():
+        # Under `match`, both releases treat a spelled special token alike.
+        job = "prepare_megatron", "input=in.jsonl", "special_tokens=match", key
+        ours, before = space.compare(
+            ours=script(*job, "output_dir=ours"), before=released(space, *job, "output_dir=before")
+        )
+        for pattern in ("*.bin", "*.idx"):
+            (path,) = (space.folder / "before").glob(pattern)
+            space.require_same(path, f"ours/{path.name}")
+        rates = f"{megabytes / ours.seconds:.1f}", f"{megabytes / before.seconds:.1f}"
+        yield label, *rates, f"{before.seconds / ours.seconds:.2f}", f"{ours.process_mb:.0f}"
