@@ -15,7 +15,7 @@ from lmprep_common.storage.manifest import Decontamination, Recipe
 log = logging.getLogger(__name__)
 
 
-def decontaminate(settings: JobSettings, texts_are_json: bool = False) -> Step:  # REMOVE: texts_are_json
+def decontaminate(settings: JobSettings) -> Step:
     """Applies the key `decontaminate`, and those that go with it. A job without this step gets it before encoding."""
     if not settings.decontaminate:
         return NO_STEP

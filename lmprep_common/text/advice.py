@@ -4,15 +4,10 @@ import os
 import unicodedata
 
 from lmprep_common.messages import warn
-from lmprep_common.storage.manifest import MarkerIds
 from lmprep_common.text.tokenizer import Tokenizer
 
 _TEXTS_TRIED = 20
 _CHARACTERS_TRIED = 2000
-
-
-def warn_of_surprises(tokenizer: Tokenizer, markers: MarkerIds, sample: list[str]) -> None:  # REMOVE
-    warn_of_lost_text(tokenizer, sample)
 
 
 def warn_of_lost_text(tokenizer: Tokenizer, sample: list[str]) -> None:

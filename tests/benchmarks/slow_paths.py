@@ -1,4 +1,4 @@
-"""The jobs that gigatoken cannot help with, beside release 0.2. Both run under the `tokenizers` that PYTHONPATH gives."""
+"""The jobs that gigatoken cannot help with, beside release 0.2, under the `tokenizers` that PYTHONPATH gives."""
 
 import tokenizers
 from workspace import released, script
