@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries conf/ and scripts/ inside the package; a checkout has them alongside.

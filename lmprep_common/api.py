@@ -57,22 +57,26 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from lmprep_common.chat.records import chat_keys
     from lmprep_common.chat.step import chat
     from lmprep_common.documents.format import Documents
-    from lmprep_common.export.job import finished, format_of
+    from lmprep_common.export.inputs import finished
+    from lmprep_common.export.job import format_of
     from lmprep_common.export.mix import Mix, MixSource
     from lmprep_common.export.near_duplicates.step import near_dedup
-    from lmprep_common.export.selection import Rows, budget, dedup, hold_out, shuffle
+    from lmprep_common.export.rows import Rows
+    from lmprep_common.export.selection import budget, dedup, hold_out, shuffle
     from lmprep_common.inspect import actions as inspecting
     from lmprep_common.inspect import report
 
 _NAMES_ON_USE = {
     "chat.conversation": ("Conversation", "Message"),
-    "documents.format": ("Documents",),
     "chat.records": ("chat_keys",),
     "chat.step": ("chat",),
-    "export.job": ("finished", "format_of"),
+    "documents.format": ("Documents",),
+    "export.inputs": ("finished",),
+    "export.job": ("format_of",),
     "export.mix": ("Mix", "MixSource"),
     "export.near_duplicates.step": ("near_dedup",),
-    "export.selection": ("Rows", "budget", "dedup", "hold_out", "shuffle"),
+    "export.rows": ("Rows",),
+    "export.selection": ("budget", "dedup", "hold_out", "shuffle"),
 }
 _MODULES_ON_USE = {"inspecting": "inspect.actions", "report": "inspect.report"}
 
