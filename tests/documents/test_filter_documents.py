@@ -1,0 +1,192 @@
+"""filter_documents.py, read back without any of lmprep's code."""
+
+import datetime
+import gzip
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from crashing import Task
+from support import (
+    TINY,
+    TINY_EOS,
+    TINY_FILE,
+    copy_of,
+    data_of,
+    ids_of,
+    made_up_texts,
+    manifest_of,
+    megatron_documents,
+    run,
+    snippet,
+    snippets,
+    write_jsonl,
+)
+
+PAGE = "docs/filter_documents.md"
+KEYS = "input=in", "where_min.meta.score=2", "batch_bytes=2048", "workers=0"
+
+
+def records(seed, count=120):
+    texts = made_up_texts(count, seed)
+    return [{"id": f"{seed}-{n}", "text": text, "meta": {"score": n % 5}} for n, text in enumerate(texts)]
+
+
+def corpus(*seeds):
+    """Writes a file for each seed, and returns the records that KEYS keep."""
+    for seed in seeds:
+        write_jsonl(f"in/{seed}.jsonl", records(seed))
+    return [record for seed in seeds for record in records(seed) if record["meta"]["score"] >= 2]
+
+
+def files_in(folder):
+    return sorted(Path(folder, "data").iterdir())
+
+
+def bytes_in(path):
+    opener = {".zst": zstandard.open, ".gz": gzip.open}.get(path.suffix, open)
+    with opener(path, "rb") as file:
+        return b"".join(iter(lambda: file.read(1 << 16), b""))
+
+
+def records_in(*paths):
+    found = []
+    for path in paths:
+        if path.suffix == ".parquet":
+            found += pyarrow.parquet.read_table(path).to_pylist()
+        else:
+            found += map(json.loads, bytes_in(path).splitlines())
+    return found
+
+
+@pytest.mark.parametrize(
+    ("format", "compression", "suffix"),
+    [
+        ("jsonl", "zstd", ".jsonl.zst"),
+        ("jsonl", "gzip", ".jsonl.gz"),
+        ("jsonl", "none", ".jsonl"),
+        ("parquet", "zstd", ".parquet"),
+        ("parquet", "none", ".parquet"),
+    ],
+)
+def test_each_input_gives_a_file_of_its_kept_records(format, compression, suffix):
+    kept = corpus(0, 2)
+    write_jsonl("in/1.jsonl", records(1, 2))  # none of these is kept
+    printed = run("filter_documents", *KEYS, f"format={format}", f"compression={compression}", "output_dir=out")
+    assert "242 read, 144 written; 98 dropped" in printed and "tokens" not in printed
+    assert [path.name for path in files_in("out")] == [f"train-00000{suffix}", f"train-00001{suffix}"]
+    assert [records_in(path) for path in files_in("out")] == [kept[:72], kept[72:]]
+
+
+def test_unchanged_lines_keep_their_bytes_and_changes_are_written():
+    lines = ['{"n": 1.50,  "text": "caf\\u00e9", "big": 123456789012345678901234567890}\n', '{"text": "drop me"}\n']
+    Path("in.jsonl").write_text("".join(lines) + '{"text": "cafÃ©", "n": 1.50}')
+    script = copy_of("filter_documents", ".", ["if 'drop' in text: return lm.Drop('asked to')"])
+    assert "1 dropped: asked to" in run(script, "input=in.jsonl", "ftfy=true", "output_dir=out", "workers=0")
+    assert bytes_in(*files_in("out")).decode() == lines[0] + '{"text":"café","n":1.50}\n'
+
+
+def test_parquet_files_share_one_schema_and_keep_types():
+    when = datetime.datetime(2020, 1, 2, 3, 4)
+    table = pa.table({"text": ["A"], "when": [when], "small": pa.array([1], pa.int8()), "meta": [{"x": 1}]})
+    Path("in").mkdir()
+    pyarrow.parquet.write_table(table, "in/a.parquet")
+    write_jsonl("in/b.jsonl", [{"text": "B", "meta": {"y": "z", "x": 0.5}, "odd": 1, "empty": {}}])
+    write_jsonl("in/c.jsonl", [{"odd": "one", "text": "C", "meta": None}])
+    run("filter_documents", "input=in", "format=parquet", "output_dir=out", "workers=0")
+    first, *others = map(pyarrow.parquet.read_schema, files_in("out"))
+    assert others == [first, first] and first.field("small").type == pa.int8()
+    absent = dict.fromkeys(first.names)
+    assert records_in(*files_in("out")) == [
+        absent | {"text": "A", "when": when, "small": 1, "meta": {"x": 1.0, "y": None}},
+        absent | {"text": "B", "meta": {"x": 0.5, "y": "z"}, "odd": "1", "empty": "{}"},
+        absent | {"text": "C", "odd": '"one"'},
+    ]
+    run("filter_documents", "input=out", "output_dir=back", "workers=0")
+    assert [record["odd"] for record in records_in(*files_in("back"))] == [None, 1, "one"]
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_the_same_bytes_in_parallel_after_a_kill_and_extended(format):
+    kept = corpus(0, 1, 2)
+    keys = *KEYS, f"format={format}", f"bytes_per_file={1500 if format == 'jsonl' else 12000}"
+    run("filter_documents", *keys, "output_dir=clean")
+    assert len(files_in("clean")) >= 6 and records_in(*files_in("clean")) == kept
+    assert "already finished" in run("filter_documents", *keys, "output_dir=clean")
+
+    run("filter_documents", *keys, "workers=2", "world_size=2", "output_dir=ranks")
+    assert data_of("ranks") == data_of("clean")
+
+    assert Task("filter_documents", *keys, "output_dir=killed", at=r"rename .*/plan$").wait()
+    assert not Path("killed/manifest.json").exists() and not list(Path("killed").glob("data/*"))
+    run("filter_documents", *keys, "output_dir=killed")
+    assert data_of("killed") == data_of("clean")
+
+    shutil.move("in/1.jsonl", "later.jsonl")
+    run("filter_documents", *keys, "output_dir=extended")
+    shutil.move("later.jsonl", "in/1.jsonl")
+    printed = run("filter_documents", *keys, "output_dir=extended", "extend=true")
+    assert "Keeping the" in printed and " in 1 file " in printed
+    assert data_of("extended") == data_of("clean")
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_lineage_drops_and_the_way_back_pass_through(format):
+    kept = corpus(0, 1)
+    run("filter_documents", *KEYS, f"format={format}", "bytes_per_file=2000", "output_dir=first")
+    run("filter_documents", "input=first", "where_max.meta.score=3", "output_dir=second", "workers=0")
+    printed = run("prepare_megatron", "input=second", TINY, "output_dir=tokens", "workers=0")
+
+    kept = [record for record in kept if record["meta"]["score"] <= 3]
+    expected = [[*ids_of(record["text"], TINY_FILE), TINY_EOS] for record in kept]
+    assert megatron_documents("tokens/corpus_text_document") == expected
+    assert [Path(job["manifest"]).parent.name for job in manifest_of("tokens")["lineage"]] == ["first", "second"]
+    assert "96 dropped" in printed and "48 dropped" in printed
+    for number in 0, 30, 48, 95:
+        file, index = kept[number]["id"].split("-")
+        assert f"in/{file}.jsonl, line {int(index) + 1}\n" in run(
+            "inspect_tokens", "input=tokens", f"document={number}"
+        )
+    assert "in/0.jsonl, line 2" in run("inspect_tokens", "input=first", "action=dropped")
+    assert "ok" in run("inspect_tokens", "input=first", "action=verify", "workers=0")
+    files_in("first")[0].write_bytes(files_in("first")[0].read_bytes()[::-1])
+    assert "checksum" in run("inspect_tokens", "input=first", "action=verify", "workers=0", fails=True)
+
+
+def test_mistakes():
+    corpus(0)
+    assert "no documents" in run("filter_documents", *KEYS, "where_max.meta.score=1", "output_dir=none", fails=True)
+    assert "jsonl, parquet" in run("filter_documents", *KEYS, "format=csv", fails=True)
+    run("filter_documents", *KEYS, "output_dir=out")
+    assert "not tokens" in run("export_tokens", "input=out", "format=megatron", "output_dir=export", fails=True)
+
+
+def test_one_scoring_run_and_a_sweep_of_its_threshold():
+    Path("score.py").write_text(snippet(PAGE, "def add_score"))
+    (commands,) = (block for block in snippets(PAGE, "sh") if "score.py" in block)
+    scoring, sweep = (shlex.split(line)[2:] for line in commands.splitlines())
+    run(Path("score.py").resolve(), *scoring, "workers=0")
+    scored = records_in(*files_in("scored"))
+    assert [record["score"] for record in scored] == [
+        sum(map(str.isalpha, record["text"])) / len(record["text"]) for record in scored
+    ]
+    run("prepare_megatron", TINY, "workers=0", *sweep)
+    counts = sorted(len(megatron_documents(path.with_suffix(""))) for path in Path().rglob("*.idx"))
+    assert counts == [sum(record["score"] >= least for record in scored) for least in (0.75, 0.7)]
+    assert counts[0] < counts[1] < len(scored)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_datasets_loads_the_folder(format):
+    import datasets
+
+    kept = corpus(0)
+    run("filter_documents", *KEYS, f"format={format}", "output_dir=out")
+    assert datasets.load_dataset("out", cache_dir="cache")["train"].to_list() == kept
