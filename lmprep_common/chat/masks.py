@@ -23,13 +23,14 @@ class TokenLocator:
 
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         self._tokenizer = tokenizer
-        self._bytes = np.empty(tokenizer.max_id + 1, object)  # of each id, once it has been met
+        # The bytes of each id, once it has been met. They are kept as Latin-1, since strings join several times faster.
+        self._bytes = np.empty(tokenizer.max_id + 1, object)
         self._sizes = np.full(tokenizer.max_id + 1, -1)
 
     def locate(self, texts: list[str], places: list[list[int]], ids: np.ndarray, lengths: np.ndarray) -> TokenPlaces:
         """`places` holds some indexes of characters for each text. `ids` and `lengths` are those of all texts."""
         self._learn(ids)
-        spelling = b"".join(self._bytes.take(ids).tolist())
+        spelling = "".join(self._bytes.take(ids).tolist()).encode("latin-1")
         byte_bounds = np.append(0, self._sizes.take(ids).cumsum())  # of the tokens in `spelling`
         token_bounds = np.append(0, lengths.cumsum())  # of the texts among the tokens
         text_bounds = byte_bounds[token_bounds].tolist()
@@ -63,8 +64,10 @@ class TokenLocator:
         return found
 
     def _learn(self, ids: np.ndarray) -> None:
-        for token_id in np.unique(ids[self._sizes.take(ids) < 0]).tolist():
-            self._bytes[token_id] = self._tokenizer.token_bytes(token_id)
+        is_met = np.zeros(len(self._sizes), bool)
+        is_met[ids] = True
+        for token_id in np.flatnonzero(is_met & (self._sizes < 0)).tolist():
+            self._bytes[token_id] = self._tokenizer.token_bytes(token_id).decode("latin-1")
             self._sizes[token_id] = len(self._bytes[token_id])
 
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox, utils, visitor
+from jinja2 import ext, nodes, parser, runtime, sandbox, utils, visitor
 
 from lmprep_common import UserError
 from lmprep_common.chat import BadConversation, Span
@@ -14,6 +14,7 @@ from lmprep_common.chat.conversation import Json
 
 TODAY = datetime(2024, 7, 26)  # what Llama 3's templates say when they have no clock
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
 
 
 class Rendering(NamedTuple):
@@ -156,6 +157,8 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
+        if type(obj) is runtime.LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
