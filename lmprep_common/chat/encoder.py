@@ -10,9 +10,10 @@ import orjson
 
 from lmprep_common import UserError
 from lmprep_common.chat import BadConversation
+from lmprep_common.chat.advice import how_to_read
 from lmprep_common.chat.conversation import Conversation
 from lmprep_common.chat.masks import TokenLocator, mask_of
-from lmprep_common.chat.records import NO_LAYOUT, RecordReader, how_to_read, record_in
+from lmprep_common.chat.records import NO_LAYOUT, RecordReader, record_in
 from lmprep_common.chat.replies import Rendered, Renderer
 from lmprep_common.reading.docs import Docs, Drop
 from lmprep_common.reading.fields import value_at

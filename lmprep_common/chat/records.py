@@ -11,9 +11,8 @@ from lmprep_common import UserError
 from lmprep_common.chat import BadConversation
 from lmprep_common.chat.conversation import END_OF_THINK, THINK, Conversation, Json, Message
 from lmprep_common.chat.turns import TurnReader, objects_of, parsed, text_of, truth_of, turns_in
-from lmprep_common.messages import some_of
 from lmprep_common.reading.docs import Drop
-from lmprep_common.reading.fields import Fields, value_at
+from lmprep_common.reading.fields import value_at
 
 NO_LAYOUT = "no messages"  # the reason for a record that fits no layout
 
@@ -78,11 +77,17 @@ class RecordReader:
         reasoning: str = "keep",
     ) -> None:
         self.prompt_keys = _as_keys(prompt_key)
-        self._completion_key = completion_key
+        self._completion_keys = _as_keys(completion_key)
         self._has_named_columns = bool(prompt_key or completion_key)
         self._has_named_list = messages_key != "messages"
         if self._has_named_columns and self._has_named_list:
             raise UserError("Give either messages_key, or prompt_key and completion_key. Those may hold messages too.")
+        self._pairs = list(_PAIRS)
+        if self._has_named_columns:  # a side that is not named may be any of the usual ones
+            self._pairs = [
+                _Pair("named columns", self.prompt_keys or pair.prompt_keys, completion_key or pair.reply_key)
+                for pair in _PAIRS
+            ]
         self._list_keys = (messages_key,) if self._has_named_list else _LIST_KEYS
         self._turns = TurnReader(roles or {})
         self._preference = preference
@@ -102,7 +107,7 @@ class RecordReader:
             if label is not None:
                 if label != (self._preference == "chosen"):
                     return Drop("labelled good" if label else "labelled bad")
-                if not conversation.layout.startswith(_PROMPT_AND_COMPLETION.name):
+                if conversation.layout != _PROMPT_AND_COMPLETION.name:
                     _mask(conversation.messages[:-1])
                 conversation.layout = "labelled"
         if self._drops_reasoning:
@@ -135,24 +140,32 @@ class RecordReader:
         return Conversation(messages=messages, layout=pair.name)
 
     def _pair_of(self, record: Json) -> _Pair:
+        """Takes a pair with an empty side only for want of a whole one: CSV has empty cells for other layouts."""
         if self._has_named_list:
             raise BadConversation(NO_LAYOUT, f"no {self._list_keys[0]!r}")
-        for usual in _PAIRS:
-            prompt_keys = self.prompt_keys or usual.prompt_keys
-            reply_key = self._completion_key or usual.reply_key
-            if not self._has_prompt(record, prompt_keys) or value_at(record, reply_key) is None:
+        found = None
+        for pair in self._pairs:
+            prompt = self._first_of_prompt(record, pair)
+            reply = value_at(record, pair.reply_key)
+            if prompt is None or reply is None or prompt == reply == "":
                 continue
-            if self._has_named_columns:
-                return _Pair("named columns", prompt_keys, reply_key)
-            if usual is not _PROMPT_AND_COMPLETION:
-                _require_one_reading(record, usual)
-            return usual
-        named = [key for key in self.prompt_keys + _as_keys(self._completion_key) if value_at(record, key) is None]
-        raise BadConversation(NO_LAYOUT, f"no {named[0]!r}" if named else "it has no known layout")
+            if prompt != "" and reply != "":
+                found = pair
+                break
+            found = found or pair
+        if not found:
+            named = [key for key in self.prompt_keys + self._completion_keys if value_at(record, key) is None]
+            raise BadConversation(NO_LAYOUT, f"no {named[0]!r}" if named else "it has no known layout")
+        if not self._has_named_columns and found != _PROMPT_AND_COMPLETION:
+            _require_one_reading(record, found.name, found.prompt_keys, found.reply_key)
+        return found
 
-    def _has_prompt(self, record: Json, keys: tuple[str, ...]) -> bool:
-        needed = keys if self.prompt_keys else keys[:1]
-        return any(value_at(record, key) is not None for key in needed)
+    def _first_of_prompt(self, record: Json, pair: _Pair) -> Any:
+        """Returns the value that shows that the record has the pair's prompt. Of named columns, any will do."""
+        if not self.prompt_keys:
+            return record.get(pair.prompt_keys[0])
+        values = [value_at(record, key) for key in self.prompt_keys]
+        return next(filter(None, values), values[0])
 
     def _prompt(self, record: Json, keys: tuple[str, ...]) -> list[Message]:
         """Replies inside a prompt are not trained on: they may be the very mistakes that the completion mends."""
@@ -213,10 +226,11 @@ class RecordReader:
         conversation = self._from_list(record)
         if conversation:
             return conversation.messages
-        for pair in _PAIRS:
-            keys = self.prompt_keys or pair.prompt_keys
-            if self._has_prompt(record, keys):
-                return self._history(record) + self._prompt(record, keys)
+        for pair in self._pairs:
+            if self._first_of_prompt(record, pair):
+                if not self._has_named_columns and pair != _PROMPT_AND_COMPLETION:
+                    _require_one_reading(record, "a preference", pair.prompt_keys)
+                return self._history(record) + self._prompt(record, pair.prompt_keys)
         raise BadConversation(NO_LAYOUT, f"{self._preference!r} is a reply without a prompt")
 
     def _add_shared_fields(self, conversation: Conversation, record: Json) -> None:
@@ -242,34 +256,21 @@ def record_in(text: str) -> Json:
     return record
 
 
-def how_to_read(fields: Fields) -> str:
-    """Names the keys of a record that fits no layout, and the words of a command that would read it."""
-    keys = f"The record's keys are {some_of([repr(key) for key in fields], 20) or 'none'}"
-    texts = []
-    for key in fields:
-        value = fields.get(key)
-        if turns_in(value):
-            return f"{keys}. Give {shlex.quote(f'messages_key={key}')}"
-        if isinstance(value, str) and not re.search(r"(^|_)(id|uuid|url)$", key, re.IGNORECASE):
-            texts.append(key)
-    if len(texts) < 2:
-        return f"{keys}. Convert it in process_document, or tokenize plain text with prepare_megatron.py"
-    longest = sorted(texts, key=lambda key: len(fields[key]))[-2:]
-    prompt, reply = (key for key in texts if key in longest)
-    return f"{keys}. Name its columns, as in {shlex.join([f'prompt_key={prompt}', f'completion_key={reply}'])}"
-
-
-def _require_one_reading(record: Json, pair: _Pair) -> None:
-    """Refuses a record of which the pair would leave out a part, such as the passage that its question is about."""
-    used = [key for key in pair.prompt_keys if record.get(key)]
+def _require_one_reading(record: Json, layout: str, prompt_keys: Sequence[str], reply_key: str | None = None) -> None:
+    """Refuses a record of which these columns leave out a part, such as the passage that its question is about."""
+    used = [key for key in prompt_keys if record.get(key)]
     more = [key for key in _MORE_PROMPT_KEYS if record.get(key) and key not in used]
-    replies = [key for key in _OTHER_REPLY_KEYS if record.get(key) and record[key] != record[pair.reply_key]]
-    if more or replies:
-        before = [key for key in more if key in ("context", "passage")]
-        prompt = ",".join(dict.fromkeys(before + used + more))
-        command = shlex.join([f"prompt_key=[{prompt}]", f"completion_key={[*replies, pair.reply_key][0]}"])
-        detail = f"reading it as {pair.name} would leave out {(more + replies)[0]!r}. Name the columns, as in {command}"
-        raise BadConversation("unclear layout", detail)
+    replies = []
+    if reply_key:
+        replies = [key for key in _OTHER_REPLY_KEYS if record.get(key) and record[key] != record[reply_key]]
+    if not more and not replies:
+        return
+    before = [key for key in more if key in ("context", "passage")]
+    words = [f"prompt_key=[{','.join(dict.fromkeys(before + used + more))}]"]
+    if reply_key:
+        words.append(f"completion_key={replies[0] if replies else reply_key}")
+    cause = f"reading it as {layout} would leave out {(more + replies)[0]!r}"
+    raise BadConversation("unclear layout", f"{cause}. Name the columns, as in {shlex.join(words)}")
 
 
 def _column_text(value: Any, key: str) -> str:

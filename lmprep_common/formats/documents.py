@@ -8,16 +8,14 @@ import os
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats import npy
 from lmprep_common.formats.format import Format, Separator
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.disk_array import DiskArray, from_file
-from lmprep_common.storage.manifest import Manifest, Source, TokenSetInfo
+from lmprep_common.storage.manifest import Manifest, TokenSetInfo
 
 # `datasets` takes files of such names for the data, and then leaves the bookkeeping files alone.
 FOLDER = "data"
@@ -68,13 +66,6 @@ class DocumentFiles(Format):
         return [f"{shlex.quote(f'input={folder.absolute()}')}  # for any script that reads a corpus"]
 
 
-class Origin(NamedTuple):
-    """Where a filtered record was read."""
-
-    source: Source
-    line: int
-
-
 def manifests_behind(paths: Iterable[str]) -> list[tuple[Path, Manifest]]:
     """Returns the path and content of the manifest of each filter job that wrote one of these input files."""
     names_by_folder: dict[Path, set[str]] = {}
@@ -90,37 +81,3 @@ def manifests_behind(paths: Iterable[str]) -> list[tuple[Path, Manifest]]:
             if any(info.format == DocumentFiles.name and names & set(info.files) for info in manifest.streams):
                 found.append((path_of_manifest, manifest))
     return found
-
-
-def origin_of(path: str, line: int) -> Origin | None:
-    """Follows a line or row of a filter job's file, counted from 1, back through all such jobs to the raw file.
-
-    Returns None if no filter job wrote the file.
-    """
-    found = manifests_behind([path])
-    if not found:
-        return None
-    ((path_of_manifest, manifest),) = found
-    folder = path_of_manifest.parent
-    info = manifest.streams[0]
-    earlier_files = info.files[: info.files.index(f"{FOLDER}/{Path(path).name}")]
-    bytes_before = sum(len(DocumentFiles.read(folder / name, None)) for name in earlier_files)
-    table = npy.read(folder / info.table)
-    number = _rows_in(table, bytes_before) + line - 1
-    if not 0 <= number < len(table):
-        return None
-    row = table.read(number, number + 1)[0]
-    origin = Origin(info.sources[row["source"]], int(row["line"]))
-    return origin_of(origin.source.path, origin.line) or origin
-
-
-def _rows_in(table: DiskArray, frame_bytes: int) -> int:
-    """Returns how many records the first frames hold, which together have this size."""
-    count = 0
-    for rows in table.blocks() if frame_bytes else ():
-        ends = np.cumsum(rows["length"], dtype=np.int64)
-        if ends[-1] >= frame_bytes:
-            return count + int(np.searchsorted(ends, frame_bytes)) + 1
-        count += len(rows)
-        frame_bytes -= int(ends[-1])
-    return count

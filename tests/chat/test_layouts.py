@@ -50,6 +50,10 @@ LAYOUTS = {
     "alpaca": ({"instruction": "Q", "input": "I", "output": "R"}, JOINED),
     "alpaca-no-input": ({"instruction": "Q", "input": "", "output": "R", "text": "Below is"}, ONE),
     "alpaca-history": ({"instruction": "Q", "output": "R", "system": "S", "history": [["A", "B"]]}, SYSTEM + TWO),
+    "alpaca-among-empty-cells": (
+        {"messages": "", "prompt": "", "completion": "", "instruction": "Q", "output": "R"},
+        ONE,
+    ),
     "dolly": ({"instruction": "Q", "context": "I", "response": "R"}, JOINED),
     "question": ({"question": "Q", "answer": "R"}, ONE),
     "orca": ({"system_prompt": "S", "question": "Q", "response": "R"}, SYSTEM + ONE),
@@ -160,6 +164,7 @@ def test_what_cannot_be_read_rightly_is_a_bad_record(read, record, cause):
         ({"dialog": turns("Q", "R")}, ONE),
         ({"context": "Q", "question": "I", "answer": "R"}, JOINED),
         ({"question": "Q", "choices": ["I"], "answer": "R"}, JOINED),
+        ({"context": "Q", "question": "I", "chosen": "R", "rejected": "X"}, JOINED),
         ({"question": "Q", "solution": "R", "answer": "7"}, ONE),
     ],
 )
