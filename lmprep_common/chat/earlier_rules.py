@@ -36,7 +36,7 @@ def require_same_tokens(pipeline: Pipeline, manifest: Manifest, folder: Path) ->
     if difference:
         raise UserError(
             f"{folder} was made by earlier rules for chat, which misread some records, and {difference}. "
-            "It still opens and exports. To make it by today's rules, choose another output_dir."
+            "It still opens and exports. To make it by today's rules, give another output_dir, or overwrite=true."
         )
 
 

@@ -238,7 +238,7 @@ class RecordReader:
         if system and not any(message.role == "system" for message in conversation.messages):
             conversation.messages.insert(0, Message("system", text_of(system, "system", "system")))
         variables: Json = {}
-        for given in objects_of(record.get("chat_template_kwargs") or [], "chat_template_kwargs"):
+        for given in objects_of(parsed(record.get("chat_template_kwargs")) or [], "chat_template_kwargs"):
             variables |= {name: value for name, value in given.items() if value is not None}
         tools = variables.pop("tools", None) or record.get("tools") or record.get("functions")
         conversation.tools = objects_of(parsed(tools) or [], "tools") or None

@@ -17,7 +17,7 @@ def chat(space):
     import numpy as np
     import pyarrow
     from preparing import HEADING, row
-    from workspace import megabytes_of, require, script
+    from workspace import megabytes_of, released, require, script
 
     templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
     yield HEADING
@@ -43,6 +43,14 @@ def chat(space):
         require(np.array_equal(mask, np.fromfile(f"{stem}.mask", np.uint8)), "the masks")
         megabytes = megabytes_of(message["content"] for each in chats for message in each)
         yield row(label, "apply_chat_template in datasets.map", megabytes, ours, theirs)
+        if space.options.release:
+            ours, before = space.compare(
+                ours=script("prepare_chat", f"input={source}", *chosen, "output_dir=ours"),
+                before=released(space, "prepare_chat", f"input={source}", *chosen, "output_dir=before"),
+            )
+            for ending in ("bin", "mask"):
+                space.require_same(f"ours/{stem.name}.{ending}", f"before/{stem.name}.{ending}")
+            yield row(label, "release 0.2", megabytes, ours, before)
 
 
 def conversations(texts, reply_size):

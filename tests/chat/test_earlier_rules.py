@@ -1,13 +1,15 @@
 """Outputs that were made before a record's layout was read as it is today."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from chat.talking import talk
 
-from support import manifest_of, run, write_jsonl
+from released.freeze import MADE_IN, copy_input
+from support import ROOT, manifest_of, megatron_documents, run, write_jsonl
 
 
 def make_as_earlier(small, change):
@@ -33,3 +35,29 @@ def test_one_whose_tokens_would_not_change_stays_finished(small):
 def test_one_whose_tokens_would_change_is_refused(small, change, cause):
     printed = run(*make_as_earlier(small, change), fails=True)
     assert "earlier rules" in printed and cause in printed
+
+
+def test_overwrite_makes_it_anew(small):
+    command = make_as_earlier(small, "mask")
+    assert "Finished" in run(*command, "overwrite=true")
+    assert "tokenized again" in run("inspect_tokens", "input=out", "action=verify", "workers=0")
+
+
+def test_a_released_output_extends_verifies_and_merges_without_a_leak():
+    release = ROOT / "tests" / "released" / "0.2"
+    copy_input(release, Path())
+    manifest = shutil.copytree(release / "outputs" / "chat", Path("old")) / "corpus.manifest.json"
+    manifest.write_text(manifest.read_text("utf-8").replace(str(MADE_IN), str(Path.cwd())), "utf-8")
+    keys = "input=input/chats", "tokenizer.path=input/instruct", "workers=0"
+    before = megatron_documents("old/corpus_messages_document")
+    write_jsonl("input/chats/z.jsonl", [{"instruction": "Q", "output": "R"}])
+    run("prepare_chat", *keys, "output_dir=old", "extend=true")
+    run("prepare_chat", *keys, "output_dir=new")
+    assert megatron_documents("old/corpus_messages_document")[:-1] == before
+    assert "8 documents, tokenized again" in run("inspect_tokens", "input=old", "action=verify", "workers=0")
+
+    run("export_tokens", "input=[old,new]", "format=megatron", "val_fraction=0.5", "output_dir=both", "workers=0")
+    train, val = (
+        megatron_documents(next(Path("both", side).glob("*.idx")).with_suffix("")) for side in ("train", "val")
+    )
+    assert len(train + val) == 16 and val and not [ids for ids in val if ids in train]
