@@ -3,6 +3,7 @@
 import glob
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar, Self
@@ -112,6 +113,10 @@ class Format(ABC):
     @abstractmethod
     def write(self, corpus: Corpus) -> Written:
         """Describes the files. It may read the corpus's rows, but should hand the tokens on unread."""
+
+    def assemble(self, arrays: dict[str, DiskArray]) -> Iterator[bytes]:
+        """Makes the bytes of one file, on any rank. Only a format that writes an `AssembledFile` needs this."""
+        raise NotImplementedError
 
     # Reading finished files.
 

@@ -39,6 +39,10 @@ def mmap_index(corpus: Corpus) -> Iterator[Chunk]:
     lengths = corpus.sequence_lengths
     dtype = corpus.tokens.dtype
     yield _MMAP_HEADER.pack(_MMAP_MAGIC, _VERSION, _CODES[dtype], len(lengths), corpus.documents + 1)
+    columns = corpus.index_columns
+    if columns and columns.token_dtype == dtype:
+        yield from (columns.sequence_lengths, columns.byte_starts, np.zeros(1, "<i8"), columns.sequence_ends)
+        return
     yield from (block.astype("<i4") for block in lengths.blocks())
     yield from (starts * dtype.itemsize for starts in running_totals(lengths.blocks()))
     yield from _bounds(rows["sequences"] for rows in corpus.rows())

@@ -6,6 +6,7 @@ offset, as in the other formats, and a shuffle of these files does not decode a 
 
 import glob
 import io
+import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,8 +16,8 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.format import Format, RowStyle, Separator, paths_in
-from lmprep_common.storage.corpus import Corpus, Written
-from lmprep_common.storage.disk_array import DiskArray, OutputFile, from_file, read_ahead
+from lmprep_common.storage.corpus import AssembledFile, Corpus, Written, with_columns
+from lmprep_common.storage.disk_array import DiskArray, from_file, read_ahead, spill
 from lmprep_common.storage.manifest import Manifest, TokenSetInfo
 
 _IGNORED_LABEL = -100  # PyTorch's loss skips it
@@ -24,6 +25,8 @@ _GROUP_TOKENS = 1 << 20
 _GROUP_ROWS = 1 << 14  # pyarrow starts another page after 20,000 rows
 _NUMBER_GLOB = "[0-9][0-9][0-9][0-9][0-9]*"
 _VALUE_BYTES = 4
+# What a file needs to know of each row. `group_rows` is set only in the first row of a row group.
+_SHAPE = np.dtype([("length", "<u4"), ("sequences", "<u4"), ("group_rows", "<u4")])
 
 
 class _ListColumn(NamedTuple):
@@ -62,13 +65,24 @@ class Parquet(Format):
     def write(self, corpus: Corpus) -> Written:
         if self.pack:  # REMOVE
             corpus = replace(corpus, row_length=self.pack[0])
-        mask = None if corpus.mask is None else read_ahead(corpus.mask)
-        buffered = replace(corpus, tokens=read_ahead(corpus.tokens), mask=mask)
-        files = (
-            OutputFile(f"{corpus.folder}{self.prefix}_{number:05d}.parquet", _file_bytes(buffered, rows))
-            for number, rows in enumerate(corpus.rows_by_slice(corpus.slices(self.token_per_file)))
-        )
-        return Written(self.name, files, corpus.rows())
+        return Written(self.name, self._files(corpus), corpus.rows())
+
+    def assemble(self, arrays: dict[str, DiskArray]) -> Iterator[bytes]:
+        return _file_bytes(_row_groups(arrays))
+
+    def _files(self, corpus: Corpus) -> Iterator[AssembledFile]:
+        slices = corpus.slices(self.token_per_file)
+        first_sequence = 0
+        for number, (piece, rows) in enumerate(zip(slices, corpus.rows_by_slice(slices), strict=True)):
+            shapes = spill(map(_shapes_of, rows), "<u4", corpus.scratch / f"{secrets.token_hex(8)}.shapes")
+            arrays = {"shapes": shapes, "tokens": piece.tokens}
+            if piece.mask is not None:
+                arrays["mask"] = piece.mask
+            if corpus.row_length:
+                stop = first_sequence + sum(int(group["sequences"].sum()) for group in _shapes_by_group(shapes))
+                arrays["sequence_lengths"] = corpus.sequence_lengths.part(first_sequence, stop)
+                first_sequence = stop
+            yield AssembledFile(f"{corpus.folder}{self.prefix}_{number:05d}.parquet", self.assemble(arrays), arrays)
 
     @classmethod
     def read(cls, path: Path, dtype: str | None) -> DiskArray:
@@ -94,37 +108,54 @@ class Parquet(Format):
         return ["A row is a whole document, of any length. An export with pack=N fits them to a context of N tokens."]
 
 
-def _row_groups(blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    """Cuts blocks of ROW into the rows of each group."""
-    for block in blocks:
-        cuts_by_tokens = np.flatnonzero(np.diff(block["start"] // _GROUP_TOKENS)) + 1
-        cuts_by_rows = np.arange(_GROUP_ROWS, len(block), _GROUP_ROWS)
-        yield from np.split(block, np.union1d(cuts_by_tokens, cuts_by_rows))
+def _shapes_of(rows: np.ndarray) -> np.ndarray:
+    """Cuts a block of ROW into row groups. It gives a _SHAPE for each row, as plain words."""
+    shapes = with_columns(rows, _SHAPE)
+    cuts_by_tokens = np.flatnonzero(np.diff(rows["start"] // _GROUP_TOKENS)) + 1
+    firsts = np.union1d(cuts_by_tokens, np.arange(0, len(rows), _GROUP_ROWS))
+    shapes["group_rows"][firsts] = np.diff(firsts, append=len(rows))
+    return shapes.view("<u4")
 
 
-def _columns(corpus: Corpus, rows: np.ndarray) -> dict[str, _ListColumn]:
-    start = int(rows["start"][0])
-    stop = int(rows["start"][-1] + rows["length"][-1])
-    ids = corpus.tokens.read(start, stop)
-    columns = {"input_ids": _ListColumn(rows["length"], np.ascontiguousarray(ids, "<i4"))}
-    if corpus.mask is not None:
-        labels = np.where(corpus.mask.read(start, stop), ids, _IGNORED_LABEL)
-        columns["labels"] = _ListColumn(rows["length"], np.ascontiguousarray(labels, "<i4"))
-    if corpus.row_length:
-        lengths = corpus.sequence_lengths.gather(rows["first_sequence"], rows["sequences"])
-        columns["seq_lengths"] = _ListColumn(rows["sequences"], np.ascontiguousarray(lengths, "<i4"))
-    return columns
+def _shapes_by_group(words: DiskArray) -> Iterator[np.ndarray]:
+    width = len(_SHAPE)
+    start = 0
+    while start < len(words):
+        stop = start + width * int(words.read(start, start + width).view(_SHAPE)["group_rows"][0])
+        yield words.read(start, stop).view(_SHAPE)
+        start = stop
 
 
-def _file_bytes(corpus: Corpus, blocks: Iterator[np.ndarray]) -> Iterator[bytes]:
-    """The file of these blocks of ROW, a row group at a time."""
+def _row_groups(arrays: dict[str, DiskArray]) -> Iterator[dict[str, _ListColumn]]:
+    """The columns of each row group of one file."""
+    tokens = read_ahead(arrays["tokens"])
+    mask = read_ahead(arrays["mask"]) if "mask" in arrays else None
+    start = 0
+    first_sequence = 0
+    for rows in _shapes_by_group(arrays["shapes"]):
+        stop = start + int(rows["length"].sum())
+        ids = np.ascontiguousarray(tokens.read(start, stop), "<i4")
+        columns = {"input_ids": _ListColumn(rows["length"], ids)}
+        if mask is not None:
+            labels = np.where(mask.read(start, stop), ids, _IGNORED_LABEL)
+            columns["labels"] = _ListColumn(rows["length"], np.ascontiguousarray(labels, "<i4"))
+        if "sequence_lengths" in arrays:
+            sequence_stop = first_sequence + int(rows["sequences"].sum())
+            lengths = arrays["sequence_lengths"].read(first_sequence, sequence_stop)
+            columns["seq_lengths"] = _ListColumn(rows["sequences"], np.ascontiguousarray(lengths, "<i4"))
+            first_sequence = sequence_stop
+        yield columns
+        start = stop
+
+
+def _file_bytes(row_groups: Iterator[dict[str, _ListColumn]]) -> Iterator[bytes]:
+    """A file, a row group at a time."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     sink = io.BytesIO()
     writer = None
-    for rows in _row_groups(blocks):
-        columns = _columns(corpus, rows)
+    for columns in row_groups:
         arrays = {}
         for name, column in columns.items():
             offsets = np.append(0, np.cumsum(column.lengths)).astype(np.int32)

@@ -40,6 +40,15 @@ class Slice(NamedTuple):
     mask: DiskArray | None
 
 
+class IndexColumns(NamedTuple):
+    """What an index says of a corpus, as little-endian bytes that any rank can make, so that all share the writing."""
+
+    token_dtype: np.dtype
+    sequence_lengths: DiskArray  # an int32 for each sequence
+    byte_starts: DiskArray  # an int64 for each sequence: where it starts among the tokens, in bytes
+    sequence_ends: DiskArray  # an int64 for each document: how many sequences there are up to its end
+
+
 @dataclass
 class Corpus:
     """Encoded documents, laid end to end. The tokens stay on disk, and are read only if somebody asks for them."""
@@ -55,6 +64,7 @@ class Corpus:
     split: str = ""  # train or val, if there are both
     row_length: int | None = None  # if each "document" is a packed row, whose sequences are the documents in it
     inputs: Inputs | None = None  # without them, the whole corpus counts as one input
+    index_columns: IndexColumns | None = None  # only of a large corpus that is in input order
 
     @property
     def folder(self) -> str:
@@ -99,6 +109,16 @@ class Corpus:
         """The blocks of ROW of each slice. Those of one must be used up before those of the next are begun."""
         bounds = list(accumulate((piece.documents for piece in slices), initial=0))
         return regrouped(self.rows(), bounds)
+
+
+@dataclass
+class AssembledFile(OutputFile):
+    """A file that is more than a copy of tokens, but that any rank can write.
+
+    Its `chunks` must be what its format's `assemble` makes of `arrays`.
+    """
+
+    arrays: dict[str, DiskArray]
 
 
 @dataclass
