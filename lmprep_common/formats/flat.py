@@ -148,6 +148,3 @@ class LlmC(Format):
         header[:2] = _LLMC_SIGNATURES[shard.dtype.name]
         header[2] = len(shard)
         return header
-
-
-has_llmc_header = LlmC.has_header  # REMOVE

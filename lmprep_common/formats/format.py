@@ -58,7 +58,6 @@ class Format(ABC):
     mask_bytes: ClassVar[int] = 0  # for each token; 0 if it cannot hold a loss mask
     index_bytes: ClassVar[int] = 0  # for each document
     series_number: ClassVar[str | None] = None  # a regular expression for the number in a file's name
-    pack: tuple[int, int] | None = None  # REMOVE
 
     # Before any work.
 
@@ -237,19 +236,6 @@ class Format(ABC):
                 f"lm.encode pads to chunks, and in format={self.name} that padding would be trained on. "
                 "Leave out its chunking, or write lm.Megatron."
             )
-
-    def checked_dtype(self, vocab_size: int, max_id: int) -> np.dtype:  # REMOVE
-        from lmprep_common.formats.contents import Vocabulary
-
-        self._check_id_width(Contents(vocabulary=Vocabulary(vocab_size, max_id)))
-        return self.dtype(vocab_size, max_id)
-
-    def fitted_to(self, sides: list[Corpus]) -> Self:  # REMOVE
-        return self
-
-    def warnings(self, manifest: Manifest) -> list[str]:  # REMOVE
-        self.warn_about(manifest)
-        return []
 
 
 def paths_in(folder: Path, info: TokenSetInfo) -> list[Path]:

@@ -161,10 +161,6 @@ class Megatron(Format):
                     caches.append(path)
         return caches
 
-    def fitted_to(self, sides: list[Corpus]) -> Self:  # REMOVE
-        is_split = any(side.has_sentences for side in sides)
-        return replace(self, level=self.level or ("sentence" if is_split else "document"))
-
     def _settled_level(self, contents: Contents) -> str | None:
         if self.level is not None and self.level not in list(Level):
             raise UserError(f"lm.Megatron's level={self.level!r} is not one of: {', '.join(Level)}.")
@@ -250,6 +246,3 @@ def _validation_flags(manifest: Manifest, folder: Path) -> str:
     if len(prefixes) > 1:
         words.append("--multiple-validation-sets")
     return shlex.join(words)
-
-
-read = read_pair  # REMOVE

@@ -64,7 +64,7 @@ class Npy(Format):
         else:
             pieces = _shuffled_slices(corpus, size, self.shuffle_seed)
             rows = chain.from_iterable(piece.rows() for piece in pieces)
-        row_length = corpus.row_length or (self.pack and self.pack[0])  # REMOVE self.pack
+        row_length = corpus.row_length
         files = []
         masks = []
         for number, piece in enumerate(pieces):

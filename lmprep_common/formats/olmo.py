@@ -101,10 +101,3 @@ def _bounds_as_csv(blocks: Iterator[np.ndarray]) -> Iterator[bytes]:
         template = b"%d,%d\n" * len(rows)
         yield packer.compress(template % tuple(pairs.ravel().tolist()))
     yield packer.flush()
-
-
-MASK = MASK_STEM  # REMOVE
-
-
-def mask_of(path: Path) -> Path:  # REMOVE
-    return path.with_name(MASK_STEM + path.name.removeprefix(IDS_STEM))

@@ -6,9 +6,8 @@ offset, as in the other formats, and a shuffle of these files does not decode a 
 
 import glob
 import io
-import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -63,8 +62,6 @@ class Parquet(Format):
         return [f"{glob.escape(self.prefix)}_{_NUMBER_GLOB}.parquet"]
 
     def write(self, corpus: Corpus) -> Written:
-        if self.pack:  # REMOVE
-            corpus = replace(corpus, row_length=self.pack[0])
         return Written(self.name, self._files(corpus), corpus.rows())
 
     def assemble(self, arrays: dict[str, DiskArray]) -> Iterator[bytes]:
@@ -74,7 +71,7 @@ class Parquet(Format):
         slices = corpus.slices(self.token_per_file)
         first_sequence = 0
         for number, (piece, rows) in enumerate(zip(slices, corpus.rows_by_slice(slices), strict=True)):
-            shapes = spill(map(_shapes_of, rows), "<u4", corpus.scratch / f"{secrets.token_hex(8)}.shapes")
+            shapes = spill(map(_shapes_of, rows), "<u4", corpus.scratch)
             arrays = {"shapes": shapes, "tokens": piece.tokens}
             if piece.mask is not None:
                 arrays["mask"] = piece.mask

@@ -9,13 +9,12 @@ from typing import Any
 from lmprep_common import UserError
 from lmprep_common.reading.docs import Docs, Drop
 from lmprep_common.settings import CleaningSettings
-from lmprep_common.steps.step import NO_STEP
-from lmprep_common.steps.step import Step as NewStep
+from lmprep_common.steps.step import NO_STEP, Step
 from lmprep_common.storage.manifest import Recipe
 from lmprep_common.text.cleaner import Cleaner
 
 
-def clean(settings: CleaningSettings) -> NewStep:
+def clean(settings: CleaningSettings) -> Step:
     """Applies the keys `ftfy` and `normalizer`."""
     if not settings.ftfy and not settings.normalizer:
         return NO_STEP
@@ -33,7 +32,7 @@ def clean(settings: CleaningSettings) -> NewStep:
         recipe.ftfy = cleaner.use_ftfy
         recipe.normalizer = cleaner.normalizer
 
-    return NewStep(
+    return Step(
         apply=apply,
         takes_utf8=True,
         fill_recipe=fill_recipe,
@@ -42,7 +41,7 @@ def clean(settings: CleaningSettings) -> NewStep:
     )
 
 
-def each(function: Callable[..., str | Drop], *arguments: Any) -> NewStep:
+def each(function: Callable[..., str | Drop], *arguments: Any) -> Step:
     """Calls `function(text, fields, *arguments)` for each document. It returns the text to keep, or a `Drop`."""
     if _only_returns_its_text(function):
         return NO_STEP
@@ -63,7 +62,7 @@ def each(function: Callable[..., str | Drop], *arguments: Any) -> NewStep:
         docs.texts = texts
         return _dropped_by_reason(docs, reasons)
 
-    return NewStep(apply=apply, is_user_code=True)
+    return Step(apply=apply, is_user_code=True)
 
 
 def _dropped_by_reason(docs: Docs, reasons: list[str | None]) -> Docs:
@@ -84,17 +83,3 @@ def _only_returns_its_text(function: Callable[..., Any]) -> bool:
     Such a function is left out, since calling it would mean parsing every record whole and decoding every text.
     """
     return isinstance(function, FunctionType) and function.__code__.co_code == _unedited.__code__.co_code
-
-
-def Step(apply, is_own=True, recipe=None, warnings=None, **rest):  # type: ignore  # REMOVE, and rename NewStep
-    from lmprep_common.steps.step import EncodeStep
-
-    step = (EncodeStep if "markers" in rest else NewStep)(apply=apply, is_user_code=is_own, **rest)
-    step.recipe = recipe or {}
-    step.fill_recipe = lambda into: vars(into).update(step.recipe)
-    if warnings:
-        step.warnings = warnings
-    return step
-
-
-NewStep.recipe = {}  # type: ignore  # REMOVE

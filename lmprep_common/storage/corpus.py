@@ -168,9 +168,6 @@ def with_offsets(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         yield rows
 
 
-placed = with_offsets  # REMOVE
-
-
 class _Position(NamedTuple):
     """How much of a corpus lies before a point."""
 
@@ -218,3 +215,6 @@ def with_columns(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
     for name in set(dtype.names or ()) & set(rows.dtype.names or ()):
         converted[name] = rows[name]
     return converted
+
+
+placed = with_offsets  # REMOVE
