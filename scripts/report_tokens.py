@@ -3,7 +3,7 @@
     python scripts/report_tokens.py input=DIR
     python scripts/report_tokens.py input=outputs/filter_example output_file=sweep.html
 
-A folder of outputs, such as a sweep leaves, stands for all of them. It needs the `report` extra.
+A folder of jobs, such as a sweep leaves, stands for all of them, finished or not. It needs the `report` extra.
 """
 
 import sys
@@ -24,7 +24,7 @@ def report(settings: Settings) -> None:
     path = lm.report.destination(settings.output_file)
     outputs = lm.report.outputs_of(settings)
     measured = [lm.report.measure(each, settings.samples, settings.count, settings.random_seed) for each in outputs]
-    page = lm.report.page(measured, lm.report.drops_of(outputs, settings.count))
+    page = lm.report.page(measured, lm.report.drops_of(outputs, settings.count), lm.report.jobs_of(settings))
     path.write_text(page, "utf-8", "backslashreplace")
     print(f"Wrote {path}.", file=sys.stderr)
 

@@ -1,38 +1,80 @@
 """The actions of inspect_tokens.py, which knows this module as `inspecting`. Each gives data; the script prints it."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from lmprep_common import UserError
 from lmprep_common.inspect import dropped, show, summary
+from lmprep_common.inspect.compare import Comparison, of_outputs, with_recipe
 from lmprep_common.inspect.findings import Findings
+from lmprep_common.inspect.frames import barred
 from lmprep_common.inspect.history import with_upstream
+from lmprep_common.inspect.recipe import write_recipe
+from lmprep_common.inspect.recipe_file import recipe_at
 from lmprep_common.inspect.source_texts import SourceTexts
+from lmprep_common.inspect.status import as_csv, holds_only_other_jobs, jobs_at
 from lmprep_common.inspect.summary import Facts, as_text
 from lmprep_common.inspect.verify import check_contents, check_files, repair_of
 from lmprep_common.inspect.verify_sources import SourceCheck, SourceCheckOptions
 from lmprep_common.messages import printable, some_of
 from lmprep_common.run.pool import usable_cpus
-from lmprep_common.run.status import statuses_in
+from lmprep_common.run.status import State, statuses_in
+from lmprep_common.run.status_table import StatusRow, rows_of, table_text
 from lmprep_common.settings import ToolSettings
 from lmprep_common.tokens.finding import Finder, UnfinishedError, paths_of
 from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.token_set import TokenSet
 
-__all__ = ["as_text", "dropped", "drops", "numbers_in", "one_output", "printable", "show", "summaries", "verify"]
+__all__ = [
+    "as_csv",
+    "as_text",
+    "barred",
+    "compare",
+    "dropped",
+    "drops",
+    "is_folder_of_jobs",
+    "numbers_in",
+    "one_output",
+    "printable",
+    "recipe",
+    "show",
+    "statuses",
+    "summaries",
+    "table_text",
+    "verify",
+]
+
+
+def is_folder_of_jobs(settings: ToolSettings) -> bool:
+    """Tells whether the input names a folder that is no job's own, but has jobs below it, as a sweep's has."""
+    return any(map(holds_only_other_jobs, paths_of(settings.input)))
+
+
+def statuses(settings: ToolSettings) -> list[StatusRow]:
+    """Gives a row for each job in or below the input."""
+    paths = paths_of(settings.input)
+    jobs = jobs_at(paths)
+    if not jobs:
+        raise UserError(f"There is no job in or below {some_of(paths)}. Name the folder of an output or of a sweep.")
+    return rows_of(jobs)
 
 
 def summaries(settings: ToolSettings) -> list[Facts]:
     """Describes each token set, or unfinished job, that the input names."""
     finder = Finder(settings.tokenizer, settings.dtype)
     facts = []
-    for path in paths_of(settings.input):
+    for path in _job_paths(settings.input):
         try:
             facts += map(summary.of_finished, finder.all_at(path))
         except UnfinishedError as unfinished:
-            facts += map(summary.of_unfinished, statuses_in([unfinished.folder]))
+            for job in statuses_in([unfinished.folder]):
+                if job.state is State.FINISHED:
+                    facts += map(summary.of_finished, finder.all_at(job.manifest_path))
+                else:
+                    facts.append(summary.of_unfinished(job))
     return facts
 
 
@@ -65,20 +107,42 @@ def verify(
 
 def drops(
     settings: ToolSettings,
-    reasons: Collection[str] | None = None,
+    reason: Any = None,
     with_texts: bool = False,
     source_dir: str | None = None,
 ) -> Iterator[dropped.DroppedDocument | dropped.Note]:
-    """Yields what the input's jobs left out, the earliest job first. With `reasons`, only what went for those."""
+    """Yields what the input's jobs left out, the earliest job first. `reason` is one to choose by, or a list."""
+    reasons = None
+    if reason is not None:
+        reasons = [str(each) for each in (reason if isinstance(reason, list) else [reason])]
     history = with_upstream(_token_sets(settings))
     known = set().union(*map(dropped.reasons_of, history))
-    for reason in reasons or ():
-        if reason not in known:
+    for each in reasons or ():
+        if each not in known:
             choices = f"The reasons are: {some_of(sorted(known), 20)}." if known else "Nothing was dropped at all."
-            raise UserError(f"Nothing was dropped for the reason {reason!r}. {choices}")
+            raise UserError(f"Nothing was dropped for the reason {each!r}. {choices}")
     texts = SourceTexts(history, source_dir) if with_texts else None
     for job in history:
         yield from dropped.drops_of(job, reasons, texts)
+
+
+def compare(settings: ToolSettings, other: str | None) -> Comparison:
+    """Compares the input with another output, or with the checksums in a recipe's folder."""
+    if other is None:
+        raise UserError("action=compare needs other=, the folder of another output or of a recipe.")
+    ours = _of_one_input(settings)
+    other_path = Path(other).expanduser()
+    recipe_path = recipe_at(other_path)
+    if recipe_path:
+        return with_recipe(_with_manifest(ours), recipe_path)
+    return of_outputs(ours, Finder(settings.tokenizer, settings.dtype).all_at(other_path))
+
+
+def recipe(settings: ToolSettings, output_dir: str | None) -> list[str]:
+    """Writes all that is needed to make the input again into `output_dir`, and gives the names of those files."""
+    if output_dir is None:
+        raise UserError("action=recipe needs output_dir=, the folder to write it to.")
+    return write_recipe(_with_manifest(_of_one_input(settings)), Path(output_dir).expanduser())
 
 
 def numbers_in(key: str, given: Any) -> list[int]:
@@ -91,15 +155,45 @@ def numbers_in(key: str, given: Any) -> list[int]:
 
 def one_output(settings: ToolSettings) -> TokenSet:
     """Opens the input, which must be a single token set."""
-    path, *others = paths_of(settings.input)
-    if others:
-        raise UserError("This action takes one input.")
-    return Finder(settings.tokenizer, settings.dtype).one_at(path)
+    return Finder(settings.tokenizer, settings.dtype).one_at(_one_path(settings))
+
+
+def _one_path(settings: ToolSettings) -> str:
+    paths = _job_paths(settings.input)
+    if len(paths) != 1:
+        raise UserError(f"This action takes one output. Name one of: {some_of(paths)}.")
+    return paths[0]
+
+
+def _of_one_input(settings: ToolSettings) -> list[TokenSet]:
+    return Finder(settings.tokenizer, settings.dtype).all_at(_one_path(settings))
+
+
+def _with_manifest(token_sets: list[TokenSet]) -> OwnTokenSet:
+    """Gives the first of the sets, which must all be of one job of ours."""
+    first = token_sets[0]
+    if not isinstance(first, OwnTokenSet):
+        raise UserError(f"{first.path} has no manifest of its own, so nothing is known of how it was made.")
+    manifests = sorted({str(each.manifest_path) for each in token_sets if isinstance(each, OwnTokenSet)})
+    if len(manifests) > 1:
+        raise UserError(f"{first.folder} holds several jobs. Name one: {some_of(manifests)}.")
+    return first
+
+
+def _job_paths(given: Any) -> list[str]:
+    """Gives the paths that `input` names. A folder of jobs stands for the folder of each."""
+    paths = []
+    for path in paths_of(given):
+        if holds_only_other_jobs(path):
+            paths += [str(job.folder) for job in jobs_at([path])]
+        else:
+            paths.append(path)
+    return list(dict.fromkeys(paths))
 
 
 def _token_sets(settings: ToolSettings) -> list[TokenSet]:
     finder = Finder(settings.tokenizer, settings.dtype)
-    return [token_set for path in paths_of(settings.input) for token_set in finder.all_at(path)]
+    return [token_set for path in _job_paths(settings.input) for token_set in finder.all_at(path)]
 
 
 def _verify_output(token_sets: list[OwnTokenSet], options: SourceCheckOptions | None, findings: Findings) -> None:

@@ -1,24 +1,54 @@
-"""The few dropped documents that the report shows."""
+"""The few dropped documents that the report shows, and the sizes of the clusters of copies."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from lmprep_common.inspect import dropped
+from lmprep_common.inspect.drop_table import drops_in, with_reason
 from lmprep_common.inspect.history import with_upstream
 from lmprep_common.inspect.source_texts import SourceTexts
-from lmprep_common.messages import printable
+from lmprep_common.storage.kept_table import NEAR_DUPLICATE
 from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.token_set import TokenSet
 
 _MOST_READ_BYTES = 1 << 30  # of all sources together, to find the texts of a few documents
 _MOST_CHARACTERS = 600  # of a text
+_CLUSTER_EDGES = [2, 3, 4, 5, 10, 100, 1000, 10_000]  # the smallest size in each row of the table
+_COPIES_AT_ONCE = 1 << 24  # to count clusters, which takes 8 bytes for each, and as much again to sort them
+_LINE_BITS = 40
+
+
+class Pair(NamedTuple):
+    """A dropped document and the copy of it that was kept. A text is None if it could not be read back."""
+
+    reason: str
+    similarity: float
+    dropped_origin: str
+    dropped_text: str | None
+    kept_origin: str
+    kept_text: str | None
+
+
+class ClusterCount(NamedTuple):
+    """How many clusters of near-duplicates, in one output, have about one size. The kept document counts."""
+
+    output: str
+    sizes: str
+    smallest: int
+    clusters: int
+    dropped: int
 
 
 @dataclass
 class DropSamples:
     # By reason, and then by the line that names a document: its text, or None if that could not be read back.
     by_reason: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    pairs: list[Pair] = field(default_factory=list)
+    clusters: list[ClusterCount] = field(default_factory=list)
 
 
 def drops_of(token_sets: list[TokenSet], count: int) -> DropSamples:
@@ -29,22 +59,19 @@ def drops_of(token_sets: list[TokenSet], count: int) -> DropSamples:
     samples = DropSamples()
     for token_set in listing:
         rows = _first_rows(token_set, count)
-        if not rows:
-            continue
-        together = np.concatenate(rows)
-        max_bytes = _MOST_READ_BYTES / len(listing) / len(np.unique(together["source"]))
-        for document in dropped.documents_of(token_set, together, texts, max_bytes):
-            of_reason = samples.by_reason.setdefault(printable(document["reason"]), {})
-            of_reason[dropped.heading_of(document)] = _shown(document["text"])
+        if rows:
+            _add_samples(samples, token_set, np.concatenate(rows), texts, _MOST_READ_BYTES / len(listing))
+    for _, splits in groupby(listing, lambda token_set: token_set.manifest_path):
+        samples.clusters += _cluster_counts(list(splits))
     return samples
 
 
 def _first_rows(token_set: OwnTokenSet, count: int) -> list[np.ndarray]:
     missing = dict.fromkeys(token_set.info.counts.dropped, count)
     found = []
-    for rows in dropped.table_of(token_set):
+    for rows in drops_in(token_set):
         for reason in missing:
-            some = rows[dropped.have_reason(token_set, rows, [reason])][: missing[reason]]
+            some = with_reason(token_set, rows, [reason])[: missing[reason]]
             missing[reason] -= len(some)
             if len(some):
                 found.append(some)
@@ -53,7 +80,63 @@ def _first_rows(token_set: OwnTokenSet, count: int) -> list[np.ndarray]:
     return found
 
 
-def _shown(text: str | None) -> str | None:
-    if text is None:
-        return None
-    return printable(dropped.shortened(text, _MOST_CHARACTERS))
+def _add_samples(
+    samples: DropSamples, token_set: OwnTokenSet, rows: np.ndarray, texts: SourceTexts, max_bytes: float
+) -> None:
+    # The kept copies are read in the same pass, as if they had been dropped too.
+    copies = rows[~np.isnan(rows["similarity"])]
+    copies["source"] = copies["kept_source"]
+    copies["line"] = copies["kept_line"]
+    together = np.concatenate([rows, copies])
+    documents = list(dropped.documents_of(token_set, together, texts, max_bytes / len(np.unique(together["source"]))))
+    kept = iter(documents[len(rows) :])
+    for document in documents[: len(rows)]:
+        if "kept" not in document:
+            samples.by_reason.setdefault(document["reason"], {})[dropped.heading_of(document)] = _shown(document)
+            continue
+        copy = next(kept)
+        pair = Pair(
+            reason=document["reason"],
+            similarity=document["similarity"],
+            dropped_origin=document["origin"],
+            dropped_text=_shown(document),
+            kept_origin=copy["origin"],
+            kept_text=_shown(copy),
+        )
+        if pair not in samples.pairs:  # the outputs of a sweep drop much the same
+            samples.pairs.append(pair)
+
+
+def _shown(document: dropped.DroppedDocument) -> str | None:
+    text = document["text"]
+    return None if text is None else dropped.shortened(text, _MOST_CHARACTERS)
+
+
+def _cluster_counts(splits: list[OwnTokenSet]) -> list[ClusterCount]:
+    """Counts one output's near-duplicates by the copy that was kept. Very many are counted in several passes."""
+    total = sum(split.info.counts.dropped.get(NEAR_DUPLICATE, 0) for split in splits)
+    passes = len(range(0, total, _COPIES_AT_ONCE))
+    clusters: Counter[int] = Counter()
+    copies: Counter[int] = Counter()
+    for turn in range(passes):
+        kept = []
+        for split in splits:
+            for block in drops_in(split):
+                rows = with_reason(split, block, [NEAR_DUPLICATE])
+                places = rows["kept_source"].astype(np.uint64) << _LINE_BITS | rows["kept_line"]
+                kept.append(places[places % passes == turn])
+        counts = np.unique(np.concatenate(kept), return_counts=True)[1]
+        bins = np.searchsorted(_CLUSTER_EDGES, counts + 1, "right") - 1
+        for number in np.unique(bins).tolist():
+            clusters[number] += int(np.count_nonzero(bins == number))
+            copies[number] += int(counts[bins == number].sum())
+    output = str(splits[0].folder)
+    return [ClusterCount(output, _sizes_in(n), _CLUSTER_EDGES[n], clusters[n], copies[n]) for n in sorted(clusters)]
+
+
+def _sizes_in(row: int) -> str:
+    smallest = _CLUSTER_EDGES[row]
+    if row + 1 == len(_CLUSTER_EDGES):
+        return f"{smallest:,} or more"
+    largest = _CLUSTER_EDGES[row + 1] - 1
+    return str(smallest) if smallest == largest else f"{smallest:,} to {largest:,}"

@@ -10,12 +10,13 @@ from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 
-from lmprep_common import UserError
-from lmprep_common.formats import npy
+from lmprep_common.inspect.drop_table import drops_in, with_reason
+from lmprep_common.inspect.filtered import Place, place_of
 from lmprep_common.inspect.frames import barred, one_line
 from lmprep_common.inspect.source_texts import SourceTexts
 from lmprep_common.reading.batches import BadRecord
 from lmprep_common.storage import manifest as manifests
+from lmprep_common.storage.kept_table import DUPLICATE
 from lmprep_common.storage.manifest import JobKind, Upstream
 from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.token_set import TokenSet
@@ -24,15 +25,14 @@ _SHOWN_CHARACTERS = 200  # of a text, in a terminal
 _TEXTS_IN_MEMORY = 64 << 20  # bytes
 
 
-class DroppedDocument(TypedDict):
+class DroppedDocument(Place):
     """This is printed as JSON, and docs/tools.md describes its keys."""
 
     output: str
-    file: str
-    line: int
-    origin: str
     reason: str
     detail: str
+    kept: NotRequired[Place]  # the copy that stayed, for a duplicate
+    similarity: NotRequired[float]
     text: NotRequired[str | None]  # None if it cannot be read back
 
 
@@ -84,7 +84,11 @@ def as_text(record: DroppedDocument | Note) -> str:
 
 def heading_of(document: DroppedDocument) -> str:
     """Says in one line which document was dropped, and why."""
-    return one_line(": ".join(filter(None, [document["origin"], document["reason"], document["detail"]])))
+    clauses = [document["origin"], document["reason"], document["detail"]]
+    if "kept" in document:
+        similarity = f" (similarity {document['similarity']:.2f})" if document["reason"] != DUPLICATE else ""
+        clauses.append(f"kept {document['kept']['origin']}{similarity}")
+    return one_line(": ".join(filter(None, clauses)))
 
 
 def shortened(text: str, most: int) -> str:
@@ -93,29 +97,10 @@ def shortened(text: str, most: int) -> str:
     return text
 
 
-def table_of(token_set: OwnTokenSet) -> Iterator[np.ndarray]:
-    """Checks the table of dropped documents, and yields its rows in blocks."""
-    name = token_set.info.dropped_table
-    if name is None:
-        return
-    outputs = [output for output in token_set.manifest.outputs if output.name == name]
-    problems = token_set.size_problems([token_set.folder / name])
-    problems += manifests.with_wrong_checksum(outputs, token_set.folder)
-    if problems:
-        raise UserError(f"The output is damaged: {problems[0]}.")
-    yield from npy.read(token_set.folder / name).blocks()
-
-
-def have_reason(token_set: OwnTokenSet, rows: np.ndarray, reasons: Collection[str]) -> np.ndarray:
-    """Tells for each row of the table of dropped documents whether its reason is one of `reasons`."""
-    is_wanted = np.array([reason in reasons for reason, _ in token_set.info.causes], bool)
-    return is_wanted[rows["cause"]]
-
-
 def documents_of(
     token_set: OwnTokenSet, rows: np.ndarray, texts: SourceTexts | None, max_bytes: float = math.inf
 ) -> Iterator[DroppedDocument]:
-    """Describes rows of the table of dropped documents. At most `max_bytes` of each source are read for the texts."""
+    """Describes a block of DROP. At most `max_bytes` of each source are read for the texts."""
     if texts is None:
         yield from (_described(token_set, row) for row in rows)
         return
@@ -146,9 +131,9 @@ def documents_of(
 def _listed(
     token_set: OwnTokenSet, reasons: Collection[str] | None, texts: SourceTexts | None
 ) -> Iterator[DroppedDocument | Note]:
-    for rows in table_of(token_set):
+    for rows in drops_in(token_set):
         if reasons is not None:
-            rows = rows[have_reason(token_set, rows, reasons)]
+            rows = with_reason(token_set, rows, reasons)
         yield from documents_of(token_set, rows, texts)
     if reasons is None:
         for log in _bad_record_logs(token_set):
@@ -186,17 +171,14 @@ def _bad_record_logs(token_set: OwnTokenSet) -> list[Path]:
 
 
 def _described(token_set: OwnTokenSet, row: np.void) -> DroppedDocument:
-    source = int(row["source"])
-    line = int(row["line"])
     reason, detail = token_set.info.causes[row["cause"]]
-    return DroppedDocument(
-        output=token_set.path,
-        file=token_set.info.sources[source].path,
-        line=line,
-        origin=token_set.origin(source, line),
-        reason=reason,
-        detail=detail,
-    )
+    place = place_of(token_set, int(row["source"]), int(row["line"]))
+    document = DroppedDocument(output=token_set.path, **place, reason=reason, detail=detail)
+    similarity = float(row["similarity"])
+    if not math.isnan(similarity):
+        document["kept"] = place_of(token_set, int(row["kept_source"]), int(row["kept_line"]))
+        document["similarity"] = round(similarity, 4)
+    return document
 
 
 def _among(counts: dict[str, int], reasons: Collection[str] | None) -> dict[str, int]:

@@ -78,7 +78,9 @@ def _heading(token_set: TokenSet, passage: Passage) -> str:
     stop = start + passage["tokens"]
     if passage["document"] is None:
         return f"tokens {start:,} to {stop - 1:,}"
-    first = ids_at(token_set, start, min(start + 1, stop))
-    last = ids_at(token_set, max(start, stop - 1), stop)
+    if start == stop:
+        return one_line(f"document {passage['document']}, from {passage['origin']}")
+    first = ids_at(token_set, start, start + 1)
+    last = ids_at(token_set, stop - 1, stop)
     facts = f"{stop - start:,} tokens from {start:,}, ids {first} to {last}"
     return one_line(f"document {passage['document']} ({facts}), from {passage['origin']}")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from lmprep_common import UserError
+from lmprep_common.storage.lineage import as_upstream
 from lmprep_common.storage.manifest import Upstream
 from lmprep_common.tokens.finding import token_sets_of
 from lmprep_common.tokens.own import OwnTokenSet
@@ -17,7 +18,8 @@ def reopened(job: Upstream) -> list[OwnTokenSet]:
         return []
     now = token_sets[0].manifest
     counts = {info.name: info.counts for info in now.streams}
-    if now.settings == job.settings and now.tracked == job.tracked and counts == job.counts:
+    has_same_files = not job.outputs or now.outputs == job.outputs
+    if has_same_files and now.settings == job.settings and now.tracked == job.tracked and counts == job.counts:
         return token_sets
     return []
 
@@ -40,6 +42,15 @@ def with_upstream(token_sets: list[TokenSet]) -> list[TokenSet | Upstream]:
                 history[id(job)] = job
     history.update({token_set.path: token_set for token_set in token_sets})
     return list(history.values())
+
+
+def chain_of(token_set: OwnTokenSet) -> list[Upstream]:
+    """Describes every job that an output came from, its own last. A scant record is filled in from its manifest."""
+    chain = []
+    for job in token_set.manifest.lineage:
+        opened = [] if job.inputs else reopened(job)
+        chain.append(as_upstream(opened[0].manifest_path, opened[0].manifest) if opened else job)
+    return [*chain, as_upstream(token_set.manifest_path, token_set.manifest)]
 
 
 def folder_of(job: Upstream) -> Path:

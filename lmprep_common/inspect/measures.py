@@ -7,14 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from lmprep_common.inspect import summary
+from lmprep_common.inspect.dropped import shortened
 from lmprep_common.inspect.frames import excerpt
 from lmprep_common.inspect.passages import TokenRange, decoded, ids_at, passage_of
-from lmprep_common.messages import printable
 from lmprep_common.tokens.token_set import Document, TokenSet
 
 LENGTH_EDGES = np.ceil(2 ** np.append(0, np.arange(1, 32.5, 0.5)))
 _MOST_DECODED = 20_000  # tokens of one document
 _MOST_SHOWN = 150
+_MOST_CHARACTERS = 2000  # of a record, which has no tokens to count
 
 
 class Example(NamedTuple):
@@ -52,7 +53,7 @@ def measure(token_set: TokenSet, samples: int, shown: int, seed: int) -> Measure
     sources = token_set.info.sources
     lengths = np.zeros(len(LENGTH_EDGES) - 1, np.int64)
     by_source = np.zeros(len(sources), np.int64)
-    for rows in token_set.rows():
+    for rows in token_set.rows() if token_set.format.holds_tokens else ():
         lengths += np.histogram(rows["length"], LENGTH_EDGES)[0]
         np.add.at(by_source, rows["source"], rows["length"].astype(np.int64))
     tokens_by_input: Counter[str] = Counter()
@@ -79,7 +80,7 @@ def _head(document: Document, most: int) -> TokenRange:
 
 def _example(token_set: TokenSet, document: Document) -> Example:
     passage = passage_of(token_set, document, [_head(document, _MOST_SHOWN)])
-    return Example(printable(passage["origin"]), document.length, printable(excerpt(token_set, passage)))
+    return Example(passage["origin"], document.length, shortened(excerpt(token_set, passage), _MOST_CHARACTERS))
 
 
 def _text_size(token_set: TokenSet, document: Document) -> TextSize:

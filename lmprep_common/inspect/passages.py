@@ -6,6 +6,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple, NotRequired, TypedDict
 
 from lmprep_common import UserError
+from lmprep_common.inspect.filtered import place_of, record_files_of
 from lmprep_common.tokens.token_set import Document, TokenSet
 
 
@@ -35,6 +36,8 @@ class Passage(TypedDict):
     # Where the document came from:
     file: NotRequired[str]
     line: NotRequired[int]
+    raw_file: NotRequired[str]
+    raw_line: NotRequired[int]
     origin: NotRequired[str]
     # What was asked for:
     token: NotRequired[int]
@@ -46,19 +49,18 @@ class Passage(TypedDict):
 
 def passage_of(token_set: TokenSet, document: Document | None, shown: list[TokenRange]) -> Passage:
     """Describes a document, of which `shown` is decoded. Without a document, it describes the one range shown."""
-    parts = [_part_of(token_set, span) for span in shown]
     if document is None:
         (span,) = shown
-        return Passage(document=None, start=span.start, tokens=span.stop - span.start, parts=parts)
-    return Passage(
-        document=document.number,
-        start=document.start,
-        tokens=document.length,
-        file=token_set.info.sources[document.source].path,
-        line=document.line,
-        origin=token_set.origin(document.source, document.line),
-        parts=parts,
-    )
+        return Passage(
+            document=None, start=span.start, tokens=span.stop - span.start, parts=[_part_of(token_set, span)]
+        )
+    place = place_of(token_set, document.source, document.line)
+    records = record_files_of(token_set)
+    if records:  # which have a text, but no tokens
+        whole = Part(start=0, text=records.text(document.number), ids=[])
+        return Passage(document=document.number, start=0, tokens=0, **place, parts=[whole])
+    parts = [_part_of(token_set, span) for span in shown]
+    return Passage(document=document.number, start=document.start, tokens=document.length, **place, parts=parts)
 
 
 def ids_at(token_set: TokenSet, start: int, stop: int) -> list[int]:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,14 +12,17 @@ from typing import Any, NamedTuple
 from lmprep_common import UserError
 from lmprep_common.inspect.drop_samples import DropSamples, drops_of
 from lmprep_common.inspect.measures import Measured, measure
+from lmprep_common.inspect.status import by_numbers, holds_only_other_jobs, jobs_at
 from lmprep_common.keys import flatten
 from lmprep_common.messages import printable
+from lmprep_common.run.status import State
+from lmprep_common.run.status_table import StatusRow, rows_of, spelled
 from lmprep_common.settings import ToolSettings
-from lmprep_common.storage.manifest import MANIFEST, Upstream
+from lmprep_common.storage.manifest import MANIFEST, JobKind, Upstream
 from lmprep_common.tokens.finding import Finder, paths_of
 from lmprep_common.tokens.token_set import TokenSet
 
-__all__ = ["destination", "drops_of", "measure", "outputs_of", "page"]
+__all__ = ["destination", "drops_of", "jobs_of", "measure", "outputs_of", "page"]
 
 _START_OF_A_REPORT = re.compile(rb"<!doctype html>.*<title>lmprep: ", re.DOTALL)
 _HEAD_BYTES = 1 << 10
@@ -45,17 +49,27 @@ def destination(given: str) -> Path:
 
 
 def outputs_of(settings: ToolSettings) -> list[TokenSet]:
-    """Opens the input's token sets. A folder of outputs, such as a sweep leaves, stands for all of them."""
+    """Opens the input's finished token sets. A folder of jobs, such as a sweep leaves, stands for all of them."""
     finder = Finder(settings.tokenizer, settings.dtype)
-    token_sets = []
-    for given in paths_of(settings.input):
-        for path in _outputs_at(given):
+    token_sets: list[TokenSet] = []
+    for path in paths_of(settings.input):
+        jobs = jobs_at([path])
+        if holds_only_other_jobs(path) or any(job.state is not State.FINISHED for job in jobs):
+            for job in jobs:
+                if job.state is State.FINISHED:
+                    token_sets += finder.all_at(job.manifest_path)
+        else:
             token_sets += finder.all_at(path)
     return token_sets
 
 
-def page(outputs: list[Measured], drops: DropSamples) -> str:
-    """Renders what `measure` gave, side by side."""
+def jobs_of(settings: ToolSettings) -> list[StatusRow]:
+    """Gives the rows of `action=status` for the input, which include the jobs that are not finished."""
+    return rows_of(jobs_at(paths_of(settings.input)))
+
+
+def page(outputs: list[Measured], drops: DropSamples, jobs: Sequence[StatusRow] = ()) -> str:
+    """Renders the table of jobs, and what `measure` gave, side by side."""
     try:
         import jinja2
 
@@ -63,15 +77,31 @@ def page(outputs: list[Measured], drops: DropSamples) -> str:
     except ModuleNotFoundError as error:
         raise UserError(f"The report needs {error.name}: pip install 'lmprep[report]'") from None
     _name(outputs)
-    outputs = sorted(outputs, key=lambda output: _by_numbers(output.name))
+    outputs = sorted(outputs, key=lambda output: by_numbers(output.name))
     template = files("lmprep_common.inspect").joinpath("report.html").read_text("utf-8")
-    return jinja2.Template(template, autoescape=True).render(
+    return jinja2.Template(template, autoescape=True, finalize=_escaped).render(
+        jobs=jobs,
+        job_names=_short_names([job.path for job in jobs]),
+        spelled=spelled,
         outputs=outputs,
         lineage=_lineage_of(outputs),
         drops=drops,
         plots=plots_of(outputs),
         settings=_settings_of(outputs),
     )
+
+
+def _escaped(value: Any) -> Any:
+    """Shows the control characters in a text, which could reorder what follows it. Markup is left as it is."""
+    return printable(value) if type(value) is str else value
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    """Gives each path below the folder that all of them lie in."""
+    if not paths:
+        return []
+    root = os.path.commonpath([os.path.dirname(path) for path in paths])
+    return [os.path.relpath(path, root) for path in paths]
 
 
 def _is_in_an_output(path: Path) -> bool:
@@ -82,30 +112,19 @@ def _is_in_an_output(path: Path) -> bool:
     return False
 
 
-def _outputs_at(path: str) -> list[str]:
-    inner = sorted({str(manifest.parent) for manifest in Path(path).glob(f"*/*{MANIFEST}")})
-    return inner if inner and not any(Path(path).glob(f"*{MANIFEST}")) else [path]
-
-
 def _name(outputs: list[Measured]) -> None:
     """Names each output by its path below the folder that they share."""
     folders = Counter(output.token_set.folder for output in outputs)
-    if not folders:
-        return
-    root = os.path.commonpath(list(folders))
-    if len(folders) == 1:
-        root = os.path.dirname(root)
-    for output in outputs:
-        folder = output.token_set.folder
-        path = folder if folders[folder] == 1 else output.token_set.path
-        name = os.path.relpath(path, root)
-        output.name = printable(folder.name if name == "." else name)
-
-
-def _by_numbers(name: str) -> list[Any]:
-    """Gives a key by which a sweep's weight=5 sorts before its weight=10."""
-    parts = re.split(r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)", name)
-    return [float(part) if place % 2 else part for place, part in enumerate(parts)]
+    paths = []
+    for token_set in (output.token_set for output in outputs):
+        if folders[token_set.folder] == 1:
+            paths.append(str(token_set.folder))
+        elif token_set.manifest and token_set.manifest.kind is JobKind.EXPORT:
+            paths.append(f"{token_set.folder}/{token_set.info.name}")
+        else:
+            paths.append(token_set.path)
+    for output, name in zip(outputs, _short_names(paths), strict=True):
+        output.name = printable(name)
 
 
 def _lineage_of(outputs: list[Measured]) -> list[_EarlierJob]:

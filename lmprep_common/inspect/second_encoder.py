@@ -31,7 +31,7 @@ class SecondEncoder:
         self._markers = markers
         self._is_bos_single = recipe.is_bos_single
         self._cleaner = Cleaner(recipe.ftfy, recipe.normalizer, "reference")
-        self._split = sentence_splitter(recipe.keep_newlines) if recipe.sentences else None
+        self._split = sentence_splitter(recipe.keep_newlines, use_fast_path=False) if recipe.sentences else None
         self._chunking = Chunking(**recipe.chunking) if recipe.chunking else None
         self._chat = chat_from_recipe(tokenizer, **recipe.chat) if recipe.chat else None
 

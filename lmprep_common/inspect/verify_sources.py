@@ -56,7 +56,7 @@ class SourceCheck:
             self._compare(token_set, documents)
 
     def _sample_of(self, token_set: OwnTokenSet) -> list[Document]:
-        if not len(token_set):
+        if not len(token_set) or not token_set.format.holds_tokens:
             return []
         drawn = token_set.at_random(self._options.samples, self._options.seed)
         return token_set.pick(sorted({0, len(token_set) - 1, *drawn}))
@@ -110,8 +110,10 @@ class SourceCheck:
 
     def _compare(self, token_set: OwnTokenSet, documents: list[Document]) -> None:
         """Tokenizes the sampled documents again."""
-        if not token_set.format.holds_tokens or not token_set.info.markers or not token_set.tokenizer_facts:
-            self._findings.unchecked.append("tokenizing again: the output is text, or its markers are unknown")
+        if not token_set.format.holds_tokens:
+            return
+        if not token_set.info.markers or not token_set.tokenizer_facts:
+            self._findings.unchecked.append("tokenizing again: the output's tokenizer or markers are unknown")
             return
         encoders: dict[int, SecondEncoder] = {}
         problems = []
@@ -147,7 +149,7 @@ def _reading_of(source: Source) -> _Reading | None:
 
 
 def _encoder_for(token_set: OwnTokenSet, recipe: Recipe) -> SecondEncoder:
-    tokenizer = token_set.open_tokenizer(recipe.special_tokens or "match")
+    tokenizer = token_set.open_tokenizer(recipe.special_tokens)
     markers = token_set.info.markers
     assert tokenizer and markers
     return SecondEncoder(tokenizer, recipe, markers)

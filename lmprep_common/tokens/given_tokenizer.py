@@ -30,7 +30,7 @@ class GivenTokenizer:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._settings, "match", "reference")
+        return load_tokenizer(self._settings, engine="reference")
 
     @functools.cached_property
     def facts(self) -> TokenizerFacts:

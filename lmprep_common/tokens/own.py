@@ -110,7 +110,7 @@ class OwnTokenSet(TokenSet):
 
     # The tokenizer. An output lacks one if it is text, or an export of files whose tokenizer nobody named.
 
-    def open_tokenizer(self, special_tokens: str = "match") -> Tokenizer | None:
+    def open_tokenizer(self, special_tokens: str | None = None) -> Tokenizer | None:
         if self.manifest.tokenizer is None:
             return super().open_tokenizer(special_tokens)
         file = TokenizerFile(self.manifest.tokenizer.name, self.saved_tokenizer)

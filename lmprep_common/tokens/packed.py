@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from lmprep_common.formats import npy
-from lmprep_common.storage.disk_array import DiskArray, through
+from lmprep_common.storage.disk_array import DiskArray
 from lmprep_common.storage.manifest import Packing
+from lmprep_common.storage.spans import Spans, map_spans
 
 
 class PackedRows:
@@ -38,9 +39,9 @@ class PackedRows:
 
         def read(_: int, start: int, stop: int) -> np.ndarray:
             pieces = table.rows.read(table.count_below(start + 1) - 1, table.count_below(stop))
-            places = (pieces["place"], pieces["length"].astype(np.int64))
-            wanted = (np.array([start - pieces["start"][0]]), np.array([stop - start]))
-            return stored.gather(*through(places, wanted))
+            places = Spans(pieces["place"], pieces["length"].astype(np.int64))
+            wanted = Spans(np.array([start - pieces["start"][0]]), np.array([stop - start]))
+            return stored.gather(*map_spans(places, wanted))
 
         return DiskArray(stored.dtype, [token_count], read)
 

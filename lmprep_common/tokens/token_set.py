@@ -221,7 +221,7 @@ class TokenSet(ABC):
         """The tokenizer that the output carries, or else the one that the user named."""
         return self.open_tokenizer()
 
-    def open_tokenizer(self, special_tokens: str = "match") -> Tokenizer | None:
+    def open_tokenizer(self, special_tokens: str | None = None) -> Tokenizer | None:
         if self.format.holds_tokens and self._given.is_named:
             return self._given.tokenizer
         return None

@@ -19,6 +19,8 @@ from support import (
     EOS,
     GOLDEN,
     ROOT,
+    TINY,
+    TINY_FILE,
     copy_of,
     data_of,
     documents_in,
@@ -74,12 +76,37 @@ def test_summary(outputs, prepared):
 def test_summary_of_an_unfinished_job_gives_the_command_that_finishes_it():
     for name in "ab":
         write_jsonl(f"my in/{name}.jsonl", [name])
-    run("preprocess_pile", "input=my in", "output_dir=out", "rank=0", "world_size=2")
+    run("preprocess_pile", "input=my in", TINY, "output_dir=out", "rank=0", "world_size=2")
     facts = json.loads(run(SCRIPT, "input=out", "json=true"))
     assert (facts["state"], facts["missing"], facts["done"][:5]) == ("unfinished", ["b.jsonl"], "50.0%")
     assert "not finished" in run(SCRIPT, "input=out", "action=verify", fails=True)
     in_a_shell(facts["finish"])
     assert manifest_of("out")["streams"][0]["counts"]["written"] == 2
+
+
+def test_each_split_of_a_mix_has_its_own_shares():
+    sources = []
+    for seed, (name, count) in enumerate([("web", 200), ("code", 40), ("rare", 1)]):
+        write_jsonl(f"{name}.jsonl", made_up_texts(count, seed))
+        run("prepare_megatron", f"input={name}.jsonl", TINY, "workers=0", f"output_dir={name}")
+        sources += [f"sources.{name}.input={name}", f"sources.{name}.weight=1", f"sources.{name}.max_epochs=99"]
+    run("mix_tokens", *sources, "total_tokens=3000", "val_fraction=0.2", "output_dir=mix")
+    train, val = json.loads(run(SCRIPT, "input=mix", "json=true"))
+    for facts, split in [(train, "train"), (val, "val")]:
+        tokens = Counter()
+        for ids in documents_in("mix", "megatron", split):
+            tokens[["web", "code", "rare"][int(reference(TINY_FILE).decode(ids)[5])]] += len(ids)
+        assert {share["name"]: share["got"] for share in facts["mix"]} == tokens
+        assert [share["share"] for share in facts["mix"]] == pytest.approx(
+            [tokens[share["name"]] / tokens.total() for share in facts["mix"]], abs=1e-4
+        )
+    assert val["without_validation"] == ["rare"]
+    printed = run(SCRIPT, "input=mix/val")
+    assert "no validation document from rare" in printed and "epochs" not in printed
+
+    run("mix_tokens", *sources, "total_tokens=3000", "val_fraction=0.2", "val_by_source=true", "output_dir=apart")
+    assert json.loads(run(SCRIPT, "input=apart/val/code", "json=true"))["tokens"] == tokens["code"]
+    assert len(json.loads(run(SCRIPT, "input=apart/val", "json=true"))) == 2
 
 
 def flip(first, second):
@@ -133,6 +160,7 @@ def test_verify_catches_a_changed_source_of_the_same_size_and_time(outputs, prep
         os.utime(source, (0, 0))
 
 
+@pytest.mark.slow
 def test_verify_catches_wrong_tokens_under_right_checksums_and_its_repair_works():
     write_jsonl("in.jsonl", ["Collider gazed informants", "second text"])
     run("prepare_megatron", "input=in.jsonl", "output_dir=right", "prefix=a b")
@@ -324,7 +352,7 @@ def test_dropped_lists_every_document_also_of_earlier_jobs():
             file.writelines(f"{kinds[reason]}\n" for reason in reasons)
         expected += [(os.path.abspath(f"in/{name}"), n, reason) for n, reason in enumerate(reasons, 1) if reason]
         duplicates += [(os.path.abspath(f"in/{name}"), n, "duplicate") for n, why in enumerate(reasons, 1) if not why]
-    keys = "input=in", "min_words=3", "on_bad_record=skip", "decontaminate=test.jsonl", "batch_bytes=1024"
+    keys = "input=in", "min_words=3", "on_bad_record=skip", "decontaminate=test.jsonl", "batch_bytes=1024", TINY
     run("filter_example", *keys, "output_dir=first")
     run("export_tokens", "input=first", "dedup=true", "format=megatron", "output_dir=second")
 

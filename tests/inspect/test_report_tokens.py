@@ -1,13 +1,19 @@
 import base64
+import functools
 import hashlib
 import json
 import os
 import re
+import threading
 from html.parser import HTMLParser
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from xml.etree import ElementTree
 
-from support import documents_in, ids_of, made_up_texts, manifest_of, reference, run, write_jsonl
+import pytest
+
+import lmprep_common.api as lm
+from support import TINY, data_of, documents_in, ids_of, made_up_texts, manifest_of, reference, run, write_jsonl
 
 
 class Page(HTMLParser):
@@ -52,6 +58,7 @@ def test_a_sweep_of_the_filter_example_side_by_side():
     assert len(labels) == 4 and "<b>$x_$中.jsonl" in labels[1] and "too few words" in labels[2]
 
 
+@pytest.mark.slow
 def test_a_sweep_of_mixes_shows_shares_lineage_and_dropped_texts():
     hostile = "<b>short</b>"
     web = write_jsonl("web.jsonl", [*made_up_texts(100, 1), hostile, {"title": "x"}, *made_up_texts(5, 3)])
@@ -82,3 +89,39 @@ def test_a_sweep_of_mixes_shows_shares_lineage_and_dropped_texts():
     unused = [(n, int(match[1])) for n, text in enumerate(page.texts) if (match := re.search(pattern, text))]
     lines = web.read_text("utf-8").splitlines()
     assert unused and all(page.texts[n + 1] == json.loads(lines[line - 1])["text"] for n, line in unused)
+
+
+def test_a_report_replaces_only_a_report():
+    run("prepare_megatron", TINY, "workers=0", "output_dir=w")
+    Path("mine.html").write_text("<!doctype html><title>Mine</title>")
+    Path("link.html").symlink_to("w/corpus_text_document.bin")
+    before = data_of(".")
+    for name in ("w/corpus_text_document.bin", "w/corpus.manifest.json", "mine.html", "link.html"):
+        assert "is not a report" in run("report_tokens", "input=w", f"output_file={name}", fails=True)
+    assert "ending .html" in run("report_tokens", "input=w", "output_file=w/more.bin", fails=True)
+    assert data_of(".") == before
+    Path("w/report.html").write_text("<!doctype html>\n<title>lmprep: earlier</title>")
+    run("report_tokens", "input=w", "output_file=w/report.html")
+    assert "Token report" in Page("w/report.html").texts
+    assert lm.report.destination("w/report.html") == Path("w/report.html")
+
+
+@pytest.mark.slow
+def test_outputs_from_a_url_and_from_disk_and_the_urls_secret():
+    write_jsonl("site/far.jsonl", made_up_texts(5, 1))
+    write_jsonl("near.jsonl", made_up_texts(5, 2))
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory="site")) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}/far.jsonl"
+            run("prepare_megatron", f"input={url}?token=SECRET", TINY, "workers=0", "output_dir=jobs/far")
+        finally:
+            server.shutdown()
+    run("prepare_megatron", "input=near.jsonl", TINY, "workers=0", "output_dir=jobs/near")
+    run("report_tokens", "input=jobs")
+    labels = base64.b64decode(Page("report.html").images[1].partition(",")[2]).decode()
+    assert "far.jsonl" in labels and "near.jsonl" in labels
+
+    run("inspect_tokens", "input=jobs/far", "action=recipe", "output_dir=recipe")
+    assert url.rpartition("/")[0] in Path("recipe/recipe.json").read_text()
+    assert not any(b"SECRET" in content for content in [*data_of("recipe").values(), Path("report.html").read_bytes()])
