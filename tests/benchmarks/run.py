@@ -15,6 +15,7 @@ import packing
 import preparing
 import reading
 import scale
+import slow_paths
 import writing
 from workspace import Workspace
 
@@ -25,6 +26,8 @@ SECTIONS = {
     "release": preparing.release,
     "pretokenize": preparing.pretokenize,
     "openwebtext": preparing.openwebtext,
+    "sentences": slow_paths.sentences,
+    "words": slow_paths.words,
     "formats": reading.formats,
     "remote": reading.remote,
     "writing": writing.writing,
