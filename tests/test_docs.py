@@ -13,7 +13,6 @@ import lmprep_common.api as lm
 from support import ROOT, documents_in, ids_of, manifest_of, snippet, snippets, write_jsonl
 
 PAGES = sorted(str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-PAGES = [page for page in PAGES if page != "DEVELOPERS.md"]
 
 
 def shell(commands):

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import chat
+import filtering
 import loading
 import mixing
 import packing
@@ -35,6 +36,8 @@ SECTIONS = {
     "extending": writing.extending,
     "decontaminate": mixing.decontaminate,
     "mix": mixing.mix,
+    "where": filtering.where,
+    "documents": filtering.documents,
     "packing": packing.pack,
     "chat": chat.chat,
     "memory": scale.memory,
