@@ -51,11 +51,13 @@ class Task(Forked):
 
 
 def _watch(events, at, later, send):
-    from lmprep_common.run import batch_runner, claims, copier, layout
+    from lmprep_common.run import batch_runner, claims, copier, document_columns, layout
 
     layout._ALIGNMENT = 8192
     copier._LEAST_TASK_BYTES = 8192
     batch_runner._LEAST_PART_BYTES = 8192
+    layout._PAGE_BYTES = 64
+    document_columns._FEWEST_DOCUMENTS = 100
     claims._PATIENCE_SECONDS = 1
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs, as tests may be, ignore it
     stopped = events.with_suffix(".stopped")

@@ -34,7 +34,7 @@ def check_stored_bytes(plan: CopyPlan, run: Run) -> None:
 def _check(check: Check, plan: CopyPlan, run: Run) -> None:
     file = plan.files[check.file]
     try:
-        if _checksum_on_disk(file, check.offset, check.size, run) == check.crc:
+        if checksum_on_disk(file, check.offset, check.size, run) == check.crc:
             return
     except FileNotFoundError:
         if file.array is not None:
@@ -71,12 +71,13 @@ class Copier:
         """Returns once all ranks together have copied every piece."""
         self._run.claims.run_shared(self._stage, len(self._tasks), self._do_task, self._run.workers, self._on_done)
 
-    def checksums(self) -> np.ndarray:
+    def checksums(self) -> list[Check]:
         """The checksum of every piece, as it was taken from memory."""
         results = b"".join(self._run.claims.result(self._stage, task) for task in range(len(self._tasks)))
         if len(results) != _CRC.itemsize * len(self._plan.pieces):
             raise CorruptDataError("The checksums of the copied pieces are damaged.")
-        return np.frombuffer(results, _CRC)
+        places = self._plan.pieces[["file", "offset", "size"]].tolist()
+        return [Check(*place, crc) for place, crc in zip(places, np.frombuffer(results, _CRC).tolist(), strict=True)]
 
     @functools.cached_property
     def _backing_arrays(self) -> list[DiskArray]:
@@ -102,7 +103,7 @@ class Copier:
         checksums = []
         for piece in pieces:
             file = self._plan.files[piece.file]
-            checksums.append(_checksum_on_disk(file, piece.offset, piece.size, self._run) or 0)
+            checksums.append(checksum_on_disk(file, piece.offset, piece.size, self._run) or 0)
         return np.array(checksums, _CRC).tobytes()
 
     def _gather(self, piece: Piece, all_spans: DiskArray) -> memoryview:
@@ -133,7 +134,8 @@ class Copier:
                     (self._run.output.work / path).unlink(missing_ok=True)
 
 
-def _checksum_on_disk(file: PlannedFile, offset: int, size: int, run: Run) -> int | None:
+def checksum_on_disk(file: PlannedFile, offset: int, size: int, run: Run) -> int | None:
+    """Sums a range of one of the plan's files, wherever that is by now. None means that it is too short."""
     try:
         return checksum_of(run.output.work / file.path, offset, size)
     except FileNotFoundError:

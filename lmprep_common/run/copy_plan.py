@@ -3,10 +3,11 @@
 import io
 import json
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import msgspec
 import numpy as np
 
 from lmprep_common import UserError
@@ -30,6 +31,16 @@ class DamagedInputError(UserError):
 
 
 @dataclass(kw_only=True)
+class StoredArray:
+    """An array that a file is assembled from. One of the plan's files has its values, or else their spans."""
+
+    file: int
+    count: int  # of those values or spans
+    dtype: str
+    backing_array: int | None
+
+
+@dataclass(kw_only=True)
 class PlannedFile:
     """A file that is read from, or published, or both."""
 
@@ -41,6 +52,7 @@ class PlannedFile:
     # It may be removed once all pieces that are still to be copied lie past there.
     array: int | None = None
     stop: int = 0
+    made_from: dict[str, StoredArray] = field(default_factory=dict)  # if its format assembles it; its size comes then
 
 
 class Check(NamedTuple):
@@ -103,7 +115,7 @@ class CopyPlan:
                 return cls(
                     folder=folder,
                     manifest=manifests.decode(stored["manifest"].tobytes(), folder),
-                    files=[PlannedFile(**file) for file in details["files"]],
+                    files=msgspec.convert(details["files"], list[PlannedFile]),
                     checks=stored["checks"],
                     pieces=stored["pieces"],
                     state=stored["state"],

@@ -124,7 +124,7 @@ class KeptResults(InputResults):
 
     def _arrays(self, key: int) -> range:
         """Returns the numbers of a key's backing arrays."""
-        count = len(self._layout.backing_arrays) // len(self._old.token_sets)
+        count = len(_arrays_of(self._old.token_sets[key]))
         return range(key * count, (key + 1) * count)
 
     def _whole_corpus(self, key: int) -> Corpus:

@@ -51,6 +51,7 @@ class OutputFolder:
         self.folder = Path(settings.output_dir).expanduser()
         self.manifest_path = self.folder / prefixed(prefix, manifests.MANIFEST)
         self.status_folder = self.folder / hidden_name(prefix, STATUS_FOLDER)
+        self.rejected: Manifest | None = None  # is not this job's, though it seems to be
         self._settings = settings
         self._patterns = patterns
         self._work_prefix = hidden_name(prefix, manifests.WORK_FOLDER)
@@ -78,7 +79,9 @@ class OutputFolder:
     def finished(self) -> Manifest | None:
         """The manifest, if this very job is finished and all of its files are there."""
         manifest = self.manifest()
-        if not manifest or self._changes(manifest) or manifests.missing_or_resized(manifest, self.folder):
+        if not manifest or manifest == self.rejected:
+            return None
+        if self._changes(manifest) or manifests.missing_or_resized(manifest, self.folder):
             return None
         return manifest
 

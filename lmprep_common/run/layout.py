@@ -25,12 +25,13 @@ from lmprep_common.run.copy_plan import (
     DamagedInputError,
     Piece,
     PlannedFile,
+    StoredArray,
 )
 from lmprep_common.run.input_checksums import RangeChecksum
 from lmprep_common.run.publisher import is_inside_folder
 from lmprep_common.run.work_folder import DRAFT_PREFIX, PLAN
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.corpus import SPAN, TABLE_ROW, Corpus, Written, with_columns
+from lmprep_common.storage.corpus import SPAN, TABLE_ROW, AssembledFile, Corpus, Written, with_columns
 from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, View, close_files, joined
 from lmprep_common.storage.files import Writer, as_bytes, crc32
 from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Source, TokenSetInfo, prefixed
@@ -38,7 +39,9 @@ from lmprep_common.tokens.token_set import TokenSet
 
 CHECK_BYTES = 32 << 20  # the size of a range that one task checks
 _ALIGNMENT = 4 << 20  # NFS clients write whole pages, so two must never share one
+_PAGE_BYTES = 64 << 10  # the largest that such a page may be
 _MOST_PIECE_BYTES = 32 << 20
+_VALUES_AT_ONCE = 8 << 20
 
 
 class TokenRange(NamedTuple):
@@ -120,11 +123,15 @@ class Layout:
         markers: MarkerIds | None,
         counts: Counts,
         sources: list[Source],
+        table_bytes: DiskArray | None = None,
     ) -> TokenSetInfo:
-        """Adds a set of token files, with its document table and its part of the manifest."""
+        """Adds a set of token files, with its document table and its part of the manifest.
+
+        `table_bytes` stands in for the rows of `written`, where a backing array has them as they are stored.
+        """
         files = [self.add(file) for file in written.files]
         masks = [self.add(file) for file in written.masks]
-        rows = _table_rows(written.rows, corpus.documents)
+        rows = _table_rows(written.rows, corpus.documents) if table_bytes is None else [table_bytes]
         table = self.add(npy.write_chunks(prefixed(stem, manifests.TABLE), TABLE_ROW, corpus.documents, rows))
         for file in written.side_files:
             self.add(file)
@@ -160,6 +167,9 @@ class Layout:
         if isinstance(file.chunks, list) and self._take_over(file.name, file.chunks):
             return file.name
         number = self._new_file(file.name)
+        if isinstance(file, AssembledFile) and any(self._backing_of(each) is not None for each in file.arrays.values()):
+            self._files[number].made_from = {name: self._store(values) for name, values in file.arrays.items()}
+            return file.name
         for chunk in file.chunks:
             if isinstance(chunk, DiskArray):
                 self._append_array(number, chunk)
@@ -222,11 +232,29 @@ class Layout:
 
     def _append_array(self, number: int, values: DiskArray) -> None:
         backing = self._backing_of(values)
-        if backing is not None and self._files[number].size % values.dtype.itemsize == 0:
-            self._cut_into_pieces(number, values, backing)
+        size = self._files[number].size
+        if backing is None or size % values.dtype.itemsize:  # no other rank could write these
+            for block in values.blocks():
+                self._append(number, block)
             return
-        for block in values.blocks():  # no other rank could read these
-            self._append(number, block)
+        start = 0
+        if self._pieces and self._pieces[-1].file == number:  # the page in which that piece ends must get no second
+            start = min(len(values), -size % _PAGE_BYTES // values.dtype.itemsize)
+            self._append(number, values.read(0, start))
+        self._cut_into_pieces(number, values, start, backing)
+
+    def _store(self, values: DiskArray) -> StoredArray:
+        """Keeps an array with the plan, for any rank to open."""
+        number = self._new_file(name=None)
+        backing = self._backing_of(values)
+        if backing is None:
+            for block in values.blocks():
+                self._append(number, block)
+            return StoredArray(file=number, count=len(values), dtype=values.dtype.str, backing_array=None)
+        for start in range(0, len(values), _VALUES_AT_ONCE):
+            self._append(number, _spans_of(values, start, min(len(values), start + _VALUES_AT_ONCE)))
+        count = self._files[number].size // SPAN.itemsize
+        return StoredArray(file=number, count=count, dtype=values.dtype.str, backing_array=backing)
 
     def _backing_of(self, values: DiskArray) -> int | None:
         for number, array in enumerate(self.backing_arrays):
@@ -271,19 +299,15 @@ class Layout:
         file.array = None
         return True
 
-    def _cut_into_pieces(self, number: int, values: DiskArray, backing: int) -> None:
+    def _cut_into_pieces(self, number: int, values: DiskArray, start: int, backing: int) -> None:
         file = self._files[number]
         width = values.dtype.itemsize
         # A shuffle reads less if its pieces are large; ranks share better, and parts go sooner, if they are small.
         alignments = len(values.root) * width // (16 * self._world_size * _ALIGNMENT)
         piece_bytes = min(_MOST_PIECE_BYTES, max(1, alignments) * _ALIGNMENT)
-        start = 0
         while start < len(values):
             stop = min(len(values), start + (piece_bytes - file.size % piece_bytes) // width)
-            starts, lengths = joined(values.spans(start, stop))
-            spans = np.empty(len(starts), SPAN)
-            spans["start"] = starts
-            spans["length"] = lengths
+            spans = _spans_of(values, start, stop)
             piece = Piece(
                 file=number,
                 offset=file.size,
@@ -292,12 +316,20 @@ class Layout:
                 dtype=values.dtype.str,
                 first_span=self._files[SPANS_FILE].size // SPAN.itemsize,
                 span_count=len(spans),
-                lowest_start=int(starts.min()),
+                lowest_start=int(spans["start"].min()),
             )
             self._pieces.append(piece)
             self._append(SPANS_FILE, spans)
             file.size += piece.size
             start = stop
+
+
+def _spans_of(values: DiskArray, start: int, stop: int) -> np.ndarray:
+    starts, lengths = joined(values.spans(start, stop))
+    spans = np.empty(len(starts), SPAN)
+    spans["start"] = starts
+    spans["length"] = lengths
+    return spans
 
 
 def _table_rows(blocks: Iterable[np.ndarray], documents: int) -> Iterator[np.ndarray]:

@@ -8,6 +8,7 @@ import numpy as np
 from lmprep_common.reading.digest import SourceDigest
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.urls import without_secrets
+from lmprep_common.run.document_columns import DocumentColumns, sums_before
 from lmprep_common.run.input_checksums import RangeChecksum, checksum_of_file
 from lmprep_common.run.layout import CHECK_BYTES, Layout, TokenRange
 from lmprep_common.run.ledger import Parts
@@ -21,7 +22,10 @@ from lmprep_common.storage.manifest import Source
 
 
 class LedgerResults(InputResults):
-    """`entries` holds every batch of the inputs in `files`, in order. Their values start each backing array."""
+    """`entries` holds every batch of the inputs in `files`, in order. Their values start each of `backing_arrays`.
+
+    `columns` has those of each key.
+    """
 
     def __init__(
         self,
@@ -29,6 +33,7 @@ class LedgerResults(InputResults):
         parts: Parts,
         entries: np.ndarray,
         backing_arrays: list[DiskArray],
+        columns: list[DocumentColumns],
         verify_all: bool,
     ) -> None:
         self.inputs = list(files)
@@ -36,11 +41,11 @@ class LedgerResults(InputResults):
         self._parts = parts
         self._entries = entries
         self._backing_arrays = backing_arrays
+        self._columns = columns
         self._verify_all = verify_all
         self._key_count = entries["documents"].shape[1]
         self._first_batches = np.searchsorted(entries["input"], np.arange(max(files) + 2)).tolist()  # of each input
-        lines_before = np.cumsum(entries["lines"], dtype=np.uint64) - entries["lines"]
-        self._lines_before = lines_before - lines_before[np.take(self._first_batches, entries["input"])]  # in its input
+        self._lines_before = sums_before(entries["lines"], entries["input"]).astype(np.uint64)
         # Where each batch starts in each backing array. The last row is where they all end.
         widths = [array.dtype.itemsize for array in backing_arrays]
         self._starts = np.pad(entries["sizes"], ((1, 0), (0, 0))).cumsum(axis=0) // widths
@@ -67,6 +72,9 @@ class LedgerResults(InputResults):
             else:
                 runs.append(batches)
         return joined_corpora([self._corpus_of(key, batches) for batches in runs])
+
+    def table_bytes(self, key: int) -> DiskArray | None:
+        return self._columns[key].table if self._columns[key].is_worth_sharing else None
 
     def members(self, key: int, input: int) -> Iterator[tuple[str, Corpus]]:
         def member_of(batch: int) -> str:
@@ -182,4 +190,5 @@ class LedgerResults(InputResults):
             sequence_lengths=DiskArray("<i4", entries["sequences"][:, key], sequence_lengths),
             documents=int(entries["documents"][:, key].sum(dtype=np.int64)),
             rows=lambda: with_offsets(rows()),
+            index_columns=self._columns[key].of_index(batches),
         )

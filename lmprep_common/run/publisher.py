@@ -11,8 +11,6 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from lmprep_common import UserError
 from lmprep_common.formats.registry import remove_trainer_caches
 from lmprep_common.messages import some_of
@@ -26,8 +24,9 @@ from lmprep_common.storage.manifest import Manifest, Output
 _MOST_REMOVALS = 100
 
 
-def publish(plan: CopyPlan, piece_checksums: np.ndarray, output: OutputFolder) -> None:
-    files = _outputs_of(plan, piece_checksums)
+def publish(plan: CopyPlan, written: list[Check], output: OutputFolder) -> None:
+    """`written` has the checksums of all that was written after the layout."""
+    files = _outputs_of(plan, written)
     plan.manifest.outputs = files
     staged = {file.name: output.work / file.path for file in plan.files if file.name}
     for file in files:
@@ -54,21 +53,19 @@ def _own_list(plan: CopyPlan, output: OutputFolder) -> Path:
     return output.work / OWNED / f"{plan.folder.name}.json"
 
 
-def _outputs_of(plan: CopyPlan, piece_checksums: np.ndarray) -> list[Output]:
+def _outputs_of(plan: CopyPlan, written: list[Check]) -> list[Output]:
     """The manifest's list of files. Each checksum is combined from those that were taken from memory."""
     checks = [Check(*row) for row in plan.checks.tolist()]
-    pieces = plan.pieces[["file", "offset", "size"]].tolist()
-    for (file, offset, size), crc in zip(pieces, piece_checksums.tolist(), strict=True):
-        checks.append(Check(file, offset, size, crc))
     by_file = defaultdict(list)
-    for check in sorted(checks):
+    for check in sorted(checks + written):
         by_file[check.file].append(check)
 
     outputs = []
     for number, file in enumerate(plan.files):
         if file.name:
             crc = combined((check.size, check.crc) for check in by_file[number])
-            outputs.append(Output(name=file.name, size=file.size, crc32=f"{crc:08x}"))
+            size = by_file[number][0].size if file.made_from else file.size
+            outputs.append(Output(name=file.name, size=size, crc32=f"{crc:08x}"))
     return sorted(outputs, key=lambda output: output.name)
 
 

@@ -13,7 +13,7 @@ from lmprep_common.formats.format import Format
 from lmprep_common.run.layout import Layout
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.corpus import DROPPED_ROW, Corpus, Inputs, joined_corpora
-from lmprep_common.storage.disk_array import OutputFile
+from lmprep_common.storage.disk_array import DiskArray, OutputFile
 from lmprep_common.storage.manifest import Counts, Source, prefixed
 
 Cause = tuple[str, str]  # of a drop: its reason, and a detail that may be empty
@@ -52,6 +52,10 @@ class InputResults(ABC):
     def corpus(self, key: int, inputs: Sequence[int]) -> Corpus:
         """Returns the documents of these inputs, in the order given."""
 
+    def table_bytes(self, key: int) -> DiskArray | None:
+        """Returns the document table of all `inputs` in their order, if a backing array has it."""
+        return None
+
     @abstractmethod
     def members(self, key: int, input: int) -> Iterator[tuple[str, Corpus]]:
         """Yields the name and documents of an input or, if it is an archive, of each member that is a file of them."""
@@ -67,6 +71,18 @@ class InputResults(ABC):
     @abstractmethod
     def checksum(self, input: int) -> str | None:
         """Returns the CRC-32 of the input file, if it is known."""
+
+
+class _RowsInInputOrder:
+    """A corpus's `rows`. It remembers what it gave, to tell whether a format hands just that back as its order."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._rows = corpus.rows
+        self.latest: Iterator[np.ndarray] | None = None
+
+    def __call__(self) -> Iterator[np.ndarray]:
+        self.latest = self._rows()
+        return self.latest
 
 
 class Results:
@@ -110,22 +126,27 @@ class Results:
             select=functools.partial(self._corpus, key),
             members=functools.partial(self._members, key),
         )
-        corpus = replace(self._corpus(key, self._inputs), inputs=inputs)
+        whole = self._corpus(key, self._inputs)
+        rows = _RowsInInputOrder(whole)
+        corpus = replace(whole, inputs=inputs, rows=rows)
+        written = format.write(corpus)
+        keeps_order = written.rows is rows.latest and len(self._parts) == 1
         info = self._layout.add_token_set(
             name=self._keys[key],
             stem=stem,
-            written=format.write(corpus),
+            written=written,
             corpus=corpus,
             markers=self._layout.manifest.markers,
             counts=total.counts,
             sources=[total.sources[input] for input in self._inputs],
+            table_bytes=self._parts[0].table_bytes(key) if keeps_order else None,
         )
         if total.causes and total.lists_drops:  # half a list would mislead
             info.causes = sorted(total.causes)
             count = sum(total.counts.dropped.values())
-            rows = self._dropped(key, info.causes)
+            dropped = self._dropped(key, info.causes)
             info.dropped_table = self._layout.add(
-                npy.write_chunks(prefixed(stem, manifests.DROPPED), DROPPED_ROW, count, rows)
+                npy.write_chunks(prefixed(stem, manifests.DROPPED), DROPPED_ROW, count, dropped)
             )
 
     def _corpus(self, key: int, inputs: Sequence[int]) -> Corpus:

@@ -10,6 +10,7 @@ from pathlib import Path
 from lmprep_common import UserError
 from lmprep_common.messages import format_bytes, warn
 from lmprep_common.reading.files import InputFile
+from lmprep_common.run.assembler import Assembler
 from lmprep_common.run.claims import TaskClaims
 from lmprep_common.run.copier import Copier, check_stored_bytes
 from lmprep_common.run.copy_plan import CopyPlan, DamagedInputError
@@ -46,8 +47,20 @@ def output_of(job: Job, settings: RunSettings, script: Script) -> OutputFolder:
     inputs = job.inputs_to_record(output)
     if len(inputs) > len(job.inputs):
         output = described_with(inputs)
+    if settings.overwrite:
+        _reject_if_refused(job, output)
     job.build_on(output)
     return output
+
+
+def _reject_if_refused(job: Job, output: OutputFolder) -> None:
+    """A finished output that has this job's identity, but that the job refuses, is replaced like another job's."""
+    manifest = output.finished()
+    if manifest:
+        try:
+            job.check_finished(manifest, output.folder)
+        except UserError:
+            output.rejected = manifest
 
 
 def run_job(job: Job, settings: RunSettings, output: OutputFolder) -> None:
@@ -173,6 +186,8 @@ def _carry_out(plan: CopyPlan, job: Job, run: Run) -> None:
     output = run.output
     started = time.monotonic()
     check_stored_bytes(plan, run)
+    assembler = Assembler(plan, job, run)
+    assembler.assemble()  # first, since copying removes the part files
     copier = Copier(plan, job, run)
     copier.copy()
     if copier.copied_bytes:
@@ -181,7 +196,7 @@ def _carry_out(plan: CopyPlan, job: Job, run: Run) -> None:
 
     def publish_unless_finished() -> None:
         if not output.finished():
-            publish(plan, copier.checksums(), output)
+            publish(plan, assembler.checksums() + copier.checksums(), output)
 
     def is_plan_gone() -> bool:
         return current_plan(output.work) != plan.folder

@@ -61,7 +61,7 @@ class TokenSetSummary:
             yield Line("documents", f"{counts.read:,} read{repeated}, {counts.written:,} written{counts.drops()}")
         if self.recipe:
             yield from _recipe_lines(self.recipe, counts)
-        yield from _counted_lines(counts.noted)
+        yield from counted_lines(counts.noted)
         if self.holds_tokens:
             yield Line("tokens", f"{counts.tokens:,} as {self.dtype}, by {self.tokenizer or 'an unknown tokenizer'}")
             if self.markers:
@@ -144,7 +144,7 @@ def _recipe_lines(recipe: Recipe, counts: Counts) -> Iterator[Line]:
         yield Line("checked", _what_was_checked(recipe.decontaminated))
 
 
-def _counted_lines(step_counts: dict[str, int]) -> Iterator[Line]:
+def counted_lines(step_counts: dict[str, int]) -> Iterator[Line]:
     """What the steps counted. Names of the form "GROUP: WHAT" get a line for each group."""
     groups = defaultdict(list)
     for name, count in step_counts.items():

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Format
+from lmprep_common.formats.format import FileUnit, Format
 from lmprep_common.messages import counted, some_of, warn
 from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.files import InputFile
@@ -16,6 +16,7 @@ from lmprep_common.run import identity, work_folder
 from lmprep_common.run.batch_runner import BatchRunner
 from lmprep_common.run.copy_plan import DamagedInputError
 from lmprep_common.run.deleted_inputs import deleted_inputs
+from lmprep_common.run.document_columns import DocumentColumns
 from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.extension import KeptResults, OldOutput
 from lmprep_common.run.folder import OutputFolder
@@ -122,10 +123,12 @@ class TextJob(Job):
         plan = self._plan()
         parts = self._parts(run)
         layout.state = self._batch_runner(run, plan, parts).all_entries()
-        layout.backing_arrays = self.backing_arrays(run, layout.state)
+        arrays = self._token_arrays(parts, layout.state)
+        columns = self._columns(parts, layout.state)
+        layout.backing_arrays = _backing_arrays(arrays, columns)
 
         files = {input: plan.inputs[input] for input in plan.to_read}
-        read = LedgerResults(files, parts, layout.state, layout.backing_arrays, run.verify_all)
+        read = LedgerResults(files, parts, layout.state, arrays, columns, run.verify_all)
         kept = KeptResults(self._old, self._all_inputs, layout) if self._old else None
         all_parts: list[InputResults] = [read, kept] if kept else [read]
         keys = self.pipeline.options.keys
@@ -142,8 +145,7 @@ class TextJob(Job):
 
     def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:
         parts = self._parts(run)
-        arrays = [parts.array(state, number, dtype) for number, dtype in enumerate(self._array_dtypes())]
-        return self._old.appended_to(arrays) if self._old else arrays
+        return _backing_arrays(self._token_arrays(parts, state), self._columns(parts, state))
 
     def check_can_start_over(self, output: OutputFolder) -> None:
         if self._deleted and not output.manifest():
@@ -214,6 +216,14 @@ class TextJob(Job):
             of_key.append(np.dtype(np.uint8))
         return of_key * len(self.pipeline.options.keys)
 
+    def _token_arrays(self, parts: Parts, entries: np.ndarray) -> list[DiskArray]:
+        arrays = [parts.array(entries, number, dtype) for number, dtype in enumerate(self._array_dtypes())]
+        return self._old.appended_to(arrays) if self._old else arrays
+
+    def _columns(self, parts: Parts, entries: np.ndarray) -> list[DocumentColumns]:
+        keys = range(len(self.pipeline.options.keys))
+        return [DocumentColumns(parts, entries, key, self.dtype, self.format.unit is FileUnit.INPUT) for key in keys]
+
     def _plan(self) -> WorkPlan:
         return WorkPlan(self._all_inputs, self.pipeline.options, skipped=set(self._old.places) if self._old else ())
 
@@ -250,3 +260,7 @@ class TextJob(Job):
                     f"{source.path} holds the same texts as {deleted[source.digest].path}, whose tokens are in the "
                     "output, so they would be there twice. Leave it out of input, or undo the change."
                 )
+
+
+def _backing_arrays(token_arrays: list[DiskArray], columns: list[DocumentColumns]) -> list[DiskArray]:
+    return token_arrays + [array for of_key in columns for array in of_key.backing_arrays]

@@ -4,6 +4,7 @@ import re
 import zlib
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 from crashing import Task
@@ -139,3 +140,44 @@ def test_a_file_that_one_rank_holds_is_written_in_place(script, options, is_copi
         assert len(find_token_set("out").tokens) == sum(map(len, found))
         run("export_tokens", "input=out", "format=megatron", "output_dir=one")
         assert megatron_documents("one/corpus_text_document") == found
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["json_keys=[text,title]"],
+        ["shards=true"],
+        pytest.param(["shards=true", "split_sentences=true"], marks=pytest.mark.slow),
+    ],
+)
+def test_an_index_and_a_table_that_ranks_write_in_pieces_equal_those_of_one_task(options, request):
+    """`Task` lowers the size from which the writing is shared, and `run` does not."""
+    if "split_sentences=true" in options:
+        request.getfixturevalue("punkt")
+    for number, count in enumerate([900, 0, 1, 1400]):
+        records = [{"text": f"{text}. And more.", "title": text[9:12]} for text in made_up_texts(count, number, 4)]
+        write_jsonl(f"in/{number}.jsonl", [*records[:50], {"text": "", "title": ""}, *records[50:]])
+    job = "prepare_megatron", "input=in", TINY, "batch_bytes=4096", "workers=0", *options
+    run(*job, "output_dir=one")
+    Task(*job, "output_dir=out", "world_size=2", "rank=0").succeeds()
+    last = Task(*job, "output_dir=out", "world_size=2", "rank=1")
+    last.succeeds()
+    assert data_of("out") == data_of("one") and manifest_of("out")["outputs"] == manifest_of("one")["outputs"]
+    copied = float(re.search(r"copied ([\d.]+) kB", last.log.read_text())[1]) * 1000
+    assert copied > 0.9 * sum(len(data) for name, data in data_of("out").items() if name.endswith((".idx", ".table")))
+
+
+def test_another_rank_writes_the_parquet_files_that_a_killed_one_left():
+    texts = made_up_texts(300)
+    write_jsonl("in.jsonl", texts)
+    run("prepare_megatron", "input=in.jsonl", TINY, "output_dir=tokens", "workers=0")
+    job = "export_tokens", "input=tokens", "format=parquet", "token_per_file=5000", "output_dir=out", "world_size=2"
+    assert Task(*job, "rank=0", "workers=0", at=r"rename .*/assemble-\w+-2\.").wait() == -9
+    second = Task(*job, "rank=1", "workers=2")
+    second.succeeds()
+    files = sorted(Path("out").glob("*.parquet"))
+    rows = [ids for file in files for ids in pyarrow.parquet.read_table(file)["input_ids"].to_pylist()]
+    assert rows == [[*ids_of(text, TINY_FILE), TINY_EOS] for text in texts]
+    assert len([event for event in second.events() if re.match(r"sync .*\.staged", event)]) == len(files) - 2 > 0
+    for output in manifest_of("out")["outputs"]:
+        assert output["crc32"] == f"{zlib.crc32(Path('out', output['name']).read_bytes()):08x}"
