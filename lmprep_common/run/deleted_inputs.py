@@ -4,13 +4,18 @@ import os
 
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.urls import is_url
-from lmprep_common.run import identity
-from lmprep_common.storage.manifest import Manifest
+from lmprep_common.run.identity_inputs import input_changes
+from lmprep_common.storage.manifest import Input, Manifest
+
+
+def last_place(job: Manifest, file: Input) -> str:
+    """Returns where one of a stored job's inputs was last found."""
+    return file.seen_at or os.path.join(job.input_root, file.name)
 
 
 def deleted_inputs(old: Manifest, new: Manifest) -> list[InputFile]:
     """Returns the inputs of the stored job `old` that no longer exist, and that `new` does not find elsewhere."""
-    if not identity.input_changes(old, new).changed:
+    if not input_changes(old, new).changed:
         return []
     new_paths = {os.path.join(new.input_root, file.name) for file in new.inputs}
     new_names = {file.name for file in new.inputs}
@@ -18,7 +23,7 @@ def deleted_inputs(old: Manifest, new: Manifest) -> list[InputFile]:
     may_have_moved = old.settings.get("input") != new.settings.get("input")
     deleted = []
     for file in old.inputs:
-        path = os.path.join(old.input_root, file.name)
+        path = last_place(old, file)
         if path in new_paths or (may_have_moved and file.name in new_names):
             continue
         if is_url(path) or os.path.exists(path):  # the command no longer names it, which may be a mistake

@@ -223,7 +223,3 @@ def _is_sorted(blocks: Iterable[np.ndarray]) -> bool:
             return False
         last = keys[-1]
     return True
-
-
-def extending(job, output):  # type: ignore  # REMOVE
-    return job

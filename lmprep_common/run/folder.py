@@ -14,13 +14,14 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lmprep_common import UserError
 from lmprep_common.messages import some_of
 from lmprep_common.reading.urls import is_url, without_secrets
 from lmprep_common.run import identity, work_folder
-from lmprep_common.run.deleted_inputs import deleted_inputs
+from lmprep_common.run.deleted_inputs import deleted_inputs, last_place
+from lmprep_common.run.identity_inputs import input_changes
 from lmprep_common.run.work_folder import STATUS_FOLDER, fresh_listing, hidden_name
 from lmprep_common.settings import JobSettings, RunSettings
 from lmprep_common.storage import manifest as manifests
@@ -90,7 +91,7 @@ class OutputFolder:
         old = self.manifest()
         if not old or identity.changes(old, self.job, self._settings):
             return None
-        changed, added, _ = identity.input_changes(old, self.job)
+        changed, added, _ = input_changes(old, self.job)
         if changed or not added or manifests.missing_or_resized(old, self.folder):
             return None
         return old
@@ -114,7 +115,7 @@ class OutputFolder:
         old = self.manifest()
         if not old:
             return ""
-        return some_of(manifests.missing_or_resized(old, self.folder) + identity.input_changes(old, self.job).changed)
+        return some_of(manifests.missing_or_resized(old, self.folder) + input_changes(old, self.job).changed)
 
     def wait_if_published(self) -> Manifest | None:
         """Like `finished`, but if a listing shows a manifest and no work, waits for this node's cache to expire."""
@@ -203,13 +204,16 @@ class OutputFolder:
         if start.work_version == identity.WORK_VERSION:  # or none of its work would be used
             changes += identity.differences(start.job.versions, self.job.versions)
         if changes:
-            self._refuse("unfinished work", changes, old=start.job if work_folder.has_plan(work) else None)
+            old = start.job if work_folder.has_plan(work) else None
+            self._refuse("unfinished work", changes, old=old)
 
     def _changes(self, old: Manifest) -> list[str]:
-        changed, added, _ = identity.input_changes(old, self.job)
+        changed, added, _ = input_changes(old, self.job)
         return identity.changes(old, self.job, self._settings) + changed + added
 
     def _refuse(self, what: str, changes: list[str], hint: str = "", old: Manifest | None = None) -> NoReturn:
+        if old:
+            hint += identity.advice(old, self.job, self._settings)
         way_out = "Choose another output_dir, or add overwrite=true to replace it."
         if old and old.kind is not JobKind.EXPORT and deleted_inputs(old, self.job):
             way_out += " Some of its inputs are deleted, so it may be the only copy of their tokens."
@@ -245,18 +249,27 @@ class OutputFolder:
         for trash in self._starting_with(self._trash_prefix):
             shutil.rmtree(trash, ignore_errors=True)
 
-    def note_input_times(self, manifest: Manifest) -> None:
-        """Enters the inputs' present times in this job's finished manifest, so that they are not read once more."""
-        places = identity.input_changes(manifest, self.job).kept
-        times = [self.job.inputs[place].mtime_ns for place in places]
-        if times == [file.mtime_ns for file in manifest.inputs] or self._other_work():
+    def note_where_inputs_are(self, manifest: Manifest) -> None:
+        """Enters the times and places of inputs that had to be read again in this job's finished manifest.
+
+        The next start then need not read them.
+        """
+        news = {}
+        for number, place in enumerate(input_changes(manifest, self.job).kept):
+            was = manifest.inputs[number]
+            now = self.job.inputs[place]
+            path = os.path.join(self.job.input_root, now.name)
+            is_moved = path != last_place(manifest, was)
+            if was.crc32 and not now.crc32 and (is_moved or now.mtime_ns != was.mtime_ns):
+                news[number] = {"mtime_ns": now.mtime_ns, "seen_at": path if is_moved else was.seen_at}
+        if not news or self._other_work():
             return
         with suppress(OSError):  # the folder is read-only
-            stored = json.loads(self.manifest_path.read_bytes())  # as it is: an older release's stays one
+            stored = json.loads(self.manifest_path.read_bytes())
             if stored["outputs"] != [vars(file) for file in manifest.outputs]:
                 return  # another job has replaced it
-            for file, mtime_ns in zip(stored["inputs"], times, strict=True):
-                file["mtime_ns"] = mtime_ns
+            for number, values in news.items():
+                stored["inputs"][number] |= values
             scratch = self._new_trash_name()
             scratch.mkdir()
             save(self.manifest_path, manifests.encode(stored), through=scratch)
@@ -293,8 +306,3 @@ class OutputFolder:
 
     def _starting_with(self, prefix: str) -> list[Path]:
         return [self.folder / name for name in os.listdir(self.folder) if name.startswith(prefix)]
-
-
-def read_start(work: Path) -> tuple[Manifest, dict[str, Any]] | None:  # REMOVE
-    start = work_folder.read_start(work)
-    return (start.job, start._asdict()) if start else None

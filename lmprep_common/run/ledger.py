@@ -8,7 +8,7 @@ lock is needed, and a batch that is done twice does no harm.
 import functools
 import json
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -198,11 +198,10 @@ class Parts:
 
     def _files_exist(self, entries: np.ndarray) -> np.ndarray:
         names = set(fresh_listing(self.folder))
-        notes_there = [notes for notes in np.unique(entries["notes"]) if self.notes_path(notes).name in names]
-        exist = np.isin(entries["notes"], notes_there)
+        exist = _for_each(entries["notes"], lambda notes: self.notes_path(notes).name in names)
         for array in range(self._shape.arrays):
-            parts_there = [part for part in np.unique(entries["part"]) if self.path(part, array).name in names]
-            exist &= np.isin(entries["part"], parts_there) | (entries["sizes"][:, array] == 0)
+            has_file = _for_each(entries["part"], lambda part: self.path(part, array).name in names)  # noqa: B023
+            exist &= has_file | (entries["sizes"][:, array] == 0)
         return exist
 
     def _notes(self, entry: np.void) -> _Notes:
@@ -237,6 +236,11 @@ def complete_segments(entries: np.ndarray, segment_count: int) -> np.ndarray:
     last = entries[entries["last"]]
     needed[last["segment"]] = last["batch"] + 1
     return np.bincount(entries["segment"], minlength=segment_count) == needed
+
+
+def _for_each(numbers: np.ndarray, test: Callable[[int], bool]) -> np.ndarray:
+    """Asks once for each distinct number."""
+    return np.fromiter(map(functools.cache(test), numbers.tolist()), bool, len(numbers))
 
 
 def _checksums(records: np.ndarray) -> np.ndarray:

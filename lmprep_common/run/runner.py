@@ -12,10 +12,11 @@ from lmprep_common.messages import format_bytes, warn
 from lmprep_common.reading.files import InputFile
 from lmprep_common.run.assembler import Assembler
 from lmprep_common.run.claims import TaskClaims
+from lmprep_common.run.code_script import Script
 from lmprep_common.run.copier import Copier, check_stored_bytes
 from lmprep_common.run.copy_plan import CopyPlan, DamagedInputError
 from lmprep_common.run.folder import OutputFolder
-from lmprep_common.run.identity import Script, describe_job
+from lmprep_common.run.identity import describe_job
 from lmprep_common.run.job import Job, Run, UnresumableError
 from lmprep_common.run.layout import Layout
 from lmprep_common.run.pool import usable_cpus
@@ -74,7 +75,7 @@ def run_job(job: Job, settings: RunSettings, output: OutputFolder) -> None:
         if not manifest:
             return
         heading = f"Finished. This run took {_time_and_rate(time.monotonic() - started, text_bytes)}."
-    output.note_input_times(manifest)
+    output.note_where_inputs_are(manifest)
     output.clean_up()
     job.check_finished(manifest, output.folder)
     summary = Summary.of_output(manifest, output.folder, job.format)

@@ -12,7 +12,7 @@ from lmprep_common.formats.format import FileUnit, Format
 from lmprep_common.messages import counted, some_of, warn
 from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.files import InputFile
-from lmprep_common.run import identity, work_folder
+from lmprep_common.run import work_folder
 from lmprep_common.run.batch_runner import BatchRunner
 from lmprep_common.run.copy_plan import DamagedInputError
 from lmprep_common.run.deleted_inputs import deleted_inputs
@@ -20,6 +20,7 @@ from lmprep_common.run.document_columns import DocumentColumns
 from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.extension import KeptResults, OldOutput
 from lmprep_common.run.folder import OutputFolder
+from lmprep_common.run.identity_inputs import input_changes
 from lmprep_common.run.job import Job, Run, UnresumableError
 from lmprep_common.run.layout import Layout
 from lmprep_common.run.ledger import LedgerShape, Parts
@@ -96,7 +97,7 @@ class TextJob(Job):
     def build_on(self, output: OutputFolder) -> None:
         old = output.extendable() if self._extends else None
         if old and self._can_be_taken_apart(old):
-            places = identity.input_changes(old, output.job).kept
+            places = input_changes(old, output.job).kept
             self._old = OldOutput(token_sets=token_sets_of(output.manifest_path), places=places)
             log.info("Keeping the tokens of %s.", counted(len(places), "input"))
         elif self._deleted:

@@ -155,9 +155,6 @@ class WorkPlan:
                 yield NumberedBatch(number, batch, stored=range(start, stop))
             start = stop
 
-    def batches(self, task):  # type: ignore  # REMOVE
-        return (read[:2] for read in self.read(task))
-
     def _weight_of_range(self, each: SegmentRange) -> float:
         return self.weight(each.input) * len(each.segments)
 

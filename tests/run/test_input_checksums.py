@@ -3,6 +3,7 @@
 import gzip
 import os
 import random
+import shutil
 import zipfile
 import zlib
 from pathlib import Path
@@ -40,7 +41,7 @@ def test_ranges_that_overlap_or_leave_gaps():
         assert checksum_of_file(file, ranges) == f"{zlib.crc32(content):08x}"
 
 
-def test_a_touched_input_is_read_again_only_once():
+def test_a_touched_or_moved_input_is_read_again_only_once():
     write_jsonl("in.jsonl", made_up_texts(10))
     hook = "import sys\nsys.addaudithook(lambda event, details: event == 'open' and print('opens', details[0]))\n"
     script = copy_of("prepare_megatron", ".", replace={"def main": f"{hook}\n\ndef main"})
@@ -48,8 +49,9 @@ def test_a_touched_input_is_read_again_only_once():
     run(*job)
     opens_when_unchanged = run(*job).count("in.jsonl\n")
     os.utime("in.jsonl", (1, 1))
-    for more_opens in (1, 0):
-        printed = run(*job)
+    shutil.copytree(".", "moved", ignore=shutil.ignore_patterns("out*", "moved"))
+    for path, more_opens in [("in.jsonl", 1), ("in.jsonl", 0), ("moved/in.jsonl", 1), ("moved/in.jsonl", 0)]:
+        printed = run(*job, f"input={path}")
         assert "already finished" in printed
         assert printed.count("in.jsonl\n") == opens_when_unchanged + more_opens
     assert not list(Path("out").glob(".*"))
