@@ -204,7 +204,7 @@ def test_only_the_damaged_batches_are_done_again():
     assert 0 < float(total) - float(done) < 4.2
 
 
-@pytest.mark.parametrize("script", ["export_tokens", "mix_tokens"])
+@pytest.mark.parametrize("script", ["export_tokens", pytest.param("mix_tokens", marks=pytest.mark.slow)])
 def test_the_same_export_or_mix_started_twice_at_once(script):
     """The first is held while it drafts its layout, so that the second is sure to meet that draft."""
     write_jsonl("in.jsonl", made_up_texts(100))

@@ -58,6 +58,7 @@ def test_new_files_anywhere_in_the_order(script, options, is_linked, request):
     assert not is_linked or inodes <= {path.stat().st_ino for path in Path("out").iterdir()}
 
 
+@pytest.mark.slow
 def test_the_old_output_stays_whole_and_other_changes_or_damage_are_refused():
     add_input("in/a.jsonl", 0)
     job = "prepare_megatron", "input=in", TINY, "on_bad_record=skip", "extend=true", "workers=0"
@@ -153,7 +154,7 @@ def test_a_replaced_pair_leaves_no_cache_of_megatrons():
     assert not cache.exists()
 
 
-@pytest.mark.parametrize("at", ["rename .*/old/", "rename out/.*idx"])
+@pytest.mark.parametrize("at", [pytest.param("rename .*/old/", marks=pytest.mark.slow), "rename out/.*idx"])
 def test_the_only_copy_of_tokens_survives_a_kill_while_one_pair_replaces_another(at):
     add_input("in/b.jsonl", 0)
     job = *SHARDS, "shards=false", "extend=true"
