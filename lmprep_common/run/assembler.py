@@ -9,7 +9,7 @@ from lmprep_common.run.job import Job, Run
 from lmprep_common.storage.corpus import SPAN
 from lmprep_common.storage.disk_array import DiskArray, close_files, concatenate, from_file
 from lmprep_common.storage.files import CorruptDataError, Writer, crc32
-from lmprep_common.storage.row_order import spanned
+from lmprep_common.storage.row_order import SpanTable
 
 _RESULT = struct.Struct("<QI")  # a file's size and checksum
 
@@ -68,4 +68,4 @@ class Assembler:
         backing = self._backing_arrays[stored.backing_array]
         if any((block["start"] + block["length"]).max() > len(backing) for block in spans.blocks()):
             raise CorruptDataError("The output that this job was extending is gone.")
-        return concatenate(spanned([backing], spans), stored.dtype)
+        return concatenate([SpanTable(spans).view_of(backing)], stored.dtype)

@@ -43,7 +43,3 @@ class Estimate:
 def free_bytes(folder: Path) -> int:
     """The room on the file system of `folder`, which need not exist yet."""
     return shutil.disk_usage(nearest_existing(folder)).free
-
-
-def disk_line(output: int, peak: int, settings: RunSettings) -> str:  # REMOVE
-    return Estimate(output_bytes=output, peak_bytes=peak).report(settings).splitlines()[-1]

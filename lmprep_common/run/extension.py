@@ -17,7 +17,7 @@ from lmprep_common.run.layout import Layout, TokenRange
 from lmprep_common.run.results import Cause, InputResults, KeyTotals
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.corpus import DROPPED_ROW, Corpus, joined_corpora, regrouped, with_offsets
-from lmprep_common.storage.disk_array import DiskArray
+from lmprep_common.storage.disk_array import DiskArray, as_backing_array
 from lmprep_common.storage.manifest import Manifest, Recipe, TokenSetInfo
 from lmprep_common.storage.row_order import selection, sorted_rows
 from lmprep_common.tokens.own import OwnTokenSet
@@ -43,7 +43,7 @@ class OldOutput:
     def appended_to(self, new_arrays: list[DiskArray]) -> list[DiskArray]:
         """Returns the job's backing arrays: each has the new inputs' values, and then this output's."""
         old_arrays = [array for token_set in self.token_sets for array in _arrays_of(token_set)]
-        return [_end_to_end(new, old) for new, old in zip(new_arrays, old_arrays, strict=True)]
+        return [as_backing_array([new, old], new.dtype) for new, old in zip(new_arrays, old_arrays, strict=True)]
 
 
 class KeptResults(InputResults):
@@ -190,12 +190,6 @@ def _arrays_of(token_set: OwnTokenSet) -> list[DiskArray]:
     if token_set.has_mask:
         return [token_set.tokens, token_set.loss_mask]
     return [token_set.tokens]
-
-
-def _end_to_end(*arrays: DiskArray) -> DiskArray:
-    """Unlike `concatenate`, this never gives a view of one of the arrays."""
-    lengths = [len(array) for array in arrays]
-    return DiskArray(arrays[0].dtype, lengths, lambda number, start, stop: arrays[number].read(start, stop))
 
 
 def _bad_records_by_path(old: OldOutput) -> dict[str, list[bytes]]:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -64,19 +63,9 @@ class Job(ABC):
     def build_on(self, output: OutputFolder) -> None:  # noqa: B027  # optional
         """Lets the job use a finished output that is in its folder."""
 
-    def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:  # REMOVE the body: it becomes abstract
+    @abstractmethod
+    def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:
         """Says what to expect of the job, and writes nothing to its folder."""
-        output, peak = self.disk_bytes(settings, effort is Effort.ROUGH)
-        estimate: Any = Estimate(output_bytes=output, peak_bytes=peak)
-        estimate.report = self.dry_run
-        return estimate
-
-    def disk_bytes(self, settings: RunSettings, is_rough: bool) -> tuple[int, int]:  # REMOVE
-        estimate = self.estimate(settings, Effort.ROUGH if is_rough else Effort.QUICK)
-        return estimate.output_bytes, estimate.peak_bytes
-
-    def dry_run(self, settings: RunSettings) -> str:  # REMOVE
-        return self.estimate(settings, Effort.THOROUGH).report(settings)
 
     def begin(self, run: Run) -> None:  # noqa: B027  # optional
         """Is called in every rank, once the job has its work folder."""
@@ -89,9 +78,9 @@ class Job(ABC):
     def lay_out(self, run: Run, layout: Layout) -> None:
         """Gives `layout` its backing arrays and files, and fills in its manifest. One task does this."""
 
-    def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:  # REMOVE the body: it becomes abstract
+    @abstractmethod
+    def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:
         """Opens the layout's backing arrays again, in any rank, from the layout's `state`."""
-        return self.roots(run, state)  # type: ignore[attr-defined]
 
     def check_can_start_over(self, output: OutputFolder) -> None:  # noqa: B027  # optional
         """Refuses to have a damaged plan thrown away, if the job could not make its files again."""
@@ -103,12 +92,6 @@ class Job(ABC):
     def check_finished(self, manifest: Manifest, folder: Path) -> None:  # noqa: B027  # optional
         """May refuse a finished output that has this job's identity, but that these settings would not have given."""
 
+    @abstractmethod
     def warn_about(self, manifest: Manifest, folder: Path, settings: RunSettings) -> None:
         """Warns of what may surprise in the finished output. Is called after its summary is printed."""
-        from lmprep_common.messages import warn  # REMOVE the body
-
-        for remark in self.remarks(manifest, folder, settings):
-            warn(remark.removeprefix("warning: "))
-
-    def remarks(self, manifest: Manifest, folder: Path, settings: RunSettings) -> list[str]:  # REMOVE
-        return []

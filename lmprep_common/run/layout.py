@@ -32,9 +32,10 @@ from lmprep_common.run.publisher import is_inside_folder
 from lmprep_common.run.work_folder import DRAFT_PREFIX, PLAN
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.corpus import SPAN, TABLE_ROW, AssembledFile, Corpus, Written, with_columns
-from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, View, close_files, joined
+from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, close_files
 from lmprep_common.storage.files import Writer, as_bytes, crc32
 from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Source, TokenSetInfo, prefixed
+from lmprep_common.storage.spans import merge_adjacent
 from lmprep_common.tokens.token_set import TokenSet
 
 CHECK_BYTES = 32 << 20  # the size of a range that one task checks
@@ -150,11 +151,6 @@ class Layout:
         self.manifest.streams.append(info)
         return info
 
-    add_stream = add_token_set  # REMOVE
-    roots = property(
-        lambda self: self.backing_arrays, lambda self, arrays: setattr(self, "backing_arrays", arrays)
-    )  # REMOVE
-
     def add_tokenizer(self, prefix: str, content: bytes) -> None:
         assert self.manifest.tokenizer
         self.manifest.tokenizer.file = self.add(OutputFile(prefixed(prefix, manifests.TOKENIZER), [content]))
@@ -258,18 +254,18 @@ class Layout:
 
     def _backing_of(self, values: DiskArray) -> int | None:
         for number, array in enumerate(self.backing_arrays):
-            if array is values.root:
+            if array is values.backing_array:
                 return number
         return None
 
     def _range_of(self, values: Chunk) -> TokenRange | None:
         """Returns the one stretch of a backing array that these values are, if they are one."""
-        if not isinstance(values, DiskArray) or values.dtype != values.root.dtype:
+        if not isinstance(values, DiskArray) or values.dtype != values.backing_array.dtype:
             return None
         backing = self._backing_of(values)
-        if backing is None or (isinstance(values, View) and not values.is_plain):
+        if backing is None or not values.has_few_spans:
             return None
-        starts, lengths = joined(values.spans(0, len(values)))
+        starts, lengths = merge_adjacent(values.spans(0, len(values)))
         if len(starts) != 1:
             return None
         return TokenRange(backing, int(starts[0]), int(starts[0] + lengths[0]))
@@ -303,7 +299,7 @@ class Layout:
         file = self._files[number]
         width = values.dtype.itemsize
         # A shuffle reads less if its pieces are large; ranks share better, and parts go sooner, if they are small.
-        alignments = len(values.root) * width // (16 * self._world_size * _ALIGNMENT)
+        alignments = len(values.backing_array) * width // (16 * self._world_size * _ALIGNMENT)
         piece_bytes = min(_MOST_PIECE_BYTES, max(1, alignments) * _ALIGNMENT)
         while start < len(values):
             stop = min(len(values), start + (piece_bytes - file.size % piece_bytes) // width)
@@ -325,7 +321,7 @@ class Layout:
 
 
 def _spans_of(values: DiskArray, start: int, stop: int) -> np.ndarray:
-    starts, lengths = joined(values.spans(start, stop))
+    starts, lengths = merge_adjacent(values.spans(start, stop))
     spans = np.empty(len(starts), SPAN)
     spans["start"] = starts
     spans["length"] = lengths

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.formats.documents import manifests_behind
 from lmprep_common.formats.format import FileUnit, Format
 from lmprep_common.messages import counted, some_of, warn
 from lmprep_common.reading.docs import Docs
@@ -35,6 +36,7 @@ from lmprep_common.steps.source import Reading
 from lmprep_common.steps.step import SelfEncoding
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.disk_array import DiskArray
+from lmprep_common.storage.lineage import lineage_of
 from lmprep_common.storage.manifest import JobKind, Manifest
 from lmprep_common.tokens.finding import token_sets_of
 
@@ -85,6 +87,7 @@ class TextJob(Job):
         manifest.markers = self.format.stored_markers(self.pipeline.encoder.markers)
         if isinstance(self.format, SelfEncoding):
             manifest.kind = JobKind.FILTER
+        manifest.lineage = lineage_of(manifests_behind(file.path for file in self._all_inputs))
         manifest.user_steps = self.pipeline.user_steps
 
     def inputs_to_record(self, output: OutputFolder) -> list[InputFile]:
