@@ -161,6 +161,8 @@ def counted_lines(step_counts: dict[str, int]) -> Iterator[Line]:
 
 def _what_was_checked(check: Decontamination) -> str:
     text = f"for {check.ngram} words in a row of {counted(check.items, 'evaluation item')}"
+    if check.min_words:
+        text += f", or a whole question or item from {check.min_words} words"
     if check.too_short:
         text += f", {check.too_short:,} of them too short to match"
     return text
