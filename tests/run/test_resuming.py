@@ -104,12 +104,12 @@ def small_disk():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", ["preprocess_pile", "prepare_openwebtext"])
-def test_a_full_disk(script, small_disk):
+@pytest.mark.parametrize(("script", "too_little"), [("preprocess_pile", 1.35), ("prepare_openwebtext", 2)])
+def test_a_full_disk(script, too_little, small_disk):
     job = job_of(script)
     run(*job, "output_dir=whole")
     size = sum(len(data) for name, data in data_of("whole").items() if "tokenizer" not in name)
-    for number, room in enumerate([size // 2, size * 2]):  # while tokenizing, and while copying
+    for number, room in enumerate([size // 2, int(size * too_little)]):  # while tokenizing, and while copying
         small_disk(room + 30_000)
         # The last quarter of a second may be lost, and without a pause that can be the whole run.
         env = {"TRACE": number, "PAUSE": 0.003}
