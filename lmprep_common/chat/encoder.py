@@ -23,13 +23,15 @@ from lmprep_common.text.token_matcher import TokenMatcher
 ConversationFilter = Callable[[Conversation], Drop | None]
 
 _NOTHING_TO_TRAIN_ON = "nothing to train on"
+_LOST_REASONING = "earlier replies written without their reasoning"
 _NO_OFFSETS = "the tokenizer rewrites the text, and gives no offsets. Try `pip install 'tokenizers<1'`"
 
 
 class _Item(NamedTuple):
-    """A conversation that has been rendered."""
+    """All that is needed of a conversation once it has been rendered."""
 
-    conversation: Conversation
+    layout: str
+    roles: list[str]  # of its messages
     rendered: Rendered
     content_hash: int
     special_tokens: int  # how many its own words spell
@@ -75,11 +77,10 @@ class ChatEncoder:
         docs.content_hashes = np.zeros(len(docs.records), np.uint64)
         docs.content_hashes[docs.numbers] = np.array([item.content_hash for item in items.values()], np.uint64)
         docs = self._tokenize(docs, list(items.values()))
-        for number in docs.numbers.tolist():
-            item = items[number]
-            docs.counts[f"layout: {item.conversation.layout}"] += 1
-            docs.counts["special_tokens_in_text"] += item.special_tokens
-            docs.counts["earlier replies written without their reasoning"] += item.rendered.lost_reasoning
+        written = [items[number] for number in docs.numbers.tolist()]
+        docs.counts.update(f"layout: {item.layout}" for item in written)
+        docs.counts["special_tokens_in_text"] += sum(item.special_tokens for item in written)
+        docs.counts[_LOST_REASONING] += sum(item.rendered.lost_reasoning for item in written)
         return docs
 
     def _render(self, text: str, counts: Counter[str]) -> _Item | Drop:
@@ -105,7 +106,13 @@ class ChatEncoder:
             special_tokens = self._specials.count(conversation.prose())
             if conversation.tools:
                 special_tokens += self._specials.count(orjson.dumps(conversation.tools))
-            return _Item(conversation, rendered, conversation.content_hash(), special_tokens)
+            return _Item(
+                layout=conversation.layout,
+                roles=[message.role for message in conversation.messages],
+                rendered=rendered,
+                content_hash=conversation.content_hash(),
+                special_tokens=special_tokens,
+            )
         except (orjson.JSONEncodeError, RecursionError):
             raise BadConversation("bad message", "its JSON is nested too deeply") from None
 
@@ -167,8 +174,8 @@ class _Places:
             self._turn_starts += range(count + 2 * len(spans), count + len(own))
             count += len(own)
             self._turn_roles.append(0)
-            for message in item.conversation.messages:
-                self._turn_roles.append(self.role_numbers.setdefault(message.role, len(self.role_numbers)))
+            for role in item.roles:
+                self._turn_roles.append(self.role_numbers.setdefault(role, len(self.role_numbers)))
 
     def role_of_each_token(self, token_places: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Returns numbers of `role_numbers`. `token_places` has the place among the tokens of each place here."""
