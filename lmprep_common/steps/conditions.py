@@ -15,7 +15,8 @@ import numpy as np
 from lmprep_common import UserError
 
 _DATE = re.compile(r"\d{4}-\d\d($|-\d\d($|[T ]))")  # ISO 8601, in which the order of the texts is that of time
-_BOOLEANS = {"true": True, "false": False}
+# How programs spell booleans and nulls in CSV, in lower case.
+_SPELLED = {"true": True, "false": False, "na": None, "n/a": None, "null": None, "none": None, "\\n": None}
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -56,7 +57,7 @@ class Condition(ABC):
         return self._judge_other(value)
 
     def judge_cell(self, cell: Any) -> Verdict:
-        """Judges a value of a CSV file, where numbers and booleans are spelled as text, and a null as nothing."""
+        """Judges a value of a CSV file, where numbers, booleans and nulls are spelled as text."""
         if not isinstance(cell, str):  # a step has set this column
             return self.judge(cell)
         if not cell.strip():
@@ -182,10 +183,10 @@ def _as_float32(number: float) -> float:
 
 
 def _value_spelled(cell: str) -> Any:
-    """Returns the number or boolean that a cell spells, or else the cell."""
+    """Returns the number, boolean or null that a cell spells, or else the cell."""
     for convert in (int, float):  # a float would round a long id
         try:
             return convert(cell)
         except ValueError:
             continue
-    return _BOOLEANS.get(cell.strip().lower(), cell)
+    return _SPELLED.get(cell.strip().lower(), cell)

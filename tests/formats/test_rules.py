@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from steps.jobs import job_with, run_here, tiny_documents
 
 import lmprep_common.api as lm
-from support import TINY_EOS, documents_in, made_up_texts, write_jsonl
+from support import TINY_EOS, documents_in, made_up_texts, split_after, write_jsonl
 
 CHUNKING = lm.Chunking.of("retmmap", 8, 8, False, 0)
 
@@ -20,6 +22,16 @@ def test_a_preparing_script_writes_any_format(format):
     tokens = run_here(job_with(format=format))
     assert documents_in("out", format.name, eos=TINY_EOS) == tiny_documents(texts)
     assert [tokens.text(number) for number in range(100)] == texts
+
+
+def test_a_preparing_script_writes_parquet_and_olmo():
+    texts = made_up_texts(100)
+    write_jsonl("in.jsonl", texts)
+    run_here(job_with(format=lm.Parquet()), output_dir="parquet")
+    assert pq.read_table("parquet/corpus_00000.parquet")["input_ids"].to_pylist() == tiny_documents(texts)
+    run_here(job_with(format=lm.Olmo()), output_dir="olmo")
+    ids = np.fromfile("olmo/token_ids_part_0000.npy", "<u2").tolist()
+    assert split_after(ids, TINY_EOS) == tiny_documents(texts)
 
 
 @pytest.mark.parametrize(

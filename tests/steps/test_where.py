@@ -73,6 +73,13 @@ def test_each_condition_is_its_own_reason_in_every_format(name):
     assert counts_of()["dropped"] == Counter(filter(None, fates))
 
 
+def test_a_csv_cell_is_a_null_among_numbers_and_a_text_among_texts():
+    Path("in.csv").write_text("text,country,score\na,NA,3\nb,NA,NA\nc,NO,1e1\nd,NA,\n")
+    run_here(job_with(), "in.csv", **{"where.country": "NA", "where_min.score": 2})
+    assert written() == tiny_documents(["a"])
+    assert counts_of()["dropped"] == {"no score": 2, "where.country": 1}
+
+
 def test_the_manuals_sweep_needs_no_plus():
     records = scored_records(100)
     write_jsonl("in.jsonl", records)
