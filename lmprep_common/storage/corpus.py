@@ -215,6 +215,3 @@ def with_columns(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
     for name in set(dtype.names or ()) & set(rows.dtype.names or ()):
         converted[name] = rows[name]
     return converted
-
-
-placed = with_offsets  # REMOVE
