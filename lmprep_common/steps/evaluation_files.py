@@ -114,7 +114,7 @@ def _records_in(file: InputFile, name: str, options: ItemOptions) -> Iterator[It
         if record.is_csv_row:
             rows.append(_Row(place, value))
         else:
-            yield _item(place, value, ())
+            yield _item(place, dict(value) if isinstance(value, Mapping) else value, ())
     if rows:
         yield from _records_of_table(rows, name, options)
 

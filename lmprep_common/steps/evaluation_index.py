@@ -1,6 +1,7 @@
 """Decides by which runs of words each evaluation item is known, and indexes those."""
 
 import functools
+import gc
 import hashlib
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -28,7 +29,17 @@ class EvaluationIndex(NamedTuple):
 @functools.lru_cache(1)  # the points of a sweep mostly share it
 def index_of(files: tuple[InputFile, ...], options: ItemOptions, min_words: int, use_ftfy: bool) -> EvaluationIndex:
     """With `use_ftfy`, the items are repaired as the documents are."""
-    evaluation = read_evaluation(files, options)
+    # The items are millions of small objects without cycles, and looking for cycles takes a third of the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _index(read_evaluation(files, options), options, min_words, use_ftfy)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _index(evaluation: Evaluation, options: ItemOptions, min_words: int, use_ftfy: bool) -> EvaluationIndex:
     items = evaluation.items
     cleaner = Cleaner(use_ftfy, None)
     min_words = min(min_words, options.ngram)

@@ -1,12 +1,13 @@
 """Finds the examples in a benchmark's record, and the question, choices and answers in each, as they are published.
 
 Keys are known by their names, in any case and without a number or letter at their end: `option_a` is an option.
+Records are plain data: dicts, lists and scalars.
 """
 
 import functools
 import re
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -61,10 +62,10 @@ def strings_of(value: Any) -> str:
     """All the strings in a value, in order, one to a line."""
     if isinstance(value, str):
         return value
-    if isinstance(value, Mapping):
-        return "\n".join(map(strings_of, value.values()))
-    if isinstance(value, list | tuple):
-        return "\n".join(map(strings_of, value))
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return "\n".join([inner if isinstance(inner, str) else strings_of(inner) for inner in value])
     return ""
 
 
@@ -90,20 +91,20 @@ def strings_around(record: Any, examples: list[Example]) -> str:
             return
         if isinstance(value, str):
             yield value
-        elif isinstance(value, Mapping | list):
-            for inner in value.values() if isinstance(value, Mapping) else value:
+        elif isinstance(value, dict | list):
+            for inner in value.values() if isinstance(value, dict) else value:
                 yield from outside(inner)
 
     return "\n".join(outside(record))
 
 
 def _examples_below(value: Any, path: str, is_whole_file: bool) -> Iterator[Example]:
-    if not isinstance(value, Mapping) or _has_question(value):
+    if not isinstance(value, dict) or _has_question(value):
         return
     for key, inner in value.items():
         kind = _key(key).kind
         place = f"{path}.{key}" if path else str(key)
-        if isinstance(inner, Mapping):
+        if isinstance(inner, dict):
             if _has_question(inner):  # as in an object of examples by their ids
                 yield Example(place, inner)
             else:
@@ -118,18 +119,25 @@ def _examples_below(value: Any, path: str, is_whole_file: bool) -> Iterator[Exam
 
 
 def _is_example(element: Any, kind_of_list: _Kind, is_whole_file: bool) -> bool:
-    if isinstance(element, Mapping) and ("role" in element or "from" in element):  # a message of a conversation
+    if isinstance(element, dict) and ("role" in element or "from" in element):  # a message of a conversation
         return False
     if kind_of_list is _Kind.QUESTION or _has_question(element):
         return True
     # With no question to go by, only a file that is one record is taken for a list of examples.
-    return is_whole_file and (kind_of_list is _Kind.EXAMPLES or isinstance(element, Mapping))
+    return is_whole_file and (kind_of_list is _Kind.EXAMPLES or isinstance(element, dict))
 
 
 def _has_question(value: Any) -> bool:
-    if not isinstance(value, Mapping):
+    if not isinstance(value, dict):
         return False
-    return any(_key(key).kind is _Kind.QUESTION and not isinstance(value[key], list) for key in value)
+    return any(not isinstance(value[key], list) for key in _question_keys(tuple(value)))
+
+
+@functools.lru_cache(256)
+def _question_keys(keys: tuple[Any, ...]) -> list[Any]:
+    """Those of an object's keys that may hold its question, the likeliest first."""
+    named = [key for key in keys if _key(key).kind is _Kind.QUESTION]
+    return sorted(named, key=lambda key: _RANK_OF_QUESTION[_key(key).name])
 
 
 def question_of(item: Any) -> str:
@@ -140,9 +148,10 @@ def question_of(item: Any) -> str:
 def _whole_question(item: Any) -> str:
     if isinstance(item, str):
         return item
-    if isinstance(item, Mapping):
-        named = [key for key in item if _key(key).kind is _Kind.QUESTION]
-        for key in sorted(named, key=lambda key: _RANK_OF_QUESTION[_key(key).name]):
+    if isinstance(item, dict):
+        if len(item) == 1:
+            return _whole_question(*item.values())
+        for key in _question_keys(tuple(item)):
             question = _whole_question(item[key])
             if question.strip():
                 return question
@@ -164,7 +173,8 @@ def wordings_of(item: Any) -> Iterator[Wordings]:
     """For an item whose question is too short to be known by itself: the question with what may follow it."""
     whole_question = _whole_question(item)
     question, *inline = _INLINE_CHOICES.split(whole_question, 1)
-    parts = [part for part in _parts_of(item) if part.text != whole_question]
+    all_parts = list(_parts_of(item))
+    parts = [part for part in all_parts if part.text != whole_question]
     answers = [text for kind, text in parts if kind is _Kind.ANSWER]
     choices = [text for kind, text in parts if kind is _Kind.CHOICE]
     others = [text for kind, text in parts if kind in (_Kind.OTHER, _Kind.QUESTION)]
@@ -178,7 +188,7 @@ def wordings_of(item: Any) -> Iterator[Wordings]:
     elif not choices and len(answers) > 1:  # as under answerA, answerB and answerC
         choices = answers
 
-    yield Wordings("\n".join(text for _, text in _parts_of(item)), [])
+    yield Wordings("\n".join(text for _, text in all_parts), [])
     if choices:
         yield Wordings("\n".join([question, *choices]), _with_labels(question, choices))
     if choices is others and len(others[-1].strip()) == 1:  # the last column names the right choice
@@ -207,7 +217,7 @@ def _parts_of(value: Any, kind: _Kind = _Kind.OTHER) -> Iterator[_Part]:
     if isinstance(value, str):
         if value.strip():
             yield _Part(kind, value)
-    elif isinstance(value, Mapping):
+    elif isinstance(value, dict):
         if "system" in (value.get("role"), value.get("from")):
             return
         for key in _with_choices_in_order(tuple(value)):
@@ -219,7 +229,7 @@ def _parts_of(value: Any, kind: _Kind = _Kind.OTHER) -> Iterator[_Part]:
                 yield from _parts_of(inner, kind if inner_kind in (_Kind.OTHER, _Kind.EXAMPLES) else inner_kind)
             elif isinstance(inner, str) and inner.count(" ") > _MOST_SPACES_IN_A_LABEL:  # as a translation's source
                 yield _Part(kind, inner)
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list):
         for inner in value:
             yield from _parts_of(inner, kind)
     elif kind in (_Kind.CHOICE, _Kind.ANSWER) and isinstance(value, int | float):

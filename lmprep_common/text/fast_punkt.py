@@ -16,12 +16,15 @@ _MOST_CACHED = 1 << 16
 _LONGEST_CACHED_CONTEXT = 80
 # A word of plain letters, a sentence's end, and the start of one more token.
 _PLAIN_CONTEXT = re.compile(r"""([A-Za-z]{2,})[.?!](?:[ \n]+[!-\-/-~]|["')])""")
+# The commonest end of a sentence, with the gap after it.
+_PLAIN_GAP = re.compile(r"\.(?<=[a-z][a-z]\.)[ \n]+(?=[A-Za-z])")
 
 
 class FastPunkt:
-    """`punkt` is NLTK's PunktTokenizer."""
+    """`punkt` is NLTK's PunktTokenizer. `drops_gaps` says that it leaves out the whitespace between sentences."""
 
-    def __init__(self, punkt: Any) -> None:
+    def __init__(self, punkt: Any, drops_gaps: bool) -> None:
+        self._drops_gaps = drops_gaps
         self._punkt = punkt
         self._candidates = _untimed(punkt._lang_vars.period_context_re())
         self._closing_marks = _untimed(punkt._lang_vars.re_boundary_realignment)
@@ -31,7 +34,30 @@ class FastPunkt:
         self._doubtful_words = punkt._params.abbrev_types | {first for first, _ in punkt._params.collocations}
         self._cached_verdict = functools.lru_cache(_MOST_CACHED)(self._verdict_by_tokens)
 
-    def spans(self, text: str) -> list[tuple[int, int]]:
+    def sentences(self, text: str) -> list[str]:
+        """Cuts the text wherever a sentence surely ends. Most parts are then one sentence, and need no closer look."""
+        if not self._drops_gaps:
+            return self._sentences_by_candidates(text)
+        sentences = []
+        start = 0
+        next_start = 0
+        for gap in _PLAIN_GAP.finditer(text):
+            word = text[next_start : gap.start()].rpartition(" ")[2]
+            period, next_start = gap.span()
+            if not word.isalpha() or word.lower() in self._doubtful_words:
+                continue
+            part = text[start:period]
+            if "." in part or "?" in part or "!" in part:
+                sentences += self._sentences_by_candidates(part + ".")
+            else:
+                sentences.append(part + ".")
+            start = next_start
+        return sentences + self._sentences_by_candidates(text[start:])
+
+    def _sentences_by_candidates(self, text: str) -> list[str]:
+        return [text[start:end] for start, end in self._spans(text)]
+
+    def _spans(self, text: str) -> list[tuple[int, int]]:
         """The start and end of each sentence."""
         starts = [0]
         ends = []

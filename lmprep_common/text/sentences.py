@@ -34,23 +34,22 @@ def sentence_splitter(keep_newlines: bool, use_fast_path: bool = True) -> Callab
     if keep_newlines:
         splitter._lang_vars = WhitespaceStaysWithSentence()
     if use_fast_path and are_checked("nltk"):
-        return _audited_fast_path(splitter)
+        return _audited(FastPunkt(splitter, drops_gaps=not keep_newlines), splitter)
     return splitter.tokenize
 
 
-def _audited_fast_path(punkt: Any) -> Callable[[str], list[str]]:
-    fast = FastPunkt(punkt)
+def _audited(fast: FastPunkt, punkt: Any) -> Callable[[str], list[str]]:
     audit = Audit(
-        fast=lambda data: np.array(fast.spans(data.decode())),
-        reference=lambda text: np.array(list(punkt.span_tokenize(text))),
+        fast=lambda data: np.array(fast.sentences(data.decode()), object),
+        reference=lambda text: np.array(punkt.tokenize(text), object),
         library="NLTK",
     )
 
     def split(text: str) -> list[str]:
-        spans = fast.spans(text)
+        sentences = fast.sentences(text)
         audit.earn(len(text))
         if audit.is_due():
-            audit.check(text.encode(), np.array(spans))
-        return [text[start:end] for start, end in spans]
+            audit.check(text.encode(), np.array(sentences, object))
+        return sentences
 
     return split

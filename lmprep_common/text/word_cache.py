@@ -23,7 +23,7 @@ from lmprep_common.text.versions import are_checked
 _MOST_WORDS = 1_300_000
 _MOST_WORD_BYTES = 24 << 20
 _MOST_IDS = 10_000_000
-_WORDS_IN_A_CALL = 200  # the library slows down on longer texts
+_WORDS_IN_A_CALL = 400  # the library slows down on longer texts
 _WHITESPACE = " \t\n\r\v\f"
 _PLAIN_GAP = re.compile(rb"(?<=[!-~]) (?=[!-~])")
 _STRETCH_BYTES = 1000
@@ -84,7 +84,8 @@ class WordCache:
         self._cuts_punctuation = cuts_punctuation
         self._has_graphemes = has_graphemes
         special_ids = {token["id"] for token in reference.added_tokens if token["special"]}
-        self._special_ids = list(special_ids - {reference.unk_id})
+        self._is_special = np.zeros(max(special_ids) + 2, bool)  # by id; the last entry stands for all higher ones
+        self._is_special[list(special_ids - {reference.unk_id})] = True
         self._added_tokens = TokenMatcher([token["content"] for token in reference.added_tokens])
         # A normalizer may remove some whitespace, which then joins two words.
         apart = reference.encode("a b")
@@ -174,7 +175,7 @@ class WordCache:
 
     def _encode_words(self, words: list[bytes]) -> EncodedTexts:
         ids = self._reference.encode_matching_special(self._separator.join([*words, b""]).decode())
-        ends = np.flatnonzero(np.isin(ids, self._special_ids))
+        ends = np.flatnonzero(self._is_special.take(ids, mode="clip"))
         if len(ends) == len(words) and (ids[ends] == self._separator_id).all():
             return EncodedTexts(np.delete(ids, ends), np.diff(ends, prepend=-1) - 1)
         # Normalizing has made some word spell a special token.
@@ -186,16 +187,16 @@ def _words_of(texts: list[bytes], cuts_punctuation: bool) -> _Words:
     """Cuts at ASCII whitespace, and perhaps around ASCII punctuation. Only the distinct words become Python objects."""
     import pyarrow  # on use, for start-up time
 
-    data = b" ".join([b"", *texts])
+    data = b" ".join([b"", *texts, b""])
     classes = np.frombuffer(data.translate(_byte_classes(cuts_punctuation)), np.uint8)
-    is_kept = classes != _SPACE
-    starts_word = is_kept.copy()
-    starts_word[1:] &= (classes[1:] | classes[:-1]) != _LETTER
+    is_cut = (classes[1:] | classes[:-1]) != _LETTER  # between each byte and the next
+    starts = np.flatnonzero(is_cut & (classes[1:] != _SPACE))
+    ends = np.flatnonzero(is_cut & (classes[:-1] != _SPACE))
     text_starts = np.cumsum([0, *(len(text) + 1 for text in texts)])
-    bounds = np.flatnonzero(starts_word).searchsorted(text_starts)
+    bounds = starts.searchsorted(text_starts)
 
     letters = data.translate(None, _WHITESPACE.encode())
-    offsets = np.append(np.flatnonzero(starts_word[is_kept]), len(letters))
+    offsets = np.append(0, np.cumsum(ends - starts))
     buffers = [None, pyarrow.py_buffer(offsets), pyarrow.py_buffer(letters)]
     encoded = pyarrow.Array.from_buffers(pyarrow.large_binary(), len(offsets) - 1, buffers).dictionary_encode()
     return _Words(encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices), bounds)

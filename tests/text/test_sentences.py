@@ -11,7 +11,7 @@ from support import real_texts
 
 PIECES = [
     *["word", "The", "Mr", "U.S", "etc", "J", "a", "12", "3.5", "No", "Jan", "e.g", "well-Dr", "é", "中", "i", "who"],
-    *[". "] * 8,
+    *[". ", "word. ", " and. The "] * 4,
     *".....??!!     \n\n\t\r\xa0\x1c\u2003\"'()[]}”’«,;:-*@_",
     *["--", "...", ". . .", '." ', ".) ", "\n\n"],
 ]
