@@ -27,23 +27,23 @@ class GigatokenEngine:
         has_byte_fallback = tokenizer_json["model"].get("byte_fallback")
         self._small_cache_bytes = _LARGEST_CACHE_BYTES if has_byte_fallback else _SMALL_CACHE_BYTES
         self.has_failed = False
-        self._unload()
+        self._encode: Callable[[bytes], np.ndarray] | None = None
+        self._text_bytes = 0  # encoded since the load
+        self._next_check = 0
+        self._least_memory: int | None = None
 
     def encode(self, data: bytes) -> np.ndarray:
         if self._encode is None:
             # Loaded on first use, and so in a worker: tables inherited through a fork are half as fast.
             self._encode = self._load()
+            self._text_bytes = 0
+            self._next_check = _TEXT_BYTES_BETWEEN_CHECKS
+            self._least_memory = None
         ids = self._encode(data)
         self._text_bytes += len(data)
         if self._text_bytes > self._next_check:
             self._bound_cache()
         return ids
-
-    def _unload(self) -> None:
-        self._encode: Callable[[bytes], np.ndarray] | None = None
-        self._text_bytes = 0  # encoded since the load
-        self._next_check = _TEXT_BYTES_BETWEEN_CHECKS
-        self._least_memory: int | None = None
 
     def _load(self) -> Callable[[bytes], np.ndarray]:
         import gigatoken
@@ -66,4 +66,4 @@ class GigatokenEngine:
         self._least_memory = min(self._least_memory or memory, memory)
         earned = max(self._small_cache_bytes, _CACHE_BYTES_PER_TEXT_BYTE * self._text_bytes)
         if memory - self._least_memory > min(earned, _LARGEST_CACHE_BYTES):
-            self._unload()
+            self._encode = None

@@ -27,6 +27,8 @@ _END_OF_TURN = re.compile(
     r"im_end|eo[tm](_id)?\b|end_?of_?(turn|message)|<turn\|>|<\|(end|return|user)\|>", re.IGNORECASE
 )
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<EOS_TOKEN>", "[EOS]", "<｜end▁of▁sentence｜>")
+# The library encodes this much text in far less time than a fast path takes to load, so a tiny job never loads one.
+_TEXT_BEFORE_FAST_PATH = 1 << 16
 
 
 class Role(StrEnum):
@@ -74,6 +76,7 @@ class Tokenizer(ABC):
         self._special_ids: dict[str, int] = {}
         self._special_spellings = TokenMatcher([])
         self._fast: FastBpe | WordCache | None = None
+        self._text_before_fast_path = _TEXT_BEFORE_FAST_PATH
 
     def encode(self, text: str) -> np.ndarray:
         if self._fast:
@@ -87,12 +90,12 @@ class Tokenizer(ABC):
 
         The texts are all `str`, or all valid UTF-8. `dtype` must hold `max_id`.
         """
-        if self.special_tokens == "match":  # REMOVE
-            self.special_matches += int(self.count_special_tokens(texts).sum())
         before_ids = np.array(before, dtype)
         after_ids = np.array(after, dtype)
         is_utf8 = bool(texts) and isinstance(texts[0], bytes)
-        if self._fast:
+        if self._text_before_fast_path > 0:
+            self._text_before_fast_path -= sum(map(len, texts))
+        if self._fast and self._text_before_fast_path <= 0:
             utf8 = texts if is_utf8 else list(map(str.encode, texts))
             return self._fast.encode_batch(utf8, before_ids, after_ids)
         strings = map(bytes.decode, texts) if is_utf8 else texts
@@ -225,24 +228,3 @@ class Tokenizer(ABC):
     @abstractmethod
     def _undeclared_id(self, role: Role) -> int:
         """The id for a role that the configuration gives to no token. Raises a `UserError` rather than guess."""
-
-    special_matches = 0  # REMOVE
-
-    def describe(self) -> dict[str, Any]:  # REMOVE
-        return vars(self.facts())
-
-    def warnings(self, markers: Any, sample: list[str]) -> list[str]:  # REMOVE
-        from lmprep_common.text.advice import warn_of_surprises
-
-        warn_of_surprises(self, markers, sample)
-        return []
-
-
-def __getattr__(name: str) -> Any:  # REMOVE
-    if name.startswith("_"):
-        raise AttributeError(name)
-    from lmprep_common.text import comparison, loading
-
-    if name == "Markers":
-        return lambda before, after: MarkerIds(before=before, after=after)
-    return getattr(comparison if name == "require_one_tokenizer" else loading, name)

@@ -233,6 +233,14 @@ def test_a_special_token_that_stays_text_hides_added_tokens_as_in_the_library(or
     assert load_fast(path, special_tokens="text").encode(text).tolist() == expected.encode(text).tolist()
 
 
+def test_gigatoken_is_loaded_only_once_there_is_enough_text(monkeypatch):
+    monkeypatch.setattr("lmprep_common.text.tokenizer._TEXT_BEFORE_FAST_PATH", 10)
+    tokenizer = load_tokenizer(TokenizerSettings(path=str(TINY_FILE)))
+    for is_loaded in (False, True):
+        assert split(tokenizer.encode_batch(["a river"])) == [ids_of("a river", TINY_FILE)]
+        assert bool(tokenizer._fast._engine._encode) == is_loaded
+
+
 def test_only_the_affected_texts_of_a_batch_reach_the_reference():
     tokenizer, texts, seen = load_fast(GPT2, special_tokens="text"), made_up_texts(1000), []
     texts[3], texts[700] = "a \u088f", "b <|endoftext|>"
