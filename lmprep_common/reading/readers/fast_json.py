@@ -1,16 +1,15 @@
-"""The texts of a batch of JSONL in a few calls. Nothing here knows about bad records: any surprise gives None."""
+"""The texts of a batch of JSONL, without its records being kept. Any surprise gives None."""
 
 import functools
 import io
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import orjson
 
 from lmprep_common.reading.docs import RawTexts
 
-_LONG_LINE_BYTES = 1024  # above this the time goes into the text, and parsing line by line is quickest
+_LONG_LINE_BYTES = 1024  # above this the time goes into the text, and orjson is the quicker parser
 _SAMPLED_LINES = 16
 
 
@@ -43,29 +42,17 @@ def _texts_of_long_lines(data: bytes, key: str) -> list[bytes] | None:
 
 
 def _texts_of_short_lines(data: bytes, key: str, as_utf8: bool) -> RawTexts | None:
-    codes = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(codes[:-1] == ord("\n"))
-    # The parser takes any whitespace for a record's end. "}\n{" cannot be inside a record, so the count settles it.
-    if (codes[ends - 1] != ord("}")).any() or (codes[ends + 1] != ord("{")).any():
-        return None
-    records = _parse_all(data, key)
-    if records is None or len(records) != len(ends) + 1:
-        return None
-    if as_utf8:
-        return [record.text.encode() for record in records]
-    return [record.text for record in records]
-
-
-def _parse_all(data: bytes, key: str) -> list[Any] | None:
-    """An object with the attribute `text` for each record."""
+    """Line by line, since one call for the batch would keep all its records alive at once, which is slower."""
     for has_other_keys in (False, True):
+        parse = _decoder(key, has_other_keys).decode
         try:
-            records: list[Any] = _decoder(key, has_other_keys).decode_lines(data)
             if has_other_keys and not data.isascii():
                 data.decode()  # the parser does not check the UTF-8 of what it skips
+            if as_utf8:
+                return [parse(line).text.encode() for line in io.BytesIO(data)]
+            return [parse(line).text for line in io.BytesIO(data)]
         except (ValueError, RecursionError):
             continue
-        return records
     return None
 
 
