@@ -19,6 +19,10 @@ SHARD_ENDING = "_data.xz"  # of OpenWebText's shards, which are packed tars
 _JSONL_OR_LINES = "jsonl_or_lines"  # the format of a bare .gz, which its first bytes decide
 
 
+class JsonAsTextError(UserError):
+    """A file holds JSON, but its name gave it another format."""
+
+
 class _Kind(NamedTuple):
     signature: bytes  # a pattern for a file's first bytes
     in_words: str
@@ -127,7 +131,7 @@ def actual_format(head: bytes, format: str, place: str, unpacked: bool = False, 
     if format == _JSONL_OR_LINES:
         return _json_or_lines(head, place)
     if is_guessed and (_RECORD.match(head) or _ARRAY_OF_RECORDS.match(head)):
-        raise json_or_text_error(place, format)
+        raise json_as_text_error(place, format)
     return format
 
 
@@ -140,8 +144,8 @@ def holds_json_lines(data: bytes) -> bool:
     return bool(_TWO_RECORDS.match(data))
 
 
-def json_or_text_error(place: str, format: str) -> UserError:
-    return UserError(
+def json_as_text_error(place: str, format: str) -> JsonAsTextError:
+    return JsonAsTextError(
         f"{place} holds JSON, though its name does not say so. Set input_format=jsonl to read its records, or "
         f"input_format={format} to take the markup as text."
     )

@@ -7,7 +7,7 @@ or more *batches*, the units of work and of resuming.
 
 import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import IO
 
 from lmprep_common.reading.batches import Batch, ReadOptions
@@ -62,7 +62,7 @@ def segment_text_bytes(file: InputFile, segment: int, batch_bytes: int) -> int:
     return expected_text_bytes(file) // segment_count(file, batch_bytes)
 
 
-def read_segment(file: InputFile, segment: int, options: ReadOptions) -> Iterator[Batch]:
+def read_segment(file: InputFile, segment: int, options: ReadOptions) -> Generator[Batch, None, None]:
     """The segment's batches. There is at least one, and the final one is marked `last`."""
     with translate_read_errors(file.path):
         held: Batch | None = None

@@ -48,13 +48,13 @@ def arrow_table(docs: Docs) -> Any:
     if not isinstance(batch, TableBatch):
         records = _records(docs)
         names = dict.fromkeys(name for record in records for name in record)
-        return pyarrow.table({name: _inferred(name, [record.get(name) for record in records]) for name in names})
+        return pyarrow.table({name: _inferred([record.get(name) for record in records]) for name in names})
     rows = docs.lines - 1
     columns = {name: _take(batch.array(name), rows) for name in batch.column_names()}
     if any(_edited(docs)):
         _put_texts(columns, origin.key, docs)
     for name in docs.added_columns:
-        columns[name] = _inferred(name, docs.column(name))
+        columns[name] = _inferred(docs.column(name))
     return pyarrow.table(columns)
 
 
@@ -149,15 +149,15 @@ def _take(array: Any, rows: np.ndarray) -> Any:
     return array.take(rows)
 
 
-def _inferred(name: str, values: Sequence[Any]) -> Any:
+def _inferred(values: Sequence[Any]) -> Any:
+    """An Arrow array of the values' own type, or of JSON if they have no one type."""
     import pyarrow
 
     try:
         return pyarrow.array(values)
-    except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
-        raise UserError(
-            f"The values of the field {name!r} fit no one type of Parquet's ({error}). format=jsonl takes any values."
-        ) from None
+    except (pyarrow.ArrowException, OverflowError, UnicodeError):
+        texts = [None if value is None else _dump(value).decode() for value in values]
+        return pyarrow.ExtensionArray.from_storage(pyarrow.json_(), pyarrow.array(texts, pyarrow.string()))
 
 
 def _put_texts(columns: dict[str, Any], path: str, docs: Docs) -> None:

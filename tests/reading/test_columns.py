@@ -128,6 +128,6 @@ def test_a_table_keeps_its_types(name, saved, key):
     assert (record["id"], record["score"]) == (2, 2.5) and json.dumps(record).count('"new"') == 1
 
 
-def test_a_field_of_mixed_types_is_named():
-    with pytest.raises(UserError, match=r"'id'.*format=jsonl"):
-        arrow_table(docs_of("a.jsonl", jsonl_of([{"text": "a", "id": 1}, {"text": "b", "id": "x"}])))
+def test_a_field_of_mixed_types_becomes_a_json_column():
+    table = arrow_table(docs_of("a.jsonl", jsonl_of([{"text": "a", "id": 1}, {"text": "b", "id": "x"}, {"text": "c"}])))
+    assert table["id"].type == pyarrow.json_() and table["id"].to_pylist() == ["1", '"x"', None]

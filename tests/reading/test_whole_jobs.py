@@ -1,9 +1,11 @@
 """The scripts on every format, here and remote, with forked workers and several ranks."""
 
 import json
+import os
 import time
 from pathlib import Path
 
+import pyarrow
 import pytest
 import zstandard
 from reading.helpers import csv_of, encoded, parquet_of, wet_of, write
@@ -150,3 +152,28 @@ def test_a_list_is_no_glob_and_an_output_is_no_url(expected, web):
     assert megatron_documents("out/corpus_text_document") == expected * 2
     assert "output_dir" in run("prepare_megatron", *arguments, "output_dir=s3://bucket/out", fails=True)
     assert not Path("s3:").exists()
+
+
+@pytest.mark.parametrize(("name", "cause"), [("a.parquet", "the column 'text'"), ("a.txt", "input_format=lines keeps")])
+def test_an_older_output_of_markup_is_not_finished(name, cause):
+    """It stands in for one that release 0.2 made: the same input and settings, under that version."""
+
+    def save(is_json):
+        column = pyarrow.array(['"a"'], pyarrow.json_() if is_json else pyarrow.string())
+        text = b'{"text": "a"}' if is_json else b"no JSON in it"
+        write({name: text if name == "a.txt" else parquet_of({"text": column})})
+        os.utime(name, (1, 1))
+
+    def as_of_release_0_2():
+        manifest = manifest_of("out") | {"lmprep_version": "0.2.0"}
+        manifest["inputs"][0]["size"] = os.path.getsize(name)
+        Path("out/corpus.manifest.json").write_text(json.dumps(manifest))
+
+    arguments = f"input={name}", "output_dir=out", TINY, "workers=0"
+    save(is_json=False)
+    run("prepare_megatron", *arguments)
+    as_of_release_0_2()
+    assert "already finished" in run("prepare_megatron", *arguments)
+    save(is_json=True)
+    as_of_release_0_2()
+    assert cause in run("prepare_megatron", *arguments, fails=True)

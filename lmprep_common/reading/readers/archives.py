@@ -13,7 +13,7 @@ from lmprep_common.reading.detect import (
     format_of,
     holds_json_lines,
     is_text_format,
-    json_or_text_error,
+    json_as_text_error,
     say_once,
     starts_as_jsonl,
 )
@@ -103,7 +103,7 @@ def _archive_batches(
         if is_document:
             data = read_at_most(stream, options.max_record_bytes + 1)
             if is_guessed and holds_json_lines(data):
-                raise json_or_text_error(f"{place} ({name})", format)
+                raise json_as_text_error(f"{place} ({name})", format)
             documents.append((name, data))
             size += len(name) + len(data) + _MEMBER_OVERHEAD
         if documents and (size >= options.batch_bytes or not is_document):
