@@ -124,15 +124,14 @@ class ChatEncoder:
         mask = mask_of(found.ended[places.span_starts], found.started[places.span_ends], len(ids))
         roles = places.role_of_each_token(found.ended, lengths)
 
-        is_too_long = np.zeros(len(docs), bool)
-        if self.max_length is not None:
-            is_too_long = lengths > self.max_length
+        limit = self.max_length or len(ids)
+        is_too_long = lengths > limit
         if is_too_long.any():
-            is_kept = np.arange(len(ids)) - np.repeat(lengths.cumsum() - lengths, lengths) < self.max_length
+            is_kept = np.arange(len(ids)) - np.repeat(lengths.cumsum() - lengths, lengths) < limit
             ids = ids[is_kept]
             mask = mask[is_kept]
             roles = roles[is_kept]
-            lengths = lengths.clip(max=self.max_length)
+            lengths = lengths.clip(max=limit)
         trained_before = np.append(0, mask.cumsum(dtype=np.int64))
         is_untrained = np.diff(trained_before[np.append(0, lengths.cumsum())]) == 0
 

@@ -70,9 +70,9 @@ def manifests_behind(paths: Iterable[str]) -> list[tuple[Path, Manifest]]:
     """Returns the path and content of the manifest of each filter job that wrote one of these input files."""
     names_by_folder: dict[Path, set[str]] = {}
     for path in paths:
-        folder, separator, rest = os.path.abspath(path).rpartition(f"/{STEM}")
+        parent, separator, rest = os.path.abspath(path).rpartition(f"/{STEM}")
         if separator and "://" not in path:
-            names_by_folder.setdefault(Path(folder or "/"), set()).add(STEM + rest)
+            names_by_folder.setdefault(Path(parent or "/"), set()).add(STEM + rest)
     found = []
     for folder, names in names_by_folder.items():
         path_of_manifest = folder / manifests.MANIFEST
