@@ -1,14 +1,15 @@
 """The layouts in which conversations are published. Each is read as the same `Conversation`."""
 
 import re
-import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import orjson
 
 from lmprep_common import UserError
 from lmprep_common.chat import BadConversation
+from lmprep_common.chat.advice import MORE_PROMPT_KEYS, require_no_reply_beside, require_one_reading
 from lmprep_common.chat.conversation import END_OF_THINK, THINK, Conversation, Json, Message
 from lmprep_common.chat.turns import TurnReader, objects_of, parsed, text_of, truth_of, turns_in
 from lmprep_common.reading.docs import Drop
@@ -38,9 +39,6 @@ _PAIRS = (
     _Pair("question and answer", ("problem",), "solution"),
     _Pair("question and answer", ("input",), "output"),
 )
-# Beside a pair, these hold more of the prompt or another reply, and only the user knows where they belong.
-_MORE_PROMPT_KEYS = ("context", "passage", "input", "choices", "options")
-_OTHER_REPLY_KEYS = ("solution", "response")
 _LIST_KEYS = ("messages", "conversations", "conversation")
 _PREFERENCE_KEYS = ("chosen", "rejected")
 _LABEL_KEYS = ("label", "kto_tag")
@@ -57,7 +55,7 @@ def chat_keys(
         keys += _LIST_KEYS
         for pair in _PAIRS:
             keys += [*pair.prompt_keys, pair.reply_key]
-        keys += _MORE_PROMPT_KEYS
+        keys += MORE_PROMPT_KEYS
     for path in _as_keys(prompt_key) + _as_keys(completion_key):
         keys += [path, path.partition(".")[0]]
     return tuple(dict.fromkeys([*keys, *_SHARED_KEYS, *_PREFERENCE_KEYS]))
@@ -101,6 +99,8 @@ class RecordReader:
             conversation = self._from_preference(record)
         else:
             conversation = self._from_list(record) or self._from_pair(record)
+            if conversation.messages[-1].role == "user" and conversation.layout in ("messages", "ShareGPT"):
+                require_no_reply_beside(record, next(key for key in self._list_keys if record.get(key)))
         if len(record) > 1:
             self._add_shared_fields(conversation, record)
             label = _label_of(record)
@@ -157,7 +157,7 @@ class RecordReader:
             named = [key for key in self.prompt_keys + self._completion_keys if value_at(record, key) is None]
             raise BadConversation(NO_LAYOUT, f"no {named[0]!r}" if named else "it has no known layout")
         if not self._has_named_columns and found != _PROMPT_AND_COMPLETION:
-            _require_one_reading(record, found.name, found.prompt_keys, found.reply_key)
+            require_one_reading(record, found.name, found.prompt_keys, found.reply_key)
         return found
 
     def _first_of_prompt(self, record: Json, pair: _Pair) -> Any:
@@ -200,7 +200,7 @@ class RecordReader:
         other = self._side(record, other_key) if _is_side(record.get(other_key)) else []
         if wanted[0].role == "assistant":
             prompt = self._prompt_of_preference(record)
-            if prompt[-1:] in (wanted[-1:], other[-1:]):  # some sets repeat one of the replies there
+            if _said(prompt[-1]) in map(_said, wanted[-1:] + other[-1:]):  # some sets repeat a reply there
                 prompt.pop()
             elif prompt[-1].role == "assistant" and not other:
                 detail = f"{self._preference!r} would be a second reply. Take it out in process_document"
@@ -209,7 +209,7 @@ class RecordReader:
         # Each side is a whole conversation. The prompt is what the two have in common.
         shared = len(wanted) - 1
         for number, (ours, theirs) in enumerate(zip(wanted, other, strict=False)):
-            if ours != theirs:
+            if _said(ours) != _said(theirs):
                 shared = number
                 break
         _mask(wanted[:shared])
@@ -229,7 +229,7 @@ class RecordReader:
         for pair in self._pairs:
             if self._first_of_prompt(record, pair):
                 if not self._has_named_columns and pair != _PROMPT_AND_COMPLETION:
-                    _require_one_reading(record, "a preference", pair.prompt_keys)
+                    require_one_reading(record, "a preference", pair.prompt_keys)
                 return self._history(record) + self._prompt(record, pair.prompt_keys)
         raise BadConversation(NO_LAYOUT, f"{self._preference!r} is a reply without a prompt")
 
@@ -256,23 +256,6 @@ def record_in(text: str) -> Json:
     return record
 
 
-def _require_one_reading(record: Json, layout: str, prompt_keys: Sequence[str], reply_key: str | None = None) -> None:
-    """Refuses a record of which these columns leave out a part, such as the passage that its question is about."""
-    used = [key for key in prompt_keys if record.get(key)]
-    more = [key for key in _MORE_PROMPT_KEYS if record.get(key) and key not in used]
-    replies = []
-    if reply_key:
-        replies = [key for key in _OTHER_REPLY_KEYS if record.get(key) and record[key] != record[reply_key]]
-    if not more and not replies:
-        return
-    before = [key for key in more if key in ("context", "passage")]
-    words = [f"prompt_key=[{','.join(dict.fromkeys(before + used + more))}]"]
-    if reply_key:
-        words.append(f"completion_key={replies[0] if replies else reply_key}")
-    cause = f"reading it as {layout} would leave out {(more + replies)[0]!r}"
-    raise BadConversation("unclear layout", f"{cause}. Name the columns, as in {shlex.join(words)}")
-
-
 def _column_text(value: Any, key: str) -> str:
     """Returns one of several columns of a prompt. A list of texts, such as a question's choices, gives a line each."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -283,6 +266,11 @@ def _column_text(value: Any, key: str) -> str:
 def _is_side(value: Any) -> bool:
     """Tells whether the value of `chosen` or `rejected` is a reply or a conversation, and not, say, an index."""
     return bool(value) and isinstance(value, str | list | dict)
+
+
+def _said(message: Message) -> Message:
+    """Returns the message without its weight and other fields, which may differ between two copies of it."""
+    return replace(message, is_trained=True, other_fields=None)
 
 
 def _label_of(record: Json) -> bool | None:

@@ -161,6 +161,7 @@ def test_what_cannot_be_read_rightly_is_a_bad_record(read, record, cause):
     ("record", "expected"),
     [
         ({"id": "1234567", "ask me": "Q", "say": "R"}, ONE),
+        (talk("A", "B", "Q", response="R"), MASKED),
         ({"dialog": turns("Q", "R")}, ONE),
         ({"context": "Q", "question": "I", "answer": "R"}, JOINED),
         ({"question": "Q", "choices": ["I"], "answer": "R"}, JOINED),
