@@ -43,6 +43,7 @@ def test_overwrite_makes_it_anew(small):
     assert "tokenized again" in run("inspect_tokens", "input=out", "action=verify", "workers=0")
 
 
+@pytest.mark.slow
 def test_a_released_output_extends_verifies_and_merges_without_a_leak():
     release = ROOT / "tests" / "released" / "0.2"
     copy_input(release, Path())

@@ -149,6 +149,9 @@ def test_keys_and_labels(read, record, keys, expected):
         (talk("Q", {"a": 1}), "not text"),
         (talk("A", "B", "Q", rejected="X"), "bad message: .* no 'chosen'"),
         (talk("Q", "R", chosen="model_a"), "unclear layout"),
+        (talk("A", "B", "Q", response="R"), "unclear layout: .* prompt_key=messages completion_key=response"),
+        ({"question": "Q", "context": "C", "answer": "R"}, "unclear layout: .* leave out 'context'"),
+        ({"ask": "Q", "say": "R"}, "no messages: "),
         ({"chosen": "R", "rejected": "X"}, "no messages: 'chosen' is a reply without a prompt"),
         ({"instruction": "Q", "output": "R", "history": "Once"}, "bad message: history"),
     ],
@@ -169,6 +172,7 @@ def test_what_cannot_be_read_rightly_is_a_bad_record(read, record, cause):
         ({"question": "Q", "solution": "R", "answer": "7"}, ONE),
     ],
 )
+@pytest.mark.slow
 def test_the_advice_for_another_layout_reads_it(small, record, expected):
     write_jsonl("in.jsonl", [record])
     keys = "input=in.jsonl", f"tokenizer.path={small}", "dry_run=true", "workers=0"

@@ -112,7 +112,7 @@ def test_parquet_files_share_one_schema_and_keep_types():
     assert [record["odd"] for record in records_in(*files_in("back"))] == [None, 1, "one"]
 
 
-@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+@pytest.mark.parametrize("format", ["jsonl", pytest.param("parquet", marks=pytest.mark.slow)])
 def test_the_same_bytes_in_parallel_after_a_kill_and_extended(format):
     kept = corpus(0, 1, 2)
     keys = *KEYS, f"format={format}", f"bytes_per_file={1500 if format == 'jsonl' else 12000}"
@@ -136,7 +136,7 @@ def test_the_same_bytes_in_parallel_after_a_kill_and_extended(format):
     assert data_of("extended") == data_of("clean")
 
 
-@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+@pytest.mark.parametrize("format", ["jsonl", pytest.param("parquet", marks=pytest.mark.slow)])
 def test_lineage_drops_and_the_way_back_pass_through(format):
     kept = corpus(0, 1)
     run("filter_documents", *KEYS, f"format={format}", "bytes_per_file=2000", "output_dir=first")
