@@ -56,8 +56,12 @@ def test_a_study_is_rebuilt_elsewhere_to_the_same_bytes_and_a_changed_record_is_
     (lab / "banned.txt").write_text("über lantern,\n")
     (lab / "rules").mkdir()
     (lab / "rules/words.py").write_text("def is_bad(text, banned):\n    return banned.strip() in text\n")
-    body = ["from rules.words import is_bad", "if is_bad(text, open(settings.banned).read()): return lm.Drop('banned')"]
-    script = copy_of("filter_example", lab, body, "banned: str = 'banned.txt'")
+    body = [
+        "from rules.words import is_bad",
+        "if len(text.split()) < settings.min_words: return lm.Drop('short')",
+        "if is_bad(text, open(settings.banned).read()): return lm.Drop('banned')",
+    ]
+    script = copy_of("prepare_megatron", lab, body, "banned: str = 'banned.txt'\n    min_words: int = 1")
     run("filter_documents", "input=raw/web", "where_min.score=1", "workers=0", "output_dir=kept", cwd=lab)
     shared = ["tokenizer=gpt2", "workers=0"]
     sweep = ["min_words=2,9", "output_dir=tokens/web-${min_words}", "-m"]
@@ -136,7 +140,7 @@ def test_large_named_files_evaluation_items_and_another_tools_tokens_are_raw_dat
     items = write_jsonl("raw/evals/test.jsonl", [ITEM, *made_up_texts(9000, 5)])
     Path("raw/model.bin").write_bytes(bytes(2 << 20))
     np.save("raw/theirs.npy", np.array([5, 6, TINY_EOS], np.uint16))
-    script = copy_of("prepare_megatron", ".", ["os.stat(settings.model)"], "model: str = lm.tracked_file(None)")
+    script = copy_of("prepare_megatron", ".", ["os.stat(settings.model)"], "model: str | None = lm.tracked_file(None)")
     keys = ["input=raw/in.jsonl", "model=raw/model.bin", "decontaminate=raw/evals"]
     run(script, *keys, TINY, "workers=0", "output_dir=ours")
     run(
