@@ -65,7 +65,7 @@ def statuses(settings: ToolSettings) -> list[StatusRow]:
 def summaries(settings: ToolSettings) -> list[Facts]:
     """Describes each token set, or unfinished job, that the input names."""
     finder = Finder(settings.tokenizer, settings.dtype)
-    facts = []
+    facts: list[Facts] = []
     for path in _job_paths(settings.input):
         try:
             facts += map(summary.of_finished, finder.all_at(path))

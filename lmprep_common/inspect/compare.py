@@ -47,7 +47,7 @@ class Comparison:
 
 def data_files(manifest: Manifest) -> list[Output]:
     """Lists an output's files of tokens, masks and documents. The others may hold paths or commands."""
-    names = set()
+    names: set[str] = set()
     for info in manifest.streams:
         names.update(info.files, info.masks, [info.table])
     return [output for output in manifest.outputs if output.name in names]

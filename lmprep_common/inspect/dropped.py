@@ -75,11 +75,10 @@ def as_text(record: DroppedDocument | Note) -> str:
     """Gives a line for a terminal and, below it, the start of the document's text."""
     if "note" in record:
         return one_line(_note_as_text(cast(Note, record)))
-    document = cast(DroppedDocument, record)
-    text = document.get("text")
+    text = record.get("text")
     if not text:
-        return heading_of(document)
-    return f"{heading_of(document)}\n{barred(shortened(' '.join(text.split()), _SHOWN_CHARACTERS))}"
+        return heading_of(record)
+    return f"{heading_of(record)}\n{barred(shortened(' '.join(text.split()), _SHOWN_CHARACTERS))}"
 
 
 def heading_of(document: DroppedDocument) -> str:

@@ -98,7 +98,7 @@ def _filtered_files_behind(token_set: TokenSet) -> dict[str, _FilteredFile]:
     """Gives, by path, the files of the filter jobs in a set's lineage. A job that was replaced has other lines now."""
     lineage = token_set.manifest.lineage if token_set.manifest else []
     places = [job.manifest for job in lineage]
-    files = {}
+    files: dict[str, _FilteredFile] = {}
     for job in lineage:
         if job.kind is JobKind.FILTER and places.count(job.manifest) == 1:
             for earlier in reopened(job):

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import os
 import warnings
 from collections import Counter
@@ -11,7 +12,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from lmprep_common.inspect.measures import LENGTH_EDGES, Measured
 from lmprep_common.messages import printable
@@ -21,6 +22,7 @@ _LONGEST_LABEL = 32
 _LONGEST_NAME = 70
 _SIZE = (6, 3.6)  # inches, without the legend
 _LEGEND_LINE = 0.22
+_LINE_STYLES = ("solid", "dashed", "dotted")  # so that equal curves, such as a sweep's validation sets, all show
 _STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -69,11 +71,15 @@ def _histogram(counts: list[np.ndarray], edges: np.ndarray, names: list[str], la
     first = used[0]
     stop = used[-1] + 1
     axes = _new_axes(names)
-    drawn = [axes.stairs(each[first:stop], edges[first : stop + 1], linewidth=1.8) for each in counts]
+    drawn = []
+    for each, style in zip(counts, itertools.cycle(_LINE_STYLES)):
+        drawn.append(axes.stairs(each[first:stop], edges[first : stop + 1], linewidth=1.8, linestyle=style))
     axes.set(xscale=scale, xlabel=label, ylabel="documents")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    is_within_a_decade = edges[stop] < 10 * edges[first]
-    axes.xaxis.set_minor_formatter(EngFormatter(sep="") if is_within_a_decade else "")
+    if scale == "log" and edges[stop] < 1000 * edges[first]:  # the powers of ten would be too few to read
+        is_within_a_decade = edges[stop] < 10 * edges[first]
+        axes.xaxis.set_minor_locator(LogLocator(subs="auto" if is_within_a_decade else (2, 5)))
+        axes.xaxis.set_minor_formatter(EngFormatter(sep=""))
     _count_along(axes.yaxis)
     return _encoded(axes, drawn, names)
 

@@ -39,8 +39,8 @@ def set_up(recipe_folder: Path, raw_folder: Path, work: Path) -> None:
             if group.place is None:
                 inputs += located.paths
             else:
-                for file, path in zip(group.files, located.paths, strict=True):
-                    links[f"{group.place}/{file.name}"] = Path(path)
+                for file, found in zip(group.files, located.paths, strict=True):
+                    links[f"{group.place}/{file.name}"] = Path(found)
         configs[job.name] = _config_of(job, inputs)
     if problems:
         raise UserError(_refusal(list(dict.fromkeys(problems))))

@@ -19,7 +19,7 @@ _LAST_COLUMNS = ("share_done", "text_bytes_per_second", "seconds_left", "cause",
 
 def jobs_at(paths: Sequence[str]) -> list[JobStatus]:
     """Gives the status of each job in or below these paths, once. A job's manifest or prefix names it too."""
-    found = {}
+    found: dict[Path, JobStatus] = {}
     for path in map(Path, paths):
         if path.is_dir():
             statuses = statuses_below(path)

@@ -168,7 +168,7 @@ def _add_mix(facts: Facts, manifest: Manifest, info: TokenSetInfo) -> None:
         rows.append({"name": share.name, "documents": documents, "got": tokens, "share": tokens / info.counts.tokens})
     facts.add_table("mix", rows, _validation_lines(given, info.counts.tokens))
 
-    validated = set()
+    validated: set[str] = set()
     for split in filter(is_validation, manifest.streams):
         validated.update(each.share.name for each in shares_in(manifest.mix, split) if each.documents)
     others = [share.name for share in manifest.mix if share.name not in validated]

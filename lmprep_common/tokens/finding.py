@@ -141,7 +141,7 @@ def paths_of(given: Any) -> list[str]:
 
     Our own files are replaced by the path of their set, since its table and checksums are for all of them.
     """
-    paths = set()
+    paths: set[Path] = set()
     for pattern in patterns_of(given):
         paths.update(_absolute(path) for path in expand(pattern) or [pattern])
     finder = Finder()

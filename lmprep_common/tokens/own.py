@@ -67,7 +67,7 @@ class OwnTokenSet(TokenSet):
         return {path: output for path, output in self._outputs.items() if path in bulk}
 
     def problems_outside_bulk(self) -> list[str]:
-        unread = set()
+        unread: set[Path] = set()
         for info in self.manifest.streams:
             unread.update(self.folder / name for name in [*info.files, *info.masks])
         unread -= set(self.files) - set(self.token_files)  # this set's indexes are read now
