@@ -24,6 +24,7 @@ from lmprep_common.run.pool import usable_cpus
 from lmprep_common.run.status import State, statuses_in
 from lmprep_common.run.status_table import StatusRow, rows_of, table_text
 from lmprep_common.settings import ToolSettings
+from lmprep_common.storage.manifest import JobKind
 from lmprep_common.tokens.finding import Finder, UnfinishedError, paths_of
 from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.token_set import TokenSet
@@ -94,7 +95,13 @@ def verify(
         workers = usable_cpus() if workers is None else workers
         options = SourceCheckOptions(samples=samples, seed=seed, workers=workers, source_dir=source_dir)
     findings = Findings()
-    token_sets = _token_sets(settings)
+    finder = Finder(settings.tokenizer, settings.dtype)
+    token_sets: list[TokenSet] = []
+    for path in _job_paths(settings.input):
+        try:
+            token_sets += finder.all_at(path)
+        except UnfinishedError as error:  # the other points of a sweep are still checked
+            findings.problems.append(str(error))
     ours = [token_set for token_set in token_sets if isinstance(token_set, OwnTokenSet)]
     for _, of_one_job in groupby(ours, lambda token_set: token_set.manifest_path):
         _verify_output(list(of_one_job), options, findings)
@@ -199,6 +206,7 @@ def _token_sets(settings: ToolSettings) -> list[TokenSet]:
 def _verify_output(token_sets: list[OwnTokenSet], options: SourceCheckOptions | None, findings: Findings) -> None:
     """Checks the sets of one job. Without `options`, their sources are left out."""
     problems_before = len(findings.problems)
+    changed_sources = 0
     with findings.catching_errors():
         check_files(token_sets, findings)
         if len(findings.problems) > problems_before:
@@ -207,9 +215,11 @@ def _verify_output(token_sets: list[OwnTokenSet], options: SourceCheckOptions | 
             for token_set in token_sets:
                 check_contents(token_set, findings)
             if options:
-                SourceCheck(token_sets, options, findings).run()
+                changed_sources = SourceCheck(token_sets, options, findings).run()
             else:
                 findings.unchecked.append("the sources: check_sources=false")
+    if token_sets[0].manifest.kind is JobKind.EXPORT:
+        problems_before += changed_sources  # running an export again would not read them
     if len(findings.problems) > problems_before:
         findings.repairs.append(repair_of(token_sets[0]))
 

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from lmprep_common import UserError
+from lmprep_common.reading.urls import is_url
 from lmprep_common.storage.lineage import as_upstream
-from lmprep_common.storage.manifest import Upstream
+from lmprep_common.storage.manifest import Input, Manifest, Upstream
 from lmprep_common.tokens.finding import token_sets_of
 from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.token_set import TokenSet
@@ -51,6 +52,13 @@ def chain_of(token_set: OwnTokenSet) -> list[Upstream]:
         opened = [] if job.inputs else reopened(job)
         chain.append(as_upstream(opened[0].manifest_path, opened[0].manifest) if opened else job)
     return [*chain, as_upstream(token_set.manifest_path, token_set.manifest)]
+
+
+def input_path(job: Manifest | Upstream, file: Input) -> str:
+    """Gives the path or URL that a job read one of its inputs from."""
+    if is_url(file.name):  # beside local inputs, with which it shares no root
+        return file.name
+    return f"{job.input_root.rstrip('/')}/{file.name}"
 
 
 def folder_of(job: Upstream) -> Path:

@@ -99,12 +99,14 @@ def _remote(group: RawGroup) -> Located:
     problems = []
     for url, file in zip(urls, group.files, strict=True):
         try:
-            size = describe(url, "").size
+            now = describe(url, "")
         except (OSError, UserError) as error:
             problems.append(f"{url} is missing: download it into the folder of raw data ({error})")
             break
-        if size != file.size:
-            problems.append(f"{url} is different: it has {size:,} bytes, not {file.size:,}")
+        if now.size != file.size:
+            problems.append(f"{url} is different: it has {now.size:,} bytes, not {file.size:,}")
+        elif now.version != file.version:
+            problems.append(f"{url} has another version. If its content is the same, download it to the raw data")
     return Located(urls, problems)
 
 

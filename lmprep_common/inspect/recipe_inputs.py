@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lmprep_common.inspect.history import folder_of
+from lmprep_common.inspect.history import folder_of, input_path
 from lmprep_common.inspect.job_facts import names_files
 from lmprep_common.inspect.raw_data import item_problems
 from lmprep_common.inspect.recipe_file import CONFIG_PLACE, OUTPUT_PLACE, RECIPE_PLACE, RawFile, RawGroup, RecipeJob
-from lmprep_common.inspect.recipe_places import Mirror, absolute, fixed_start, path_of, patterns_in
+from lmprep_common.inspect.recipe_places import Mirror, absolute, at_commit, fixed_start, patterns_in
 from lmprep_common.keys import flatten
 from lmprep_common.reading.inputs import expand
 from lmprep_common.reading.urls import is_url
@@ -66,7 +66,7 @@ class Inputs:
         return stored
 
     def _paths(self, job: Upstream) -> dict[str, Input]:
-        return {path_of(job, file): file for file in job.inputs}
+        return {input_path(job, file): file for file in job.inputs}
 
     def _token_patterns(self, job: Upstream) -> dict[str, list[str]]:
         """Gives the absolute patterns of each key by which an export or mix names its inputs."""
@@ -102,7 +102,7 @@ class Inputs:
         by_url = defaultdict(list)
         for path, file in paths.items():
             if is_url(path):
-                url, _, name = path.rpartition("/")
+                url, _, name = at_commit(path, file.version).rpartition("/")
                 by_url[url].append(_raw_file(name, file))
         for url, files in by_url.items():
             recipe_job.inputs.append(RawGroup(folder=url.rpartition("/")[2], files=files, url=url))

@@ -6,13 +6,15 @@ in a job's settings still name them.
 
 import glob
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from lmprep_common.reading.urls import is_url
-from lmprep_common.storage.manifest import Input, Upstream
+from lmprep_common.storage.manifest import Upstream
+
+_HUB_REPOSITORY = re.compile(r"(?P<name>hf://(datasets/|spaces/)?[^/]+/[^/@]+)(@(refs/\w+/)?[^/]+)?")
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,12 @@ class Mirror:
         return os.path.normpath(os.path.join(self.place, self.name_of(path)))
 
 
-def path_of(job: Upstream, file: Input) -> str:
-    """Gives the path or URL that a job read one of its inputs from."""
-    if is_url(file.name):  # beside local inputs, with which it shares no root
-        return file.name
-    return f"{job.input_root.rstrip('/')}/{file.name}"
+def at_commit(url: str, version: str) -> str:
+    """Pins a file on the Hugging Face Hub to the commit that was read, which is its `version`."""
+    repository = _HUB_REPOSITORY.match(url)
+    if not repository or not version:
+        return url
+    return f"{repository['name']}@{version}{url[repository.end() :]}"
 
 
 def absolute(job: Upstream, path: str) -> str:

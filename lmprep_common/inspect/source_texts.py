@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lmprep_common import UserError
+from lmprep_common.inspect.history import input_path
 from lmprep_common.inspect.moved_files import new_places
 from lmprep_common.reading.batches import BadRecord, ReadOptions
 from lmprep_common.reading.files import InputFile, describe
 from lmprep_common.reading.records import Record, records_of
 from lmprep_common.reading.urls import is_url
 from lmprep_common.storage.files import checksum_of
-from lmprep_common.storage.manifest import Input, JobKind, Manifest, Recipe, Source, Upstream
+from lmprep_common.storage.manifest import Input, JobKind, Recipe, Source, Upstream
 from lmprep_common.tokens.token_set import TokenSet
 
 
@@ -24,7 +25,8 @@ class SourceTexts:
         for each in history:
             job = each if isinstance(each, Upstream) else each.manifest
             if job and job.kind is not JobKind.EXPORT:
-                self._note_inputs(job)
+                for file in job.inputs:
+                    self._as_read[input_path(job, file)].append(file)
         self._moved = {}
         if source_dir is not None:
             self._moved = new_places(self._as_read, source_dir)
@@ -47,10 +49,6 @@ class SourceTexts:
             record = cursor.record_at(line)
             if record:
                 yield line, record.text(recipe.key)
-
-    def _note_inputs(self, job: Manifest | Upstream) -> None:
-        for file in job.inputs:
-            self._as_read[f"{job.input_root.rstrip('/')}/{file.name}"].append(file)
 
     def _unchanged_file(self, source: Source) -> InputFile | None:
         key = (source.path, source.format)

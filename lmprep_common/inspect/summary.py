@@ -8,7 +8,7 @@ from lmprep_common import UserError
 from lmprep_common.messages import some_of
 from lmprep_common.run.status import JobStatus
 from lmprep_common.run.status_table import rows_of
-from lmprep_common.run.summary import Line, lineage_lines, mix_lines, packing_lines
+from lmprep_common.run.summary import Line, counted_lines, lineage_lines, mix_lines, packing_lines
 from lmprep_common.storage.manifest import Manifest, Share, TokenSetInfo, Upstream
 from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.token_set import TokenSet
@@ -140,6 +140,8 @@ def _add_from_manifest(facts: Facts, token_set: OwnTokenSet) -> None:
     facts.add("read", info.counts.read)
     drops = "; ".join(f"{count:,} {reason}" for reason, count in info.counts.dropped.items())
     facts.add("dropped", info.counts.dropped, drops or "none")
+    if info.counts.noted:
+        facts.add_table("counted", info.counts.noted, counted_lines(info.counts.noted))
     facts.add("trainer", "\n".join(token_set.format.trainer_lines(manifest, info, token_set.folder)))
     if info is manifest.streams[-1]:
         notes = token_set.format.trainer_notes(manifest, token_set.folder)

@@ -1,12 +1,15 @@
 """Checks token files against their manifest and against themselves."""
 
 import glob
+import os
 import shlex
 
 import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.inspect.findings import Findings
+from lmprep_common.inspect.history import input_path
+from lmprep_common.reading.urls import is_url
 from lmprep_common.run.status import command_of
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.manifest import MarkerIds
@@ -35,7 +38,12 @@ def check_files(token_sets: list[OwnTokenSet], findings: Findings) -> None:
 
 def repair_of(token_set: OwnTokenSet) -> str:
     """Gives the command that makes an output anew. A finished job is never run again, so its manifest goes first."""
-    command = command_of(token_set.manifest, token_set.folder, "overwrite=true")
+    job = token_set.manifest
+    for file in job.inputs:
+        path = input_path(job, file)
+        if not is_url(path) and not os.path.exists(path):  # the command would fail, with the manifest already gone
+            return f"# {token_set.folder} cannot be made anew until its input {path!r} is back"
+    command = command_of(job, token_set.folder, "overwrite=true")
     return f"rm {shlex.quote(str(token_set.manifest_path))} && {command}"
 
 

@@ -43,17 +43,19 @@ class SourceCheck:
         self._unchanged: set[_Reading] = set()
         self._texts: dict[tuple[_Reading, int], str] = {}  # of the sampled documents, by file and line
 
-    def run(self) -> None:
+    def run(self) -> int:
+        """Adds to the findings, and gives the number of sources that have changed."""
         files = self._find_files()
         for number in range(len(self._recipes)):
             self._read({reading: file for reading, file in files.items() if reading.recipe == number})
+        changed = dict.fromkeys(file.path for reading, file in files.items() if reading not in self._unchanged)
         if files:
-            changed = dict.fromkeys(file.path for reading, file in files.items() if reading not in self._unchanged)
             problems = [f"{path} has changed since it was tokenized" for path in changed]
             paths = {file.path for file in files.values()}
             self._findings.add(f"the text of {counted(len(paths), 'source')}", problems)
         for token_set, documents in self._samples.items():
             self._compare(token_set, documents)
+        return len(changed)
 
     def _sample_of(self, token_set: OwnTokenSet) -> list[Document]:
         if not len(token_set) or not token_set.format.holds_tokens:

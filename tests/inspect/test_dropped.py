@@ -38,6 +38,7 @@ def test_texts_come_back_by_reason_also_from_moved_files_but_never_from_changed_
     assert [record["text"] for record in json_lines(*short, "source_dir=elsewhere")] == [None, None, texts[0], "tiny"]
     printed = run("inspect_tokens", "input=out", "action=verify", "source_dir=elsewhere", fails=True)
     assert f"{changed.absolute()} has changed" in printed
+    assert "cannot be made anew" in printed and "rm " not in printed
 
 
 def test_a_copy_names_the_document_that_was_kept_and_the_report_shows_pairs_and_clusters():

@@ -3,13 +3,17 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from lmprep_common.inspect.recipe_places import at_commit
+from released.freeze import copy_input
 from support import (
     GPT2,
+    ROOT,
     TINY,
     TINY_EOS,
     copy_of,
@@ -80,10 +84,7 @@ def test_a_study_is_rebuilt_elsewhere_to_the_same_bytes_and_a_changed_record_is_
     assert [name for name, text in texts_in("my recipe").items() if os.getcwd() in text] == []
     commands = Path("my recipe/reproduce.sh").read_text()
     assert "min_words=9" in commands and "2,9" not in commands and Path(hub_file(GPT2)).parent.name in commands
-    assert (
-        f"tokenizers=={manifest_of('given')['lineage'][1]['versions']['tokenizers']}\n"
-        in Path("my recipe/requirements.txt").read_text()
-    )
+    assert f"tokenizers=={version('tokenizers')}\n" in Path("my recipe/requirements.txt").read_text()
 
     Path("far").mkdir()
     printed = reproduce("../my recipe", "../their [data], 2031", cwd="far")
@@ -110,6 +111,21 @@ def test_values_stay_text_and_a_folder_of_one_file_stays_a_folder():
     reproduce("recipe", "raw")
     assert not list(Path().rglob("pwned"))
     assert len(list(Path("out").glob("*.npy"))) > 1 and data_of("rebuilt/output") == data_of("out")
+
+
+@pytest.mark.parametrize("revision", ["", "@main", "@refs/convert/parquet"])
+def test_a_file_on_the_hub_is_pinned_to_its_commit(revision):
+    assert at_commit(f"hf://datasets/a/b{revision}/en/0.gz", "f00d") == "hf://datasets/a/b@f00d/en/0.gz"
+    assert at_commit("s3://bucket/a/b/0.gz", "etag") == "s3://bucket/a/b/0.gz"
+
+
+@pytest.mark.slow
+def test_outputs_of_the_last_release_are_rebuilt():
+    folder = ROOT / "tests" / "released" / "0.2"
+    copy_input(folder, Path())
+    for name in ("filtered", "no-bos"):
+        write_recipe(folder / "outputs" / name, name)
+        assert "with the recorded checksums" in reproduce(name, "input", f"from-{name}")
 
 
 def test_a_recipe_replaces_nothing_and_writes_only_inside_its_folder():

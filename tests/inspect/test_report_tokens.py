@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import re
+import subprocess
+import sys
 import threading
 from html.parser import HTMLParser
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -35,6 +37,7 @@ class Page(HTMLParser):
         self.texts += filter(None, [data.strip()])
 
 
+@pytest.mark.slow
 def test_a_sweep_of_the_filter_example_side_by_side():
     hostile = "<script>alert(document)</script> and some more words"
     write_jsonl("in/<b>$x_$中.jsonl", [hostile, "two words", "1 2 3 4 5 6 7"])
@@ -115,6 +118,12 @@ def test_outputs_from_a_url_and_from_disk_and_the_urls_secret():
         try:
             url = f"http://127.0.0.1:{server.server_port}/far.jsonl"
             run("prepare_megatron", f"input={url}?token=SECRET", TINY, "workers=0", "output_dir=jobs/far")
+            run("prepare_megatron", f"input={url}", TINY, "workers=0", "output_dir=public")
+            run("inspect_tokens", "input=public", "action=recipe", "output_dir=of-public")
+            Path("nothing").mkdir()
+            command = ["sh", "of-public/reproduce.sh", "nothing", "workers=0"]
+            subprocess.run(command, check=True, env=os.environ | {"PYTHON": sys.executable})
+            assert data_of("rebuilt/output") == data_of("public")
         finally:
             server.shutdown()
     run("prepare_megatron", "input=near.jsonl", TINY, "workers=0", "output_dir=jobs/near")

@@ -63,6 +63,11 @@ def test_a_row_for_each_point_of_a_sweep(sweep):
     assert printed.endswith("3 jobs: 1 failed, 2 finished.\n")
 
 
+def test_verify_checks_the_finished_points_and_names_the_other(sweep):
+    printed = run("inspect_tokens", f"input={sweep}", "action=verify", "workers=0", fails=True)
+    assert printed.count("tokenized again") == 2 and re.search("FAILED .*words-50 is not finished", printed)
+
+
 def test_the_report_has_the_same_rows(sweep):
     run("report_tokens", f"input={sweep}")
     table = re.search('<table id="jobs">.*?</table>', Path("report.html").read_text(), re.S)[0]
