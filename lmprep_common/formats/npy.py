@@ -4,7 +4,7 @@ import glob
 import io
 import math
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -57,16 +57,18 @@ class Npy(Format):
 
     def write(self, corpus: Corpus) -> Written:
         size = self.token_per_file or math.inf
-        pieces: Iterable[Corpus | Slice]
+        pieces: Sequence[Corpus | Slice]
         if self.shuffle_seed is None:
             pieces = corpus.slices(size)
             rows: Iterable[np.ndarray] = corpus.rows()
         else:
-            pieces = _shuffled_slices(corpus, size, self.shuffle_seed)
-            rows = chain.from_iterable(piece.rows() for piece in pieces)
+            shuffled = _shuffled_slices(corpus, size, self.shuffle_seed)
+            pieces = shuffled
+            rows = chain.from_iterable(part.rows() for part in shuffled)
         row_length = corpus.row_length
         files = []
         masks = []
+        piece: Corpus | Slice
         for number, piece in enumerate(pieces):
             stem = corpus.folder + self.prefix
             if self.token_per_file:

@@ -115,7 +115,7 @@ def _shapes_of(rows: np.ndarray) -> np.ndarray:
 
 
 def _shapes_by_group(words: DiskArray) -> Iterator[np.ndarray]:
-    width = len(_SHAPE)
+    width = _SHAPE.itemsize // words.dtype.itemsize
     start = 0
     while start < len(words):
         stop = start + width * int(words.read(start, start + width).view(_SHAPE)["group_rows"][0])

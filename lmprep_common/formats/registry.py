@@ -17,7 +17,7 @@ _CLASSES: list[type[Format]] = [
     parquet.Parquet,
     olmo.Olmo,
     text.Text,
-    documents.DocumentFiles,
+    documents.DocumentFiles,  # type: ignore[type-abstract]  # it only reads; documents/ has the writer
 ]
 FORMATS = {kind.name: kind for kind in _CLASSES}
 

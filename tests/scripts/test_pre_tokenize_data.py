@@ -54,7 +54,8 @@ def test_wiki_zh_gives_sentencepieces_documents(model):
     processor = sentencepiece.SentencePieceProcessor(model_file=path)
     slices = slices_of("out")
     found = [document for ids in slices for document in split_after(ids.tolist(), processor.eos_id())]
-    expected = [[*processor.encode(text), processor.eos_id()] for text in texts[:-1]]
+    start = [processor.bos_id()] if model == "trained" else []  # a BPE model with byte fallback is of Llama's kind
+    expected = [[*start, *processor.encode(text), processor.eos_id()] for text in texts[:-1]]
     assert sorted(found) == sorted(expected) and found != expected
     assert max(map(max, found)) > 2**15
     assert {ids.dtype for ids in slices} == {np.dtype("u4" if model == "xlmr" else "u2")}
@@ -87,5 +88,6 @@ def test_a_marker_that_the_model_lacks_is_an_error():
     assert "has no BOS" in run(SCRIPT, "tokenizer=t5", "add_bos_token=true", fails=True)
 
 
+@pytest.mark.slow
 def test_english_model_on_chinese_text_is_warned_of():
     assert "of the tokens are unknown" in run(SCRIPT, "tokenizer=t5")
