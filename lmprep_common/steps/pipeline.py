@@ -11,6 +11,7 @@ from lmprep_common.formats.contents import Contents, Vocabulary
 from lmprep_common.formats.format import Format
 from lmprep_common.reading.batches import Batch
 from lmprep_common.reading.docs import Docs, RawTexts
+from lmprep_common.reading.misread import require_read_as_today
 from lmprep_common.reading.records import ParsedBatch
 from lmprep_common.settings import RunSettings
 from lmprep_common.steps.absent_fields import describe_absent_fields
@@ -156,7 +157,8 @@ class Pipeline:
         return describe_absent_fields(key.fields for meta in metas for key in meta.keys)
 
     def check_finished(self, manifest: Manifest, folder: Path) -> None:
-        """Lets the encoder refuse a finished output that has this job's identity."""
+        """Refuses a finished output that has this job's identity, but that was read or encoded otherwise."""
+        require_read_as_today(manifest, folder, self.inputs, self.options)
         self.encoder.check_finished(self, manifest, folder)
 
     def warn_about(self, manifest: Manifest) -> None:
