@@ -11,9 +11,10 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.export import inputs as export_inputs
 from lmprep_common.export.drops import DropLedger
+from lmprep_common.export.earlier_exports import may_have_missed_copies, require_same_counts, require_same_separator
 from lmprep_common.export.estimate import Size, disk_estimate, input_size, megatron_blend
 from lmprep_common.export.hold_out import TRAIN, VAL, HoldOut
-from lmprep_common.export.inputs import ExportInput, finished  # noqa: F401  # REMOVE finished
+from lmprep_common.export.inputs import ExportInput
 from lmprep_common.export.long_conversations import TRUNCATED, fit_conversations, with_truncation
 from lmprep_common.export.merge import Backing, Merged, merge
 from lmprep_common.export.pack import PackingRequest
@@ -32,11 +33,12 @@ from lmprep_common.run.copy_plan import DamagedInputError
 from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.job import Job, Run, UnresumableError
 from lmprep_common.run.layout import Layout
-from lmprep_common.run.pool import usable_cpus
+from lmprep_common.run.pool import WorkerError, usable_cpus
 from lmprep_common.run.summary import Line, Summary, TokenSetSummary
 from lmprep_common.settings import ExportSettings, RunSettings
 from lmprep_common.storage.corpus import constant
 from lmprep_common.storage.disk_array import DiskArray, close_files
+from lmprep_common.storage.files import CorruptDataError
 from lmprep_common.storage.lineage import lineage_of
 from lmprep_common.storage.manifest import Manifest, MarkerIds, Share
 from lmprep_common.tokens.own import OwnTokenSet
@@ -134,14 +136,15 @@ class ExportJob(Job):
         return estimate
 
     def do_share(self, run: Run) -> bool:
-        if not self._steps_with_hooks:
+        sharing = [step for step in self._steps_with_hooks if step.has_shared_work]
+        if not sharing:
             return True
         for token_set in self._token_sets:  # the steps rely on the inputs' tables and indexes
             problems = token_set.problems_outside_bulk()
             if problems:
                 self.give_up_input(DamagedInputError(problems[0]), run.settings)
         with tempfile.TemporaryDirectory(dir=run.output.work, ignore_cleanup_errors=True) as scratch:
-            for step in self._steps_with_hooks:
+            for step in sharing:
                 step.do_share(Workplace(inputs=self._sources, scratch=Path(scratch), workers=run.workers, run=run))
             close_files()
         return True
@@ -155,9 +158,9 @@ class ExportJob(Job):
             merged, splits, shares = self._run_steps(backing, workplace)
             has_sentences = any(split.corpus.has_sentences for split in splits)
             format = self.format.check(self._contents(merged.largest_id, has_sentences))
+        except (CorruptDataError, WorkerError):  # these may not happen again, so the work is worth keeping
+            raise
         except UserError as error:
-            if type(error) is not UserError:  # damage and the like say by their class what is to follow
-                raise
             raise UnresumableError(str(error)) from None
         layout.backing_arrays = backing.arrays()
         writer = SplitWriter(
@@ -184,16 +187,11 @@ class ExportJob(Job):
         return self._backing().arrays()
 
     def check_finished(self, manifest: Manifest, folder: Path) -> None:
-        markers = manifest.streams[0].markers
-        has_chat = any(recipe.chat for recipe in manifest.recipes)
-        if has_chat and markers and markers.after and self.format.separator is Separator.REQUIRED:
-            stored = markers.after[-1]
-            if stored != self._eos:
-                raise UserError(
-                    f"{folder} ends its documents with the id {stored}, which also stands inside conversations. This "
-                    f"command now uses {self._eos}. Choose another output_dir, or remove that folder. With "
-                    f"tokenizer.eos_id={stored}, an export has the same files as that one."
-                )
+        if any(recipe.chat for recipe in manifest.recipes):
+            if self.format.separator is Separator.REQUIRED:
+                require_same_separator(manifest, folder, self._eos)
+            if may_have_missed_copies(manifest):
+                require_same_counts(manifest, folder, self._rehearse(workers=0).splits)
 
     def warn_about(self, manifest: Manifest, folder: Path, settings: RunSettings) -> None:
         self.format.warn_about(manifest)
@@ -266,7 +264,7 @@ class ExportJob(Job):
         if vocabulary is not None:
             return self.format.dtype(*vocabulary)
         dtype = self._token_sets[0].tokens.dtype
-        if largest_id > np.iinfo(dtype).max:  # an EOS that was added
+        if largest_id > np.iinfo(dtype.name).max:  # an EOS that was added
             return self.format.dtype(largest_id + 1, largest_id)
         return dtype
 

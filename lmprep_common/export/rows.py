@@ -78,6 +78,7 @@ RowStep = Callable[[Rows], Rows]
 class StepWithHooks(ABC):
     """A step that has more to do than to take and give rows. Most steps are plain functions."""
 
+    has_shared_work = False  # whether `do_share` does anything
     scratch_bytes = 0  # that it needs on disk for each document
 
     def do_share(self, workplace: Workplace) -> None:  # noqa: B027  # optional

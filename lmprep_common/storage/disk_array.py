@@ -17,15 +17,12 @@ from numpy.typing import DTypeLike
 
 from lmprep_common import UserError
 from lmprep_common.storage.files import CorruptDataError
-from lmprep_common.storage.spans import Spans, map_spans, merge_adjacent, offsets_of, take_spans
+from lmprep_common.storage.spans import Spans, merge_adjacent, offsets_of, take_spans
 
 BLOCK_BYTES = 4 << 20
 _GAP_BYTES = 8 << 10  # reading across a gap this small is cheaper than another read
 _READ_AHEAD_VALUES = 1 << 24
 _MOST_OPEN_FILES = 128
-
-through = map_spans  # REMOVE
-joined = merge_adjacent  # REMOVE
 
 
 class DiskArray:
@@ -62,14 +59,6 @@ class DiskArray:
     def backing_array(self) -> "DiskArray":
         """The array that holds the values. A `View` only points into it, so its bytes can be copied by any rank."""
         return self
-
-    @property
-    def root(self) -> "DiskArray":  # REMOVE
-        return self.backing_array
-
-    @property
-    def is_plain(self) -> bool:  # REMOVE
-        return self.has_few_spans
 
     def spans(self, start: int, stop: int) -> Spans:
         """Where in `backing_array` the values from `start` up to `stop` lie."""

@@ -1,6 +1,7 @@
 """Exports of conversations: their masks, their separator, their length, and their place in a split."""
 
 import gzip
+import json
 import shutil
 from pathlib import Path
 
@@ -81,6 +82,7 @@ def test_a_separator_that_ends_turns_is_used_only_if_it_is_asked_for(made, talks
     export([made / "chat", "turns"], "both", "olmo", **{"tokenizer.eos_id": END_OF_TURN})
 
 
+@pytest.mark.slow
 def test_plain_text_mixed_with_chat_is_trained_on_and_only_it_is_split(made, talks):
     both, size = [f"{made}/chat", f"{made}/prose"], max(len(ids) for ids, _ in talks)
     write_jsonl("long.jsonl", [" ".join(made_up_texts(30))])
@@ -146,3 +148,30 @@ def test_conversations_of_an_earlier_release_merge_with_new_ones_and_none_is_in_
     job("prepare_chat", str(RELEASED / "input" / "chats"), "other", chat_template="other.jinja", **keys)
     with pytest.raises(UserError, match="Prepare them again"):
         export(["earlier", "other"], "x", val_fraction=0.5)
+
+
+@pytest.fixture
+def earlier_export():
+    """Makes a finished export look as the earlier release left it, which gave its inputs no version."""
+
+    def rewrite(folder, change):
+        (path,) = Path(folder).glob("*manifest.json")
+        stored = json.loads(path.read_text())
+        for file in stored["inputs"]:
+            file["version"] = ""
+        change(stored["streams"][0])
+        path.write_text(json.dumps(stored))
+
+    return rewrite
+
+
+def test_a_finished_export_is_refused_only_if_todays_rules_would_change_it(made, earlier_export):
+    export(made / "chat", "out", "olmo", val_fraction=0.3)
+    earlier_export("out", lambda info: None)
+    export(made / "chat", "out", "olmo", val_fraction=0.3)
+    earlier_export("out", lambda info: info["counts"].update(written=info["counts"]["written"] + 1))
+    with pytest.raises(UserError, match="in both splits"):
+        export(made / "chat", "out", "olmo", val_fraction=0.3)
+    earlier_export("out", lambda info: info["markers"].update(after=[END_OF_TURN]))
+    with pytest.raises(UserError, match=f"tokenizer.eos_id={END_OF_TURN}"):
+        export(made / "chat", "out", "olmo", val_fraction=0.3)

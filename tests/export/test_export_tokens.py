@@ -28,7 +28,14 @@ OWN_FORMATS = {"preprocess_pile": "hdf5", "prepare_megatron": "megatron", "pre_t
 pytestmark = pytest.mark.xdist_group("export")
 
 
-@pytest.mark.parametrize("script", OWN_FORMATS)
+@pytest.mark.parametrize(
+    "script",
+    [
+        "prepare_megatron",
+        pytest.param("preprocess_pile", marks=pytest.mark.slow),
+        pytest.param("pre_tokenize_data", marks=pytest.mark.slow),
+    ],
+)
 def test_every_output_exports_to_every_format(prepared, script):
     source = prepared.folder / script
     expected = documents_in(source, OWN_FORMATS[script])
@@ -67,12 +74,13 @@ def test_split_follows_the_source_text_under_any_tokenizer_and_order():
 
     assert "different tokenizers" in run(SCRIPT, "input=[a,b]", "format=npy", "output_dir=x", fails=True)
     assert "too narrow" in run(SCRIPT, "input=b", "format=nanogpt", "output_dir=x", fails=True)
-    run("prepare_megatron", f"input={DOCS}", TINY, "json_keys=[text,title]", "output_dir=keys")
+    run("prepare_megatron", f"input={DOCS}", TINY, "special_tokens=text", "json_keys=[text,title]", "output_dir=keys")
     assert "Name one" in run(SCRIPT, "input=keys", "format=npy", "output_dir=x", fails=True)
     assert "holds an input" in run(SCRIPT, "input=a", "format=megatron", "output_dir=a", "overwrite=true", fails=True)
     assert not Path("x").exists()
 
 
+@pytest.mark.slow
 def test_files_named_one_by_one_stay_one_output_and_none_is_overwritten_or_doubled(prepared):
     source, options = prepared.folder / "preprocess_pile", ["format=hdf5", "val_fraction=0.3", "token_per_file=5000"]
     run(SCRIPT, f"input={source}", *options, "output_dir=folder")
@@ -127,6 +135,7 @@ def test_merging_other_tools_pairs(pairs, golden):
     run("inspect_tokens", "input=out", "action=verify")
 
 
+@pytest.mark.slow
 def test_a_missing_eos_is_added_and_other_tools_hdf5_is_cut_at_its_eos():
     expected = [[*ids_of(text), EOS] for text in texts_of(DOCS) if text]
     run("prepare_megatron", f"input={DOCS}", "append_eod=false", "special_tokens=match", "output_dir=ours")

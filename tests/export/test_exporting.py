@@ -159,11 +159,18 @@ def test_files_that_do_not_name_their_tokenizer_are_judged_by_how_their_document
 
 def test_a_tokenizer_and_a_manifest_are_loaded_once_for_many_files(made, monkeypatch):
     calls = []
-    for module, name in ((given_tokenizer, "load_tokenizer"), (manifest, "load")):
+
+    def note_calls(module, name):
         real = getattr(module, name)
-        monkeypatch.setattr(
-            module, name, lambda *given, real=real, name=name: calls.append((name, given[0])) or real(*given)
-        )
+
+        def noting(*given, **named):
+            calls.append((name, given[0]))
+            return real(*given, **named)
+
+        monkeypatch.setattr(module, name, noting)
+
+    note_calls(given_tokenizer, "load_tokenizer")
+    note_calls(manifest, "load")
     for number in range(9):
         np.save(f"{number}.npy", np.array([number, EOS], np.uint16))
     export("*.npy", "out", "hdf5", tokenizer="gpt2", token_per_file=1)

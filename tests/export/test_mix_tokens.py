@@ -108,7 +108,7 @@ def test_a_study_of_real_text(real_data):
     assert shown.count(f"mixed.jsonl.zst, line {line}") == len(places) >= 2
 
 
-@pytest.mark.parametrize("format", ["megatron", "nanogpt"])
+@pytest.mark.parametrize("format", ["megatron", pytest.param("nanogpt", marks=pytest.mark.slow)])
 def test_shares_repeats_validation_and_dedup(tokens, format, caplog):
     keys = {"total_tokens": 100_000, "val_fraction": 0.1, "dedup": True, "format": format}
     job(mix_tokens, sources=sources(tokens, web=50, code=40, books=10), output_dir="mix", **keys)
@@ -156,6 +156,7 @@ def test_without_a_shuffle_the_passes_follow_each_other(tokens):
     assert read("mix") == encoded(TEXTS["code"]) * 3
 
 
+@pytest.mark.slow
 def test_the_same_mix_from_ranks_from_a_file_and_from_moved_sources(tokens):
     shutil.copytree(tokens, "data/tokens", copy_function=shutil.copy)
     shutil.copytree(ROOT / "conf" / "experiment", "my/experiment")
@@ -227,7 +228,7 @@ def test_lineage_survives_a_chain(tokens, caplog):
     assert first["settings"]["max_tokens"] == 20_000 and [share["name"] for share in second["mix"]] == ["code", "web"]
 
 
-@pytest.mark.parametrize("format", ["megatron", "llmc"])
+@pytest.mark.parametrize("format", ["megatron", pytest.param("llmc", marks=pytest.mark.slow)])
 def test_validation_by_source(tokens, format, caplog):
     caplog.set_level(logging.INFO)
     write_jsonl("one.jsonl", ["A single text."])

@@ -107,7 +107,7 @@ def planted(tmp_path_factory):
     return folder, pairs
 
 
-@pytest.mark.parametrize("threshold", [0.8, 0.5])
+@pytest.mark.parametrize("threshold", [0.8, pytest.param(0.5, marks=pytest.mark.slow)])
 def test_planted_pairs_lose_a_document_if_and_only_if_they_are_alike(planted, threshold):
     folder, pairs = planted
     export(folder, "out", near_dedup=threshold)

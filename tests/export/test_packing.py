@@ -53,7 +53,7 @@ def test_fitting_by_counts_is_best_fit_decreasing(seed):
     assert not left and sorted(rooms) == plain_best_fit(lengths, size)
 
 
-@pytest.mark.parametrize("size", [2, 33, 500])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.slow), 33, 500])
 def test_packed_rows_hold_every_document_and_give_them_back(made, size, monkeypatch, caplog):
     expected = documents_in(made / "plain", "megatron")
     export(made / "plain", "roomy", "npy", pack=size, token_per_file=6000)
@@ -83,6 +83,7 @@ def test_packed_rows_hold_every_document_and_give_them_back(made, size, monkeypa
     assert f"{-total % size} tokens of padding and {len(set(range(size, total, size)) - ends):,} cuts" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_same_bytes_at_any_parallelism(made):
     keys = [f"input={made}/plain", "pack=64", "val_fraction=0.2", "dedup=true", "max_tokens=1e4"]
     assert "rows of 64" in run("export_tokens", *keys, "format=npy", "output_dir=dry", "dry_run=true")

@@ -129,11 +129,11 @@ def cut_at(blocks: Iterable[np.ndarray], column: str, limits: Iterable[int], dty
     for limit in limits:
         taken = []
         while not len(rest) or rest[column][-1] < limit:
-            taken.append(rest)
             block = next(source, None)
-            rest = np.empty(0, dtype) if block is None else block
             if block is None:
                 break
+            taken.append(rest)
+            rest = block
         count = bisect_left(rest[column], limit)
         yield np.concatenate([*taken, rest[:count]])
         rest = rest[count:]

@@ -40,6 +40,8 @@ class _Signatures(NamedTuple):
 
 
 class _NearDedup(StepWithHooks):
+    has_shared_work = True
+
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
         self._bands = Bands.for_threshold(threshold)
