@@ -83,6 +83,10 @@ def composing(job_name: str) -> Iterator[None]:
 def compose(name: str, settings_class: type, given: Sequence[str]) -> DictConfig:
     """Returns the config of one job, with Hydra's own part. It needs `composing`."""
     config = hydra.compose(name, overrides.with_entries(settings_class, given), return_hydra_config=True)
+    known = {"hydra", *(field.name for field in dataclasses.fields(settings_class))}
+    for key in config:
+        if key not in known:  # Hydra accepts any key after a +.
+            overrides.required_type(settings_class, str(key))
     HydraConfig.instance().set_config(config)  # Interpolations may name a preset.
     hidden_urls.hide_in_config(config)
     return config

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -15,7 +15,7 @@ from lmprep_common import UserError
 from lmprep_common.command import hidden_urls
 from lmprep_common.command.key_types import KeyType, key_names, key_type, preset_groups
 from lmprep_common.keys import Role, flatten
-from lmprep_common.reading.urls import _lists_of_sweep as lists_of_sweep  # REMOVE
+from lmprep_common.reading.urls import lists_of_sweep
 from lmprep_common.reading.urls import split_at_commas, without_secrets
 
 _TEXT_TYPES = (Any, str, str | None, list[str], list[str] | None)
@@ -30,18 +30,18 @@ _HEX_PREFIX = "_hex_"
 
 def from_typed(settings_class: type, key: str, value: str, is_sweep: bool) -> str:
     """Returns the override for one `key=value` of a command line."""
-    key = key if key.lstrip("+").startswith(("hydra.", "hydra/")) else _without_plus(settings_class, key)
-    if key.startswith(("+", "hydra.", "hydra/")):
+    if _is_for_hydra(settings_class, key):
         return f"{key}={value}"
+    key = key.lstrip("+")  # Our keys need none.
     if key in preset_groups(settings_class):
         return _of_preset(key, value)
-    kind = _required_type(settings_class, key)
+    kind = required_type(settings_class, key)
     return f"{_spelled_key(key, kind)}={_typed_value(settings_class, value, kind, is_sweep)}"
 
 
 def from_flag(settings_class: type, key: str, value: str | list[str]) -> str:
     """Returns the override for a value that one of an original's flags has given. It is taken letter for letter."""
-    hint = _required_type(settings_class, key).hint
+    hint = required_type(settings_class, key).hint
     if isinstance(value, list):
         return f"{key}={_as_list(map(quoted, value))}"
     return f"{key}={quoted(value) if hint in _TEXT_TYPES else _number(value, hint)}"
@@ -54,7 +54,7 @@ def from_python(settings_class: type, keys: dict[str, Any]) -> list[str]:
         if key in preset_groups(settings_class):
             overrides.append(_of_preset(key, "null" if value is None else value))
         else:
-            overrides.append(f"{_spelled_key(key, _required_type(settings_class, key))}={spelled(value)}")
+            overrides.append(f"{_spelled_key(key, required_type(settings_class, key))}={spelled(value)}")
     return overrides
 
 
@@ -100,15 +100,17 @@ def suggestion(word: str, known: Sequence[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def _without_plus(settings_class: type, key: str) -> str:
-    """Our keys need no +, and it must not add a mistyped one. It stays only for a group in the user's own folder."""
+def _is_for_hydra(settings_class: type, key: str) -> bool:
+    """Tells whether a key is Hydra's own, or may add a group from the user's folder, as in +group=name."""
     bare = key.lstrip("+")
-    known = [*key_names(settings_class), *preset_groups(settings_class)]
-    is_own_group = re.fullmatch(r"\+[\w/]+", key) and not suggestion(bare, known)
-    return key if is_own_group and not key_type(settings_class, bare) else bare
+    if bare.startswith(("hydra.", "hydra/")):
+        return True
+    is_ours = bare in preset_groups(settings_class) or key_type(settings_class, bare) is not None
+    return not is_ours and re.fullmatch(r"\+[\w/]+", key) is not None
 
 
-def _required_type(settings_class: type, key: str) -> KeyType:
+def required_type(settings_class: type, key: str) -> KeyType:
+    """Refuses a key that the script does not have."""
     kind = key_type(settings_class, key)
     if kind is None:
         hint = suggestion(key, [*key_names(settings_class), *preset_groups(settings_class)])
@@ -211,7 +213,7 @@ def _number(value: str, hint: Any) -> str:
     return str(int(float(value))) if is_scientific else value
 
 
-def _as_list(items: typing.Iterable[str]) -> str:
+def _as_list(items: Iterable[str]) -> str:
     return f"[{','.join(items)}]"
 
 

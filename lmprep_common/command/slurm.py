@@ -23,7 +23,7 @@ from lmprep_common import UserError
 from lmprep_common.command import hidden_urls
 from lmprep_common.command.config import register_resolvers
 from lmprep_common.command.errors import as_messages
-from lmprep_common.command.tasks import SweptJob
+from lmprep_common.command.tasks import SweptJob, Task
 from lmprep_common.run.code_loading import only_code_of
 from lmprep_common.run.code_script import Script
 from lmprep_common.run.liveness import slurm_states
@@ -61,20 +61,16 @@ def require_room_for(task_count: int) -> None:
             )
 
 
-def submit(tasks: Sequence[tuple[SweptJob, int | None]], config: DictConfig) -> list[QueuedJob]:
-    """Queues each job's rank, with the resources that `hydra.launcher` asks for."""
+def submit(tasks: Sequence[Task], config: DictConfig) -> list[QueuedJob]:
+    """Queues the tasks, with the resources that `hydra.launcher` asks for."""
     import submitit  # on use, for start-up time
 
     copyreg.pickle(type(functools.cache(len)), _reduce_cached)
-    parcels: dict[int, _Parcel] = {}
-    submissions = []
-    for number, (job, rank) in enumerate(tasks):
-        if id(job) not in parcels:
-            parcels[id(job)] = _Parcel.of(job)
-        submissions.append((parcels[id(job)], rank, number))
+    parcels = {job: _Parcel.of(job) for job in dict.fromkeys(task.job for task in tasks)}
+    arguments = [[parcels[task.job] for task in tasks], [task.rank for task in tasks], range(len(tasks))]
     try:
         with _outside_any_allocation():
-            jobs = _executor(config).map_array(_Runner(), *zip(*submissions, strict=True))
+            jobs = _executor(config).map_array(_Runner(), *arguments)
     except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
         raise UserError(f"Slurm did not take the job: {str(error).strip()}") from None
     return [QueuedJob(job.job_id, job.paths.stdout, job) for job in jobs]
@@ -180,7 +176,7 @@ class _Parcel:
             job=content,
             version=lmprep_common.__version__,
             import_folders=[os.path.abspath(folder) for folder in sys.path],
-            output_dir=Path(job.point.settings.output_dir).expanduser(),
+            output_dir=job.folder,
         )
 
 

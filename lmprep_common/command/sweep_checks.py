@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lmprep_common import UserError
 from lmprep_common.command.points import Point, in_point
@@ -19,51 +19,53 @@ from lmprep_common.storage.files import nearest_existing
 
 
 @dataclass(kw_only=True)
-class CheckedJob:
-    """A point after its check. It holds no `Job`, since a sweep may have a thousand, each with a tokenizer."""
+class CheckedSweep:
+    """It holds no `Job`, since a sweep may have a thousand, each with a tokenizer."""
 
-    job: SweptJob
-    output: OutputFolder | None = None  # None if the script raised.
-    is_pending: bool = False  # There is work to do.
-    estimate: Estimate | None = None
+    jobs: list[SweptJob] = field(default_factory=list)  # Of every point.
+    pending: dict[SweptJob, OutputFolder] = field(default_factory=dict)  # Those that have work to do.
+    peak_bytes: int = 0  # A rough estimate for those, which errs upward.
+    labels: dict[str, str] = field(default_factory=dict)  # Of each point, by the place of its manifest.
 
 
-def check_points(points: Sequence[Point], build_job: BuildJob) -> list[CheckedJob]:
+def check_points(points: Sequence[Point], build_job: BuildJob) -> CheckedSweep:
     """A mistake in the command refuses the whole sweep. An exception in the script's code fails only its point."""
-    checked = []
-    labels: dict[str, str] = {}
+    sweep = CheckedSweep()
     for point in points:
+        swept = SweptJob(point=point, build_job=build_job)
+        sweep.jobs.append(swept)
         try:
-            checked.append(_check(point, build_job, labels))
+            with only_code_of(point.script):
+                _check(swept, sweep)
         except UserError as error:
             raise in_point(point.label, error) from None
         except Exception as error:
-            checked.append(CheckedJob(job=SweptJob(point=point, build_job=build_job, error=error)))
-    errors = [each.job.error for each in checked if each.job.error]
-    if len(errors) == len(checked):
+            swept.error = error
+    errors = [job.error for job in sweep.jobs if job.error]
+    if len(errors) == len(points):
         raise errors[0]
-    _check_space([each for each in checked if each.is_pending])
-    return checked
+    if sweep.pending:
+        _check_space(sweep)
+    return sweep
 
 
-def _check(point: Point, build_job: BuildJob, labels: dict[str, str]) -> CheckedJob:
-    """`labels` gathers the points that have been checked, by the place of their manifests."""
-    with only_code_of(point.script):
-        job, output = prepare(build_job, point.settings, point.script)
+def _check(swept: SweptJob, sweep: CheckedSweep) -> None:
+    point = swept.point
+    job, output = prepare(swept.build_job, point.settings, point.script)
+    swept.prefix = output.prefix
     place = os.path.realpath(output.manifest_path)
-    if place in labels:
+    if place in sweep.labels:
         raise UserError(
-            f"It would write to {output.folder}, as would {labels[place]}. Sweep only over keys that change the data, "
-            "and leave output_dir unset or use ${key} in it."
+            f"It would write to {output.folder}, as would {sweep.labels[place]}. Sweep only over keys that change the "
+            "data, and leave output_dir unset or use ${key} in it."
         )
-    labels[place] = point.label
-    checked = CheckedJob(job=SweptJob(point=point, build_job=build_job), output=output)
-    if not point.settings.dry_run and not output.finished():
-        output.check()
-        _require_access(job, output)
-        checked.is_pending = True
-        checked.estimate = _estimate(job, point, Effort.ROUGH)
-    return checked
+    sweep.labels[place] = point.label
+    if point.settings.dry_run or output.finished():
+        return
+    output.check()
+    _require_access(job, output)
+    sweep.pending[swept] = output
+    sweep.peak_bytes += _estimate(job, point, Effort.ROUGH).peak_bytes
 
 
 def _require_access(job: Job, output: OutputFolder) -> None:
@@ -75,35 +77,30 @@ def _require_access(job: Job, output: OutputFolder) -> None:
         raise UserError(f"Cannot write in {existing}. Choose another output_dir.")
 
 
-def _estimate(job: Job, point: Point, effort: Effort) -> Estimate | None:
+def _estimate(job: Job, point: Point, effort: Effort) -> Estimate:
     try:
         return job.estimate(point.settings, effort)
     except Exception:  # A bad record, or the script's code, will fail this point's run, which reports it.
-        return None
+        return Estimate(output_bytes=0, peak_bytes=0)
 
 
-def _check_space(pending: Sequence[CheckedJob]) -> None:
+def _check_space(sweep: CheckedSweep) -> None:
     """The estimates are rough, so only a clear lack is refused. The points are taken to share a file system."""
-    outputs = [each.output for each in pending if each.output]
-    if not outputs:
-        return
-    free = free_bytes(outputs[0].folder)
+    free = free_bytes(next(iter(sweep.pending)).folder)
     room = free
-    for output in outputs:
+    for output in sweep.pending.values():
         room += sum(file.stat().st_size for file in output.work.glob(f"{work_folder.PARTS}/*.part"))
-    if room >= sum(each.estimate.peak_bytes for each in pending if each.estimate):
+    if room >= sweep.peak_bytes:
         return
 
     size = 0
     peak = 0
-    for each in pending:
-        point = each.job.point
-        with only_code_of(point.script):
-            job, _ = prepare(each.job.build_job, point.settings, point.script)
-            estimate = _estimate(job, point, Effort.QUICK)
-        if estimate:
-            size += estimate.output_bytes
-            peak += estimate.peak_bytes
+    for swept in sweep.pending:
+        with only_code_of(swept.point.script):
+            job, _ = prepare(swept.build_job, swept.point.settings, swept.point.script)
+            estimate = _estimate(job, swept.point, Effort.QUICK)
+        size += estimate.output_bytes
+        peak += estimate.peak_bytes
     message = (
         f"The output should be about {format_bytes(size)}, and {format_bytes(peak)} at the peak; "
         f"{format_bytes(free)} is free."

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core import utils as hydra_utils
@@ -50,14 +51,19 @@ def run_logged(config: DictConfig, work: Callable[[], object], number: int | Non
         _ = result.return_value  # It raises the exception, which only a debugger lets through.
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class SweptJob:
     """A point of a sweep, with what the check before the launch has found."""
 
     point: Point
     build_job: BuildJob
+    prefix: str = ""  # It tells the job from others in its folder.
     work_name: str | None = None  # Of the job as it was launched. Every rank must find the same job.
     error: Exception | None = None  # What the script raised during the check.
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.point.settings.output_dir).expanduser()
 
     def run(self, rank: int | None, number: int) -> None:
         """Runs one rank. If it fails, the process exits."""
@@ -71,10 +77,12 @@ class SweptJob:
             self._run(settings)
         except Exception as error:
             if not settings.dry_run:
-                folder = Path(settings.output_dir).expanduser()
-                command = self.point.script.command
                 record_failure(
-                    folder, command=command, cause=cause_of(error), rank=rank, settings=settings.data_settings()
+                    self.folder,
+                    command=self.point.script.command,
+                    cause=cause_of(error),
+                    rank=rank,
+                    settings=settings.data_settings(),
                 )
             raise
 
@@ -95,8 +103,22 @@ class SweptJob:
             run_job(job, settings, output)
 
 
-def run_locally(job: SweptJob, rank: int | None, number: int) -> bool:
+class Task(NamedTuple):
+    """One rank of a point. With a rank of None, it does all of the point's work."""
+
+    job: SweptJob
+    rank: int | None
+
+    @property
+    def label(self) -> str:
+        if self.rank is None:
+            return self.job.point.label
+        return f"{self.job.point.label} rank={self.rank}".strip()
+
+
+def run_locally(task: Task, number: int) -> bool:
     """Runs a task in a process of its own, so that not even its death ends the sweep. Tells whether it went well."""
+    job, rank = task
     if job.point.settings.workers == 0:  # A debugger needs this process's terminal.
         status = _exit_status(lambda: job.run(rank, number))
     else:
