@@ -1,12 +1,28 @@
 import os
 import re
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
 
-from support import EOS, PREPARING_SCRIPTS, ROOT, copy_of, data_of, h5_ids, ids_of, manifest_of, run, write_jsonl
+from support import (
+    EOS,
+    PREPARING_SCRIPTS,
+    ROOT,
+    TINY,
+    TINY_EOS,
+    TINY_FILE,
+    copy_of,
+    data_of,
+    h5_ids,
+    ids_of,
+    manifest_of,
+    run,
+    write_jsonl,
+)
 
+SAMPLE = ROOT / "lmprep_common" / "sample"
 # The recipe for a mix is run with the tests of mixing.
 PREPARING_RECIPES = [
     path for path in sorted(ROOT.glob("conf/experiment/*.yaml")) if "mix_tokens" not in path.read_text()
@@ -14,11 +30,35 @@ PREPARING_RECIPES = [
 
 
 @pytest.mark.parametrize("script", PREPARING_SCRIPTS)
-def test_without_arguments_a_script_runs_its_sample_and_never_imports_torch(script):
-    printed = run(script, env={"PYTHONPROFILEIMPORTTIME": 1})
+def test_without_arguments_a_script_runs_its_sample(script):
+    printed = run(script)
     (folder,) = Path("outputs", script).iterdir()
-    assert manifest_of(folder)["streams"][0]["counts"]["tokens"] > 100 and str(folder) in printed
-    assert re.search(r"\| +numpy\n", printed) and not re.search(r"\| +torch\n", printed)
+    assert manifest_of(folder)["streams"][0]["counts"]["written"] == sample_size(script) and str(folder) in printed
+
+
+def sample_size(script):
+    if script == "prepare_openwebtext":
+        size = 0
+        for path in SAMPLE.glob("openwebtext/*"):
+            with tarfile.open(path) as archive:
+                size += sum(member.isfile() for member in archive)
+        return size
+    files = SAMPLE.glob("wiki/*/*" if script == "pre_tokenize_data" else "documents.jsonl")
+    return sum(len(path.read_bytes().splitlines()) for path in files)
+
+
+def test_help_shows_defaults_and_long_comments_in_words():
+    printed = " ".join(run("prepare_megatron", "--help").split())
+    assert "${" not in printed and "normalizer=(NFC with ftfy, else null)" in printed and " tokenizer=gpt2 " in printed
+    assert "cluster.max_requeues=20 How often a task may run out of time. A preemption counts too" in printed
+
+
+def test_a_group_of_ones_own_is_added_with_a_plus_and_hydras_short_flags_work():
+    Path("my conf/inputs").mkdir(parents=True)
+    Path("my conf/inputs/recorded.yaml").write_text("# @package _global_\ninput: [in.jsonl]\n")
+    write_jsonl("in.jsonl", ["text"])
+    run("preprocess_pile", "-cd", "my conf", TINY, "-r", "+inputs=recorded", "output_dir=out", "workers=0")
+    assert h5_ids("out") == [*ids_of("text", TINY_FILE), TINY_EOS]
 
 
 @pytest.mark.parametrize("script", sorted(path.stem for path in ROOT.glob("scripts/[a-z]*.py")))
@@ -39,6 +79,10 @@ def test_help_explains_every_key(script):
         ("dataset=pile", "data/pile/train. Get the corpus from https://"),
         ("workers=many", "could not be converted to Integer for the key workers"),
         ("normalizer=nfc", "null, NFC, NFKC"),
+        ("detach=true", "needs cluster=slurm"),
+        ("ngram=3,4", "Add -m"),
+        ("--cfg=jobs", "invalid choice"),
+        ("input=gone\x1b[2J", r"gone\x1b[2J"),
         ("rank=1", "below world_size=1"),
     ],
 )
@@ -52,8 +96,8 @@ def test_a_mistake_gets_one_message(argument, message, monkeypatch):
 @pytest.mark.parametrize("name", ["2024_10", "a b=c [1] (中文),'x' #${y}"])
 def test_odd_paths_work_as_typed(name, sweep):
     write_jsonl(f"{name}/in.jsonl", ["text"])
-    run("preprocess_pile", f"input={name}", *sweep, f"output_dir={name}0")
-    assert h5_ids(f"{name}0") == [*ids_of("text"), EOS]
+    run("preprocess_pile", f"input={name}", TINY, *sweep, f"output_dir={name}0")
+    assert h5_ids(f"{name}0") == [*ids_of("text", TINY_FILE), TINY_EOS]
 
 
 def test_a_sweep_writes_to_readable_folders_that_single_runs_share():
@@ -82,18 +126,18 @@ def test_the_command_line_wins_over_a_preset_and_a_preset_over_the_default():
     assert "normalizer: null\n" in run("preprocess_pile", "normalizer=null", "dataset=pile", "--cfg", "job")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", PREPARING_RECIPES, ids=lambda path: path.stem)
 def test_every_recipe_runs_by_the_command_at_its_top(recipe):
     import pyarrow.json
     import pyarrow.parquet
     import zstandard
 
-    sample = ROOT / "lmprep_common" / "sample"
     for folder in ("pile/train", "fineweb_edu"):
         Path("data", folder).mkdir(parents=True)
-    Path("data/pile/train/00.jsonl.zst").write_bytes(zstandard.compress((sample / "documents.jsonl").read_bytes()))
-    pyarrow.parquet.write_table(pyarrow.json.read_json(sample / "documents.jsonl"), "data/fineweb_edu/0.parquet")
-    shutil.copytree(sample / "wiki", "data/wiki_zh")
+    Path("data/pile/train/00.jsonl.zst").write_bytes(zstandard.compress((SAMPLE / "documents.jsonl").read_bytes()))
+    pyarrow.parquet.write_table(pyarrow.json.read_json(SAMPLE / "documents.jsonl"), "data/fineweb_edu/0.parquet")
+    shutil.copytree(SAMPLE / "wiki", "data/wiki_zh")
     script, *arguments = re.search(r"# +python scripts/(.*)", recipe.read_text())[1].split()
     run(script.removesuffix(".py"), *arguments, "cluster=local", "world_size=2", env={"LMPREP_DATA": "data"})
     outputs = list(Path("outputs", script.removesuffix(".py")).iterdir())

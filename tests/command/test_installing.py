@@ -12,6 +12,7 @@ import pytest
 
 from support import ROOT, data_of, run, snippet
 
+pytestmark = pytest.mark.slow
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 COMMANDS = {
     "pile": ["preprocess_pile"],
@@ -19,6 +20,7 @@ COMMANDS = {
     "pretokenize": ["pre_tokenize_data", "tokenizer=t5"],
     "openwebtext": ["prepare_openwebtext"],
     "chat": ["prepare_chat"],
+    "filter": ["filter_documents"],
     "export": ["export_tokens", "input=pile", "format=npy"],
     "mix": ["mix_tokens", "sources.a.input=megatron", "sources.a.weight=1"],
 }
@@ -64,7 +66,7 @@ def test_a_wheel_beside_a_current_transformers_runs_every_command(checkout):
     Path("my_filter.py").write_text(snippet("docs/copying.md", "def long_enough"))
     installed("python", "my_filter.py", "world_size=2", "-m")
     installed(
-        "python", ROOT / "tests/released/0.1/scripts/export_tokens.py", "input=pile", "format=npy", "output_dir=old"
+        "python", ROOT / "tests/released/0.2/scripts/export_tokens.py", "input=pile", "format=npy", "output_dir=old"
     )
     assert Path("outputs/my_filter/sample_gpt2/corpus_text_document.bin").is_file() and data_of("old") == data_of(
         "export"

@@ -1,0 +1,223 @@
+"""What a job is made of, through whole jobs: its helpers, the files that its keys name, and its inputs' contents."""
+
+import importlib.metadata
+import json
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import lmprep_common.api as lm
+from lmprep_common.run import identity_inputs
+from support import TINY, TINY_FILE, copy_of, data_of, manifest_of, run, write_jsonl
+
+JOB = ["input=in", "output_dir=out", TINY, "workers=0"]
+FINISHED = "already finished"
+
+
+@pytest.fixture(autouse=True)
+def _inputs():
+    write_jsonl("in/a.jsonl", ["short", "a longer text"])
+    write_jsonl("in/b.jsonl", ["SPAM and eggs"])
+
+
+def written(folder="out"):
+    return manifest_of(folder)["streams"][0]["counts"]["written"]
+
+
+def edit(path, old, new):
+    assert old in Path(path).read_text()
+    Path(path).write_text(Path(path).read_text().replace(old, new))
+
+
+def test_a_helper_counts_by_what_it_does_and_is_stored():
+    Path("rules").mkdir()
+    Path("rules/limits.py").write_text("import yaml\nLEAST = 6\n")
+    Path("helpers.py").write_text(
+        "def keep(text):\n    from rules.limits import LEAST\n    return len(text) >= LEAST\n"
+    )
+    script = copy_of("prepare_megatron", ".", ["import helpers", "if not helpers.keep(text): return lm.Drop('short')"])
+    run(script, *JOB)
+    stored = manifest_of("out")["script"]
+    assert stored["helpers"] == {name: Path(name).read_text() for name in ("helpers.py", "rules/limits.py")}
+    assert stored["packages"] == {"PyYAML": importlib.metadata.version("PyYAML")} and written() == 2
+
+    edit("helpers.py", "(text):\n", '( text ):  # why\n    """Says what."""\n\n')
+    edit(script, "import helpers", "import helpers  # mine")
+    assert FINISHED in run(script, *JOB)
+    edit("rules/limits.py", "6", "1")  # The size stays, and perhaps the second, by which Python trusts its cache.
+    assert "rules/limits.py changed" in run(script, *JOB, fails=True)
+    run(script, *JOB, "overwrite=true")
+    assert written() == 3
+
+
+def test_a_module_that_a_key_chooses_counts_and_one_that_cannot_be_known_is_refused():
+    Path("filters").mkdir()
+    for name in ("filters/upper.py", "filters/other.py", "hidden.py"):
+        Path(name).write_text("def apply(text):\n    return text.upper()\n")
+    body = ["import importlib", "name = os.environ.get('MODULE') or f'filters.{settings.filter}'"]
+    body += ["text = importlib.import_module(name).apply(text)"]
+    script = copy_of("prepare_megatron", ".", body, "filter: str = 'upper'")
+    run(script, *JOB)
+    edit("filters/other.py", "upper", "lower")
+    assert FINISHED in run(script, *JOB)
+    edit("filters/upper.py", "upper", "lower")
+    assert "filters/upper.py changed" in run(script, *JOB, fails=True)
+    assert "Write `import hidden`" in run(script, *JOB, "overwrite=true", env={"MODULE": "hidden"}, fails=True)
+
+
+@pytest.mark.parametrize("value", ["lists/words.txt", "lists", "lists/*.txt"])
+def test_a_plain_key_that_names_files_tracks_their_contents_but_not_their_place(value):
+    Path("lists").mkdir()
+    Path("lists/words.txt").write_text("spam")
+    script = copy_of("prepare_megatron", ".", ["os.path.exists(settings.words)"], "words: str = ''")
+    run(script, *JOB, f"words={value}")
+    assert manifest_of("out")["script"]["files"] == {"words=lists/words.txt": "spam"}
+    shutil.copytree("lists", "moved", copy_function=shutil.copy)
+    assert FINISHED in run(script, *JOB, f"words={value.replace('lists', 'moved')}")
+    Path("lists/words.txt").write_text("eggs")
+    assert "words=lists/words.txt changed" in run(script, *JOB, f"words={value}", fails=True)
+
+
+def test_names_that_are_no_paths_are_not_tracked_and_a_private_file_is_not_stored():
+    for name in ("corpus/big.jsonl", "web/page.jsonl"):
+        write_jsonl(name, ["unrelated"])
+    Path("token").write_text("hunter2")
+    Path("token").chmod(0o600)
+    Path("notes.log").touch()
+    fields = "source: str = 'web'\n    token: str = 'token'\n    notes: str = lm.plain_value('notes.log')"
+    body = ["assert settings.source == 'web'", "print(text, file=open(settings.notes, 'a'))"]
+    script = copy_of("prepare_megatron", ".", body, fields)
+    run(script, *JOB)
+    assert list(manifest_of("out")["tracked"]) == ["token=token"] and "hunter2" not in str(manifest_of("out"))
+    assert FINISHED in run(script, *JOB)
+
+
+def test_a_keys_meaning_does_not_follow_from_its_name():
+    fields = "own_markers: bool = False\n    val_fraction: float = 0.5\n    sources: str = 'a'"
+    script = copy_of("preprocess_pile", ".", fields=fields)
+    run(script, *JOB)
+    assert "own_markers was false, is true" in run(script, *JOB, "own_markers=true", fails=True)
+    assert manifest_of("out")["kind"] == "prepare"
+    run("inspect_tokens", "input=out", "action=dropped")
+
+
+def test_a_helper_that_is_newer_than_a_manifest_without_helpers_is_not_trusted():
+    Path("helpers.py").write_text("LEAST = 6\n")
+    script = copy_of("prepare_megatron", ".", ["import helpers"])
+    run(script, *JOB)
+    manifest = manifest_of("out")
+    del manifest["kind"], manifest["script"]["helpers"]  # as release 0.2 wrote it
+    Path("out/corpus.manifest.json").write_text(json.dumps(manifest))
+    assert FINISHED in run(script, *JOB)
+    os.utime("helpers.py", (time.time() + 60, time.time() + 60))
+    assert "helpers.py may have changed" in run(script, *JOB, fails=True)
+
+
+NOTEBOOK = """
+import re, threading
+import lmprep_common.api as lm
+
+class Filter:
+    pattern = re.compile("spam")
+    def __call__(self, text, fields):
+        return lm.Drop("blocked") if self.pattern.search(text) else text
+
+def build_job(settings):
+    tokenizer = lm.tokenizer(settings)
+    steps = [lm.each(Filter()), lm.encode(tokenizer, after=[tokenizer.eos_id])]
+    return lm.job(lm.read(settings), steps, lm.Megatron("corpus"))
+"""
+
+
+def run_cell(text, scope=None, **keys):
+    scope = scope or {"__name__": "__main__"}
+    exec(text, scope)
+    keys = {"input": "in", "output_dir": "out", "workers": 0, "tokenizer": {"path": TINY_FILE}} | keys
+    return len(lm.run(lm.TokenSettings, scope["build_job"], **keys))
+
+
+@pytest.mark.parametrize("change", [('"spam"', '"spam", re.I'), (".search(text)", ".search(text.lower())")])
+def test_in_a_notebook_a_changed_method_or_flag_is_noticed(change):
+    assert run_cell(NOTEBOOK) == run_cell("# A comment.\n" + NOTEBOOK) == 3
+    with pytest.raises(lm.UserError, match="the code, or a value that it uses, changed"):
+        run_cell(NOTEBOOK.replace(*change))
+    assert run_cell(NOTEBOOK.replace(*change), overwrite=True) == 2
+
+
+def test_in_a_notebook_what_cannot_be_described_is_never_reused():
+    cell = NOTEBOOK.replace("    pattern =", "    lock = threading.Lock()\n    pattern =")
+    assert run_cell(cell) == 3
+    with pytest.raises(lm.UserError, match="a value of the type lock"):
+        run_cell(cell)
+    assert run_cell(cell.replace("spam", "SPAM"), overwrite=True) == 2
+
+
+def test_a_module_that_was_edited_or_patched_after_its_import_counts_as_it_is_in_memory(monkeypatch):
+    Path("pipeline.py").write_text(NOTEBOOK)
+    monkeypatch.syspath_prepend(os.getcwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    pipeline = importlib.import_module("pipeline")
+    try:
+        assert run_cell("", vars(pipeline)) == 3
+        with pytest.raises(lm.UserError, match="a value that the code uses changed"):
+            run_cell("Filter.pattern = re.compile('SPAM')", vars(pipeline))
+        importlib.reload(pipeline)
+        edit("pipeline.py", ".search(text)", ".search(text.lower())")
+        assert run_cell("", vars(pipeline), overwrite=True) == 3  # The old code runs, and must not pass for the new.
+        importlib.reload(pipeline)
+        assert run_cell("", vars(pipeline), overwrite=True) == 2
+    finally:
+        del sys.modules["pipeline"]
+
+
+def test_an_input_is_the_same_wherever_it_is_and_is_read_again_only_once(monkeypatch):
+    reads = []
+    checksum_of = identity_inputs.checksum_of
+    monkeypatch.setattr(
+        identity_inputs, "checksum_of", lambda *given: reads.append(given[0].name) or checksum_of(*given)
+    )
+
+    def files_read(**keys):
+        reads.clear()
+        identity_inputs._read_checksum.cache_clear()  # as in a new process
+        assert run_cell(NOTEBOOK, **keys) == 3
+        return sorted(reads)
+
+    assert files_read() == files_read() == []
+    before = data_of("out")
+    os.utime("in/a.jsonl", (5, 5))
+    assert (files_read(), files_read()) == (["a.jsonl"], [])
+    shutil.copytree("in", "moved")
+    Path("moved/b.jsonl").rename("moved/renamed.jsonl")
+    assert (files_read(input="moved"), files_read(input="moved")) == (["a.jsonl", "renamed.jsonl"], [])
+    assert data_of("out") == before
+
+
+def test_other_contents_of_the_same_size_are_refused_even_with_the_same_time_in_another_place():
+    run_cell(NOTEBOOK)
+    shutil.copytree("in", "other")
+    edit("other/b.jsonl", "eggs", "legs")
+    shutil.copystat("in/b.jsonl", "other/b.jsonl")
+    with pytest.raises(lm.UserError, match=r"b\.jsonl has other contents"):
+        run_cell(NOTEBOOK, input="other")
+
+
+def test_touched_inputs_extend_and_a_mixs_sources_may_move():
+    run("prepare_megatron", *JOB)
+    os.utime("in/a.jsonl", (5, 5))
+    write_jsonl("in/c.jsonl", ["new"])
+    assert "in 1 file " in run("prepare_megatron", *JOB, "extend=true") and written() == 4
+
+    run("prepare_megatron", *JOB, "input=in/c.jsonl", "output_dir=second")
+    mix = "mix_tokens", "sources.a.input=out", "sources.a.weight=1", "sources.b.weight=1", "output_dir=mix", "workers=0"
+    run(*mix, "sources.b.input=second")
+    shutil.copytree("second", "far/away", copy_function=shutil.copy)
+    shutil.rmtree("second")
+    assert FINISHED in run(*mix, "sources.b.input=far/away")
+    edit("in/c.jsonl", "new", "now")
+    run("prepare_megatron", *JOB, "input=in/c.jsonl", "output_dir=far/away", "overwrite=true")
+    assert "a different job" in run(*mix, "sources.b.input=far/away", fails=True)
