@@ -18,10 +18,6 @@ from lmprep_common.keys import (
     same_job,
     scrubbed,
 )
-from lmprep_common.keys import flatten as flatten  # REMOVE
-from lmprep_common.keys import keys_of as keys_of  # REMOVE
-from lmprep_common.keys import main_value as main_value  # REMOVE
-from lmprep_common.keys import tracked_file as tracked_file  # REMOVE
 
 
 def preset(name: str | None) -> Any:
@@ -113,9 +109,6 @@ class RunSettings(Checked):
         """Returns the keys that decide what the job writes, as plain data without secrets."""
         values = self.as_dict()
         return {key: values[key] for key in values if rules_of(type(self), key).role is not Role.RUN}
-
-    def shared(self, key: str) -> Any:  # REMOVE
-        return getattr(self, key, None)
 
 
 @dataclass(kw_only=True)

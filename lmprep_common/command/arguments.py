@@ -63,7 +63,7 @@ def parse(argv: Sequence[str], settings_class: type, flags: OriginalFlags) -> Ar
             original_words += map(word_without_secrets, [word, *following])
         elif word.startswith("-"):
             hydra_words.append(word)
-            if not equals and _starts_with_value(rest, settings_class) and word not in ("-m", "--multirun"):
+            if not equals and _starts_with_value(rest, settings_class):
                 hydra_words.append(rest.pop(0))
         elif equals:
             pairs.append((name, value))
@@ -96,8 +96,8 @@ def _starts_with_value(words: list[str], settings_class: type) -> bool:
     """Tells whether the next word can be a flag's value, being neither a flag nor one of our keys."""
     if not words or re.match(r"--?[a-zA-Z]", words[0]):
         return False
-    key, equals, _ = words[0].lstrip("+").partition("=")
-    is_key = key.startswith(("hydra.", "hydra/")) or key in preset_groups(settings_class)
+    key, equals, _ = words[0].partition("=")
+    is_key = key.startswith(("+", "hydra.", "hydra/")) or key in preset_groups(settings_class)
     return not (equals and (is_key or key_type(settings_class, key)))
 
 
@@ -159,6 +159,8 @@ def _parse_hydra_flags(words: list[str], settings_class: type, flags: OriginalFl
             keys = [f"{key}=" for key in key_names(settings_class)]
             hint = overrides.suggestion(name.lstrip("-").replace("-", "_"), keys)
         raise UserError(f"There is no flag {name}.{hint} --help lists the keys.")
-    if parsed.overrides:
-        raise _not_a_pair(parsed.overrides[0])
+    for word in parsed.overrides:  # It followed a flag that takes no value.
+        if "=" in word:
+            overrides.required_type(settings_class, word.partition("=")[0])
+        raise _not_a_pair(word)
     return parsed

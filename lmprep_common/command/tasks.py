@@ -24,6 +24,7 @@ from lmprep_common.messages import some_of
 from lmprep_common.run import identity, work_folder
 from lmprep_common.run.code_loading import only_code_of
 from lmprep_common.run.folder import OutputFolder
+from lmprep_common.run.identity_inputs import input_changes
 from lmprep_common.run.runner import run_job
 from lmprep_common.run.status_records import cause_of, record_failure
 from lmprep_common.settings import RunSettings
@@ -161,7 +162,7 @@ def _changes(output: OutputFolder, work_name: str, settings: RunSettings) -> str
     launched = work_folder.read_start(output.folder / work_name)
     found = []
     if launched:
-        inputs = identity.input_changes(launched.job, output.job)
+        inputs = input_changes(launched.job, output.job)
         found = identity.changes(launched.job, output.job, settings) + inputs.changed + inputs.added
         found += identity.differences(launched.job.versions, output.job.versions)
     return some_of(found) or "an input, a file that a key names, or a library is not what it was"

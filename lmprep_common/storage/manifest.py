@@ -91,7 +91,7 @@ class Input:
     seen_at: str | None = None  # where a file with this checksum was last read, if it has moved since the job
 
 
-@dataclass  # REMOVE: kw_only
+@dataclass(kw_only=True)
 class Decontamination:
     """The evaluation items that a job's documents were checked against."""
 
@@ -104,7 +104,7 @@ class Decontamination:
     short_places: list[str] = field(default_factory=list)  # of the first items that are too short to match
 
 
-@dataclass  # REMOVE: kw_only
+@dataclass(kw_only=True)
 class Recipe:
     """How a source's text became tokens, as plain data, so that `verify` need not run a script."""
 
@@ -123,7 +123,7 @@ class Recipe:
     decontaminated: Decontamination | None = None
 
 
-@dataclass  # REMOVE: kw_only
+@dataclass(kw_only=True)
 class Source:
     """One input file that documents came from, and what it gave to a token set."""
 
@@ -169,7 +169,7 @@ class Counts:
         return "".join(f"; {count:,} dropped: {reason}" for reason, count in self.dropped.items())
 
 
-@dataclass  # REMOVE: kw_only
+@dataclass(kw_only=True)
 class Packing:
     """How a token set was packed into rows of `length` tokens, each filled with whole documents."""
 
@@ -183,7 +183,7 @@ class Packing:
     places: str = ""  # the same pieces in the order of their documents
 
 
-@dataclass  # REMOVE: kw_only
+@dataclass(kw_only=True)
 class TokenSetInfo:
     """Files that are read as one run of tokens. A job has one for each JSON key; an export, one for each split."""
 
@@ -202,7 +202,7 @@ class TokenSetInfo:
     packing: Packing | None = None
 
 
-@dataclass  # REMOVE: kw_only
+@dataclass(kw_only=True)
 class Output:
     """One file of an output."""
 
@@ -211,7 +211,7 @@ class Output:
     crc32: str
 
 
-@dataclass  # REMOVE: kw_only
+@dataclass(kw_only=True)
 class Share:
     """One source of a mix. The tokens are those of the training split."""
 
@@ -228,7 +228,7 @@ class Share:
     val_tokens: int | None = None
 
 
-@dataclass  # REMOVE: kw_only
+@dataclass(kw_only=True)
 class Upstream:
     """An earlier job whose tokens went into this one, as its manifest described it then."""
 

@@ -23,7 +23,7 @@ def test_a_url_from_a_default_a_preset_or_a_sweep_reaches_the_script_and_no_file
     printed = run(script, TINY, "workers=0", "experiment=signed", swept, "--config-dir", "mine", "-m")
     assert "SECRET" not in printed and "2 finished" in printed
     assert files_with_the_secret() == [] and list(Path("outputs/logs").rglob("config.yaml"))
-    assert "'https://host.invalid/list'" in manifest_of(next(Path("outputs/mine").iterdir()))["script"]["text"]
+    assert '"https://host.invalid/list"' in manifest_of(next(Path("outputs/mine").iterdir()))["script"]["text"]
 
 
 def test_what_is_sent_to_a_node_holds_no_secret(monkeypatch):

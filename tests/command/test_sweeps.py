@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-import sweeping
+from command import sweeping
 
 from support import TINY, copy_of, data_of, kill, manifest_of, run, start, wait_until, write_jsonl
 
@@ -41,7 +41,7 @@ def test_a_bad_record_or_a_crash_in_build_job_fails_only_its_point():
     script = copy_of("prepare_megatron", ".", fields="mode: str = 'fine'", replace=crash)
     launcher = start(script, "input=bad.jsonl,good.jsonl", "mode=odd,fine", TINY, "workers=0", "-m")
     printed = launcher.communicate(timeout=100)[0]
-    assert launcher.returncode == 1 and "4 jobs: 1 finished, 3 failed." in printed
+    assert launcher.returncode == 1 and "4 jobs: 1 finished, 3 failed." in printed, printed
     assert re.search(r"cause +AssertionError: not this one", printed) and re.search(r"cause +\S*bad.jsonl", printed)
 
 

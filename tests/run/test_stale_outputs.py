@@ -101,6 +101,8 @@ def test_a_foreign_file_is_kept_whatever_the_prefix(script):
 def test_a_file_and_its_folder_are_two_jobs():
     for name in ("wiki_00", "a.jsonl"):
         write_jsonl(f"w{name}/{name}", ["text"])
+        if name == "wiki_00":
+            Path("wwiki_00/wiki_00").write_text("A line of text.\n")
         run("pre_tokenize_data", f"input=w{name}/{name}", TINY, f"output_dir={name}")
         printed = run("pre_tokenize_data", f"input=w{name}", TINY, f"output_dir={name}", fails=True)
         assert "was one file, is slices" in printed and ("was read as lines" in printed) == (name == "wiki_00")
