@@ -55,7 +55,7 @@ def key_names(settings_class: type) -> list[str]:
 def preset_groups(settings_class: type) -> list[str]:
     """Returns the folders of conf/ from which a script's command may choose a preset."""
     keys = {field.name for field in dataclasses.fields(settings_class)}
-    groups = [group for group in ("tokenizer", "cluster") if group in keys]
+    groups: list[str] = [group for group in ("tokenizer", "cluster") if group in keys]
     if issubclass(settings_class, JobSettings):
         groups.insert(0, "dataset")
     if issubclass(settings_class, RunSettings):

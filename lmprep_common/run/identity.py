@@ -113,10 +113,6 @@ def differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return found
 
 
-def released_name(text: str) -> str | None:  # REMOVE
-    return None
-
-
 def _tokenizer_digest(job: Manifest) -> str | None:
     return job.tokenizer.sha256 if job.tokenizer else None
 
@@ -156,7 +152,7 @@ def _compared_settings(job: Manifest, uncounted: Collection[str]) -> dict[str, A
 
 
 def _defaults(settings_class: type) -> dict[str, Any]:
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for key in dataclasses.fields(settings_class):
         value = key.default_factory() if callable(key.default_factory) else key.default
         if dataclasses.is_dataclass(value):

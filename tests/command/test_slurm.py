@@ -11,10 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from command import sweeping
 
 from support import (
     EOS,
     ROOT,
+    TINY,
     TRACING,
     command,
     copy_of,
@@ -32,7 +34,7 @@ from support import (
     write_jsonl,
 )
 
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
 ON_SLURM = ["cluster=slurm", "cluster.cpus=2"]
 DOCUMENTS = 600
 # The second half of the documents waits for as long as the file `hold` exists.
@@ -63,7 +65,7 @@ def _on_cluster(cluster, monkeypatch):
 def job():
     """A traced script with its input. Its local result is in local/."""
     write_jsonl("in.jsonl", made_up_texts(DOCUMENTS))
-    job = copy_of("prepare_megatron", ".", HOLDING), "input=in.jsonl", "batch_bytes=1024"
+    job = copy_of("prepare_megatron", ".", HOLDING), "input=in.jsonl", TINY, "batch_bytes=1024"
     run(*job, "output_dir=local")
     return *job, "output_dir=out"
 
@@ -101,7 +103,7 @@ def test_a_sweep_of_two_tokenizers_and_four_ranks_is_one_array():
     assert len(new) == 8 and len({task.partition("_")[0] for task in new}) == 1
 
 
-@pytest.mark.parametrize("script", ["prepare_megatron", "pre_tokenize_data", "prepare_openwebtext"])
+@pytest.mark.parametrize("script", ["pre_tokenize_data", "prepare_openwebtext", "filter_documents"])
 def test_a_copy_with_its_own_function_lambda_cached_model_and_neighbour_even_without_m(script):
     Path("my scripts").mkdir()
     Path("my scripts/neighbour.py").write_text("def is_long(text, limit):\n    return len(text) > limit\n")
@@ -109,9 +111,10 @@ def test_a_copy_with_its_own_function_lambda_cached_model_and_neighbour_even_wit
     own += "@functools.cache\ndef model():\n    return shout\n\n\ndef process_document"
     body = ["if is_long(text, settings.limit):", "    text = model()(text)"]
     copy = copy_of(script, "my scripts", body, "limit: int = 10**6", {"def process_document": own})
-    run(copy, "limit=60", "output_dir=local")
+    keys = ["limit=60", TINY] if script == "pre_tokenize_data" else ["limit=60"]
+    run(copy, *keys, "output_dir=local")
     before = tasks("all")
-    run(copy, "limit=60", "output_dir=out", *ON_SLURM, "world_size=2")
+    run(copy, *keys, "output_dir=out", *ON_SLURM, "world_size=2")
     assert data_of("out") == data_of("local") and len(tasks("all")) == len(before) + 2
 
 
@@ -137,12 +140,22 @@ def test_scancel_at_a_site_without_accounting_and_a_resubmission_at_another_worl
     assert 0 < len(traced("second")) < DOCUMENTS * 0.9
 
 
-def test_the_launcher_waits_for_suspended_tasks(job):
+def wrap(program, lines, monkeypatch):
+    """Puts a shell script in front of one of Slurm's commands. `$real` is that command."""
+    Path("bin").mkdir()
+    Path("bin", program).write_text(f"#!/bin/sh\nreal={shutil.which(program)}\n{lines}\n")
+    Path("bin", program).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:{os.environ['PATH']}")
+
+
+def test_the_launcher_waits_for_suspended_tasks(job, monkeypatch):
+    wrap("squeue", f'echo asked >> {Path("polls").absolute()}; exec $real "$@"', monkeypatch)
     launcher = in_mid_run(job, 2)
     running = tasks()
     slurm("scontrol", "suspend", *running)
-    with pytest.raises(subprocess.TimeoutExpired):
-        launcher.wait(22)  # in which submitit would have given up on their results
+    polls = len(traced("polls"))
+    wait_until(lambda: len(traced("polls")) >= polls + 3 or launcher.poll() is not None)
+    assert launcher.poll() is None
     slurm("scontrol", "resume", *running)
     Path("hold").unlink()
     ends_well(launcher)
@@ -150,10 +163,7 @@ def test_the_launcher_waits_for_suspended_tasks(job):
 
 def test_a_task_whose_last_state_is_preempted_ends_the_launcher(job, monkeypatch):
     """This cluster cannot preempt, so its squeue is made to call a cancelled task that."""
-    Path("bin").mkdir()
-    Path("bin/squeue").write_text(f'#!/bin/sh\n{shutil.which("squeue")} "$@" | sed s/CANCELLED/PREEMPTED/\n')
-    Path("bin/squeue").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:{os.environ['PATH']}")
+    wrap("squeue", '$real "$@" | sed s/CANCELLED/PREEMPTED/', monkeypatch)
     launcher = in_mid_run(job, 2)
     slurm("scancel", *tasks())
     printed = launcher.communicate(timeout=200)[0]
@@ -194,7 +204,7 @@ def test_a_failed_task_is_named_and_only_its_work_is_done_again():
     for name in "abc":
         write_jsonl(f"in/{name}.jsonl", [name])
     fault = ["if text == 'b' and not os.path.exists('mended'):", "    raise ValueError('no luck')", *TRACING]
-    job = copy_of("prepare_megatron", ".", fault), "input=in", "output_dir=out", *ON_SLURM, "world_size=3"
+    job = copy_of("prepare_megatron", ".", fault), "input=in", TINY, "output_dir=out", *ON_SLURM, "world_size=3"
     printed = run(*job, fails=True)
     task, log = re.search(
         r"1 of 3 tasks failed.*\n  rank=1 \(job (\S+)\): ValueError: no luck\n +log: (.*)", printed
@@ -217,6 +227,65 @@ def test_a_sites_file_and_a_preset_of_ones_own_reach_the_node():
     (task,) = set(tasks("all")).difference(before)
     assert "CPUs/Task=3" in slurm("scontrol", "show", "job", task)
     assert h5_ids("outputs/preprocess_pile/mine_gpt2") == [5239, 50256]
+
+
+def test_of_six_points_one_raises_and_one_is_cancelled_and_the_same_command_does_the_rest():
+    sweep = *sweeping.six_points(), *ON_SLURM, "cluster.array_parallelism=1"
+    printed = run(*sweep, "detach=true")
+    array = re.search(r"Queued 6 tasks as Slurm job (\d+)", printed)[1]
+    assert "inspect_tokens.py input=outputs/mine action=status" in printed
+    wait_until(Path("waiting").exists, 200)
+    assert sweeping.states() == ["finished", "failed", "finished", "running", "queued", "queued"]
+    slurm("scancel", "--signal=KILL", "--full", f"{array}_3")
+    wait_until(lambda: not tasks("pending,running,completing"), 200)
+    rows = sweeping.rows()
+    assert sweeping.states() == ["finished", "failed", "finished", "stopped", "finished", "finished"]
+    assert "ValueError: no luck" in rows[2]["cause"] and "raise ValueError" in Path(rows[2]["log"]).read_text()
+
+    Path("trouble").unlink()
+    sweeping.documents_seen()
+    printed = run(*sweep)
+    assert "Queued 2 tasks" in printed and "6 jobs: 6 finished." in printed
+    assert sweeping.documents_seen() == {2: sweeping.DOCUMENTS, 4: sweeping.DOCUMENTS}
+
+
+def test_a_queued_task_runs_the_launched_code_or_refuses():
+    write_jsonl("in.jsonl", ["text"])
+    Path("early.py").write_text("def shout(text):\n    return text.upper()\n")
+    Path("late.py").write_text("END = '!'\n")
+    for name in ("same", "changed"):
+        Path(f"{name}.txt").write_text(name)
+    imports = {"def process_document": "from early import shout\n\n\ndef process_document"}
+    script = copy_of(
+        "prepare_megatron", ".", ["import late", "text = shout(text) + late.END"], "words: str = ''", imports
+    )
+    run(script, "input=in.jsonl", TINY, "output_dir=local")
+    sweep = script, "input=in.jsonl", TINY, "words=same.txt,changed.txt", "output_dir=out/${words}", *ON_SLURM
+    held = "detach=true", "+hydra.launcher.additional_parameters.hold=true"
+    array = re.search(r"Slurm job (\d+)", run(*sweep, *held))[1]
+    assert run(*sweep, *held).count("is still queued") == 2 and len(tasks("pending")) == 2
+
+    Path("early.py").unlink()
+    Path("late.py").write_text("END = '?'\n")
+    Path("changed.txt").write_text("since")
+    script.write_text("raise SystemExit")
+    slurm("scontrol", "release", array)
+    wait_until(lambda: not tasks("pending,running,completing"))
+    assert data_of("out/same.txt") == data_of("local")
+    (row,) = json.loads(run("inspect_tokens", "input=out/changed.txt", "action=status", "json=true"))
+    assert row["state"] == "failed" and "since it was launched: the file of words=changed.txt" in row["cause"]
+
+
+def test_neither_an_allocations_variables_nor_a_urls_secret_reach_the_tasks_files(monkeypatch):
+    wrap("sbatch", f'env | grep -E "^(SLURM|SBATCH)_" > {Path("seen").absolute()}; exec $real "$@"', monkeypatch)
+    url = "https://bob:it's-SECRET@host.invalid/?ids[]=1&token=SECRET"  # It is only compared, never fetched.
+    script = copy_of("prepare_megatron", ".", ["assert settings.url.count('secret'.upper()) == 2"], "url: str = ''")
+    inside = {"SLURM_JOB_ID": 99, "SLURM_CPU_BIND": "quiet,mask_cpu:0x8000", "SLURM_MEM_PER_CPU": 100}
+    run(script, TINY, f"url={url}", *ON_SLURM, env=inside | {"SBATCH_PARTITION": "local"})
+    assert sorted(line.partition("=")[0] for line in traced("seen")) == ["SBATCH_PARTITION", "SLURM_CONF"]
+    files = [path for path in Path("outputs").rglob("*") if path.is_file()]
+    assert [path for path in files if b"SECRET" in path.read_bytes()] == []
+    assert any(path.name.endswith("_submitted.pkl") for path in files)
 
 
 def test_a_hand_written_array(job):

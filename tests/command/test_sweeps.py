@@ -12,6 +12,10 @@ from command import sweeping
 from support import TINY, copy_of, data_of, kill, manifest_of, run, start, wait_until, write_jsonl
 
 
+def totals(printed):
+    return set(re.search(r"^\d+ jobs: (.*)\.$", printed, re.MULTILINE)[1].split(", "))
+
+
 def test_of_six_points_one_raises_and_one_is_killed_and_the_same_command_does_the_rest():
     sweep = sweeping.six_points()
     launcher = start(*sweep)
@@ -23,7 +27,7 @@ def test_of_six_points_one_raises_and_one_is_killed_and_the_same_command_does_th
     finally:
         kill(launcher) if launcher.poll() is None else None
     assert launcher.returncode == 1 and "2 of 6 points failed: point=2, point=4." in printed
-    assert "6 jobs: 4 finished, 1 failed, 1 stopped." in printed
+    assert totals(printed) == {"4 finished", "1 failed", "1 stopped"}
     rows = sweeping.rows()
     assert [rows[point]["state"] for point in (2, 4, 6)] == ["failed", "stopped", "finished"]
     assert "ValueError: no luck" in rows[2]["cause"] and "raise ValueError" in Path(rows[2]["log"]).read_text()
@@ -41,7 +45,7 @@ def test_a_bad_record_or_a_crash_in_build_job_fails_only_its_point():
     script = copy_of("prepare_megatron", ".", fields="mode: str = 'fine'", replace=crash)
     launcher = start(script, "input=bad.jsonl,good.jsonl", "mode=odd,fine", TINY, "workers=0", "-m")
     printed = launcher.communicate(timeout=100)[0]
-    assert launcher.returncode == 1 and "4 jobs: 1 finished, 3 failed." in printed, printed
+    assert launcher.returncode == 1 and totals(printed) == {"1 finished", "3 failed"}
     assert re.search(r"cause +AssertionError: not this one", printed) and re.search(r"cause +\S*bad.jsonl", printed)
 
 
