@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -222,9 +223,11 @@ def test_with_every_template_all_is_kept_or_the_record_is_refused_by_name(every_
 
 
 @pytest.mark.slow
-def test_every_twin_gives_the_ids_and_masks_of_transformers(every_template, trl_templates):
+def test_every_twin_gives_the_ids_and_masks_of_transformers(every_template, trl_templates, monkeypatch):
     import transformers
+    from transformers.utils import chat_template_utils
 
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2024, 7, 26)))
     examples, backend, results = every_template
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
     compared = Counter()
@@ -239,7 +242,6 @@ def test_every_twin_gives_the_ids_and_masks_of_transformers(every_template, trl_
                 chat_template=source,
                 return_dict=True,
                 return_assistant_tokens_mask=True,
-                strftime_now=lambda format: datetime(2024, 7, 26).strftime(format),
             )
             is_same_mask = example.is_weighted or mask.tolist() == expected["assistant_masks"]
             if ids.tolist() != expected["input_ids"] or not is_same_mask:

@@ -98,7 +98,7 @@ def test_parquet_files_share_one_schema_and_keep_types():
     Path("in").mkdir()
     pyarrow.parquet.write_table(table, "in/a.parquet")
     write_jsonl("in/b.jsonl", [{"text": "B", "meta": {"y": "z", "x": 0.5}, "odd": 1, "empty": {}}])
-    write_jsonl("in/c.jsonl", [{"odd": "one", "text": "C", "meta": None}])
+    write_jsonl("in/c.jsonl", [{"odd": "one", "text": "C", "meta": None}, {"text": "D", "odd": [2]}])
     run("filter_documents", "input=in", "format=parquet", "output_dir=out", "workers=0")
     first, *others = map(pyarrow.parquet.read_schema, files_in("out"))
     assert others == [first, first] and first.field("small").type == pa.int8()
@@ -107,9 +107,10 @@ def test_parquet_files_share_one_schema_and_keep_types():
         absent | {"text": "A", "when": when, "small": 1, "meta": {"x": 1.0, "y": None}},
         absent | {"text": "B", "meta": {"x": 0.5, "y": "z"}, "odd": "1", "empty": "{}"},
         absent | {"text": "C", "odd": '"one"'},
+        absent | {"text": "D", "odd": "[2]"},
     ]
     run("filter_documents", "input=out", "output_dir=back", "workers=0")
-    assert [record["odd"] for record in records_in(*files_in("back"))] == [None, 1, "one"]
+    assert [record["odd"] for record in records_in(*files_in("back"))] == [None, 1, "one", [2]]
 
 
 @pytest.mark.parametrize("format", ["jsonl", pytest.param("parquet", marks=pytest.mark.slow)])
@@ -190,3 +191,12 @@ def test_datasets_loads_the_folder(format):
     kept = corpus(0)
     run("filter_documents", *KEYS, f"format={format}", "output_dir=out")
     assert datasets.load_dataset("out", cache_dir="cache")["train"].to_list() == kept
+
+
+@pytest.mark.slow
+def test_datasets_reads_a_column_of_json_as_its_values():
+    import datasets
+
+    write_jsonl("in.jsonl", [{"text": "A", "odd": {"a": 1}}, {"text": "B", "odd": [2]}])
+    run("filter_documents", "input=in.jsonl", "format=parquet", "output_dir=out", "workers=0")
+    assert [row["odd"] for row in datasets.load_dataset("out", cache_dir="cache")["train"]] == [{"a": 1}, [2]]
