@@ -27,6 +27,8 @@ from lmprep_common.settings import JobSettings, RunSettings
 from lmprep_common.storage.files import nearest_existing
 
 HYDRA_VERSION = "1.3"
+# We have our own help and logging. Every file that Hydra need not read and merge shortens the start.
+_UNUSED_HYDRA_GROUPS = ("help", "hydra_help", "hydra_logging", "job_logging")
 _SITE_KEYS_FOR_RUNNING = ("hydra", "cluster", "data_root", "workers")
 
 
@@ -43,6 +45,7 @@ def register(name: str, settings_class: type, config_dir: str | None = None) -> 
     elif issubclass(settings_class, RunSettings):
         store.store("site_for_running", _site_for_running(config_dir), package="_global_")
         defaults += ["site_for_running", {"experiment": None}]
+    defaults += [{f"override hydra/{group}": None} for group in _UNUSED_HYDRA_GROUPS]
     store.store(name, {"defaults": defaults})
     register_resolvers()
 
@@ -94,7 +97,12 @@ def compose(name: str, settings_class: type, given: Sequence[str]) -> DictConfig
 
 def require_values(config: DictConfig) -> None:
     """Refuses a config that lacks a key which has no default. Only output_dir can be made up."""
-    missing = OmegaConf.missing_keys(without_hydra(config)) - {"output_dir"}
+    missing = []
+    for key in map(str, config.keys() - {"hydra", "output_dir"}):
+        if OmegaConf.is_missing(config, key):
+            missing.append(key)
+        elif OmegaConf.is_config(config[key]):
+            missing += OmegaConf.missing_keys(config[key])
     if missing:
         raise UserError(f"Give {min(missing)}=... on the command line. --help explains it.")
 

@@ -112,6 +112,7 @@ class _Command:
 
     def run(self) -> None:
         tune_allocators()
+        gc.freeze()  # What has been imported stays, so no collection need look at it again.
         flags = self._arguments.hydra
         if flags.help:
             print(help_text(self._docstring, self._maker.settings_class, self._flags))
@@ -209,6 +210,8 @@ class _Command:
         """Hydra prints a config, or runs the command with a launcher, sweeper or callback of the user's choice."""
         given = overrides.with_entries(self._maker.settings_class, [each.override for each in self._assignments])
         job_name = f"hydra.job.name={overrides.quoted(self._maker.script.name)}"
+        if self._arguments.hydra.hydra_help:
+            given.append("hydra/hydra_help=default")
         sys.argv[1:] = [*given, job_name, *self._arguments.hydra_words]
         os.environ["HYDRA_FULL_ERROR"] = "1"  # This lets errors reach us.
 
