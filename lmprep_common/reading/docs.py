@@ -108,7 +108,7 @@ class Docs:
     def texts(self) -> list[str]:
         """Each document's text. A step may change this list, or replace it."""
         if len(self.raw_texts) and isinstance(self.raw_texts[0], bytes):
-            self.raw_texts = list(map(bytes.decode, cast(list[bytes], self.raw_texts)))
+            self.raw_texts = list(map(bytes.decode, self.raw_texts))
         return cast(list[str], self.raw_texts)
 
     @texts.setter

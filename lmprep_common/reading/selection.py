@@ -5,7 +5,7 @@ import json
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import orjson
@@ -36,10 +36,10 @@ def docs_at_once(found: AllTexts, fields: Sequence[Fields], batch: Batch) -> Doc
     """The documents of a batch whose fast path gave a text for every line."""
     count = len(found.texts)
     if isinstance(found.hashed[0], bytes):
-        encoded = cast(list[bytes], found.hashed)
+        encoded = found.hashed
     else:
         to_utf8 = _utf8 if batch.size > _LONG_TEXT_BYTES * count else str.encode
-        encoded = list(map(to_utf8, cast(list[str], found.hashed)))
+        encoded = list(map(to_utf8, found.hashed))
     as_read = AsRead(
         lines=np.arange(1, count + 1, dtype=np.uint64),
         hashes=np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64, count),
@@ -134,7 +134,8 @@ def _value_as_text(value: Any, key: str, options: ReadOptions) -> str | BadRecor
 def _json_of_fields(record: Fields, names: Sequence[str]) -> str:
     """Those of the named fields that are not null. Keys keep their order, since chat templates print them in it."""
     present = {}
-    for name in names:
+    has_field = set(record).__contains__  # most of the names are absent, and asking a table's row for one is slow
+    for name in filter(has_field, names):
         value = value_as_written(record, name)
         if value is not None:
             present[name] = value

@@ -177,3 +177,12 @@ def test_an_older_output_of_markup_is_not_finished(name, cause):
     save(is_json=True)
     as_of_release_0_2()
     assert cause in run("prepare_megatron", *arguments, fails=True)
+
+
+def test_filtered_documents_are_input_but_not_beside_their_source(expected):
+    write({"data/raw/a.jsonl": JSONL})
+    quick = TINY, "workers=0"
+    run("filter_documents", "input=data/raw", "output_dir=data/kept", "workers=0")
+    run("prepare_megatron", "input=data/kept", "output_dir=out", *quick)
+    assert megatron_documents("out/corpus_text_document") == expected
+    assert "input=data/kept" in run("prepare_megatron", "input=data", "output_dir=both", *quick, fails=True)

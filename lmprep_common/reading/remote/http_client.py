@@ -86,7 +86,7 @@ def blocks_of(address: Address, stamp: Stamp, start: int, end: int, is_pinned: b
 
 
 class _SameLoginOnlyToSameServer(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, request: Any, *details: Any) -> Any:  # type: ignore[override]
+    def redirect_request(self, request: Any, *details: Any) -> Any:
         redirected = super().redirect_request(request, *details)
         if redirected and _origin(redirected.full_url) != _origin(request.full_url):
             redirected.remove_header("Authorization")
