@@ -164,6 +164,3 @@ def _items_without_secrets(text: str) -> str:
         else:
             items.append(item)
     return ",".join(items)
-
-
-_lists_of_sweep = lists_of_sweep  # REMOVE
