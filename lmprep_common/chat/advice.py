@@ -14,6 +14,8 @@ from lmprep_common.reading.fields import Fields
 MORE_PROMPT_KEYS = ("context", "passage", "input", "choices", "options")
 _OTHER_REPLY_KEYS = ("solution", "response")
 _REPLY_KEYS = ("completion", "response", "output", "solution", "answer")
+_PROMPT_NAME = re.compile(r"^q$|question|query|prompt|instruction|input|problem|user|human", re.IGNORECASE)
+_REPLY_NAME = re.compile(r"^a$|answer|reply|response|output|completion|solution|target|assistant", re.IGNORECASE)
 
 
 def how_to_read(fields: Fields) -> str:
@@ -28,9 +30,18 @@ def how_to_read(fields: Fields) -> str:
             texts.append(key)
     if len(texts) < 2:
         return f"{keys}. Convert it in process_document, or tokenize plain text with prepare_megatron.py"
-    longest = sorted(texts, key=lambda key: len(fields[key]))[-2:]
-    prompt, reply = (key for key in texts if key in longest)
+    prompt, reply = _likely_columns({key: fields[key] for key in texts})
     return f"{keys}. Name its columns, as in {shlex.join([f'prompt_key={prompt}', f'completion_key={reply}'])}"
+
+
+def _likely_columns(texts: dict[str, str]) -> list[str]:
+    """Guesses the prompt's column and the reply's: by their names, or else as the two longest in their order."""
+    prompts = [key for key in texts if _PROMPT_NAME.search(key) and "system" not in key.lower()]
+    replies = [key for key in texts if _REPLY_NAME.search(key) and key not in prompts]
+    if prompts and replies:
+        return [prompts[0], replies[0]]
+    longest = sorted(texts, key=lambda key: len(texts[key]), reverse=True)[:2]
+    return [key for key in texts if key in longest]
 
 
 def require_one_reading(record: Json, layout: str, prompt_keys: Sequence[str], reply_key: str | None = None) -> None:

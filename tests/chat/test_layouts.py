@@ -165,6 +165,7 @@ def test_what_cannot_be_read_rightly_is_a_bad_record(read, record, cause):
     [
         ({"id": "1234567", "ask me": "Q", "say": "R"}, ONE),
         (talk("A", "B", "Q", response="R"), MASKED),
+        ({"Answer": "R", "Question": "Q", "language": "English"}, ONE),
         ({"dialog": turns("Q", "R")}, ONE),
         ({"context": "Q", "question": "I", "answer": "R"}, JOINED),
         ({"question": "Q", "choices": ["I"], "answer": "R"}, JOINED),
