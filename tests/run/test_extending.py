@@ -34,7 +34,7 @@ def add_input(name, seed):
             marks=pytest.mark.slow,
         ),
         ("prepare_megatron", ["shards=true"], True),
-        ("preprocess_pile", [], True),
+        pytest.param("preprocess_pile", [], True, marks=pytest.mark.slow),
         ("pre_tokenize_data", ["token_per_file=3000"], False),
     ],
 )
@@ -128,6 +128,7 @@ def test_the_tokens_of_deleted_inputs_are_kept():
     assert "already finished" in run(*job)
 
 
+@pytest.mark.slow
 def test_neither_a_recompressed_input_nor_damage_costs_or_doubles_tokens():
     add_input("in/a.jsonl", 0)
     run(*SHARDS, "output_dir=out")

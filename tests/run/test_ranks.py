@@ -145,8 +145,8 @@ def test_a_file_that_one_rank_holds_is_written_in_place(script, options, is_copi
 @pytest.mark.parametrize(
     "options",
     [
-        ["json_keys=[text,title]"],
-        ["shards=true"],
+        ["json_keys=[text,title]", "shards=true"],
+        pytest.param([], marks=pytest.mark.slow),
         pytest.param(["shards=true", "split_sentences=true"], marks=pytest.mark.slow),
     ],
 )

@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from crashing import Task
 from lmprep_common.run.status import State, statuses_below, statuses_in
 from lmprep_common.run.status_records import record_failure
@@ -66,6 +68,7 @@ def test_a_task_on_another_node_is_known_by_its_heartbeat():
     assert status_of().state is State.STOPPED
 
 
+@pytest.mark.slow
 def test_the_job_that_replaces_an_output_is_shown_and_a_refused_one_is_not():
     job = *job_of(), "output_dir=out"
     run(*job)
