@@ -101,8 +101,9 @@ class TextJob(Job):
         old = output.extendable() if self._extends else None
         if old and self._can_be_taken_apart(old):
             places = input_changes(old, output.job).kept
-            self._old = OldOutput(token_sets=token_sets_of(output.manifest_path), places=places)
-            log.info("Keeping the tokens of %s.", counted(len(places), "input"))
+            if self._deleted or self._was_made_as_today(old, places, output):
+                self._old = OldOutput(token_sets=token_sets_of(output.manifest_path), places=places)
+                log.info("Keeping the tokens of %s.", counted(len(places), "input"))
         elif self._deleted:
             self._refuse_to_lose_deleted(output)
         elif old:
@@ -198,6 +199,17 @@ class TextJob(Job):
         if recipe.chunking and recipe.sentences:
             return False  # retmmap's index does not say which sentences make up a document
         return recipe.own_encoding is not None  # or its script may have changed the ids as it wrote them
+
+    def _was_made_as_today(self, old: Manifest, places: list[int], output: OutputFolder) -> bool:
+        """Refuses old tokens that their inputs would no longer give, unless the output may be replaced."""
+        old_inputs = [self._all_inputs[place] for place in places]
+        try:
+            Pipeline(Reading(old_inputs, self.pipeline.options), self.pipeline.steps).check_finished(old, output.folder)
+        except UserError:
+            if not output.overwrite:
+                raise
+            return False
+        return True
 
     def _refuse_to_lose_deleted(self, output: OutputFolder) -> None:
         """The job cannot take the deleted inputs' tokens from the old output. It can only finish what has them."""
