@@ -8,6 +8,8 @@ import itertools
 import os
 import pickle
 import re
+import types
+from collections.abc import Callable
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -55,6 +57,12 @@ def pickled(value: Any) -> bytes:
                 return _variable_holding(item)
             return None
 
+        def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, types.CodeType):  # cloudpickle drops the file's name, which a traceback needs.
+                make, arguments = self.dispatch_table[types.CodeType](item)
+                return _code_of_file, (make, arguments, item.co_filename)
+            return super().reducer_override(item)
+
     file = io.BytesIO()
     Pickler(file).dump(value)
     return file.getvalue()
@@ -69,6 +77,10 @@ class _Unpickler(pickle.Unpickler):
         if name not in os.environ:
             raise UserError(f"Slurm did not pass on the variable {name}, which holds a URL. Launch with --export=ALL.")
         return os.environ[name]
+
+
+def _code_of_file(make: Callable[..., types.CodeType], arguments: tuple[Any, ...], file: str) -> types.CodeType:
+    return make(*arguments).replace(co_filename=file)
 
 
 def _variable_holding(value: str) -> str:

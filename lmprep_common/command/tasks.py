@@ -112,7 +112,7 @@ class Task(NamedTuple):
 
     @property
     def label(self) -> str:
-        if self.rank is None:
+        if self.rank is None or self.job.point.settings.world_size == 1:
             return self.job.point.label
         return f"{self.job.point.label} rank={self.rank}".strip()
 

@@ -12,8 +12,7 @@ from lmprep_common.keys import Role, flatten, keys_of, scrubbed
 from lmprep_common.messages import some_of
 from lmprep_common.reading.files import InputFile
 from lmprep_common.run.code import code_digest
-from lmprep_common.run.code_script import Script as Script
-from lmprep_common.run.code_script import code_changes, helper_digests
+from lmprep_common.run.code_script import Script, code_changes, helper_digests
 from lmprep_common.run.identity_files import contents_by_key, digest_of, named_files, small_texts
 from lmprep_common.run.identity_inputs import describe_inputs
 from lmprep_common.run.identity_inputs import input_changes as input_changes
