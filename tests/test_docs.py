@@ -99,7 +99,20 @@ def test_the_readmes_study(real_data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["jobs", "exporting", "tools", "tokenizers", "decontamination"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "jobs",
+        "exporting",
+        "mixing",
+        "near_duplicates",
+        "tools",
+        "tokenizers",
+        "decontamination",
+        "filtering",
+        "trainers",
+    ],
+)
 def test_a_pages_commands_on_the_sample(page):
     """Every command must succeed, and each one that starts a job must finish it or estimate it."""
     commands = re.sub(r"(?m)^pip .*", "", "".join(snippets(f"docs/{page}.md", "sh")))

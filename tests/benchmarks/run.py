@@ -12,10 +12,12 @@ import chat
 import filtering
 import loading
 import mixing
+import near_duplicates
 import packing
 import preparing
 import reading
 import scale
+import serial
 import slow_paths
 import writing
 from workspace import Workspace
@@ -38,6 +40,10 @@ SECTIONS = {
     "mix": mixing.mix,
     "where": filtering.where,
     "documents": filtering.documents,
+    "near_dedup": near_duplicates.against_datatrove,
+    "near_dedup_scale": near_duplicates.at_scale,
+    "near_dedup_chances": near_duplicates.chances,
+    "serial": serial.serial,
     "packing": packing.pack,
     "chat": chat.chat,
     "memory": scale.memory,
