@@ -164,14 +164,16 @@ def _add_mix(facts: Facts, manifest: Manifest, info: TokenSetInfo) -> None:
         rows = [asdict(share) | {"asked_share": share.weight / total_weight} for share in manifest.mix]
         facts.add_table("mix", rows, mix_lines(manifest.mix))
         return
+    splits = list(filter(is_validation, manifest.streams))
+    total_tokens = sum(split.counts.tokens for split in splits)  # with a set for each source, of all those
     given = [each for each in shares_in(manifest.mix, info) if each.documents]
     rows = []
     for share, documents, tokens in given:
-        rows.append({"name": share.name, "documents": documents, "got": tokens, "share": tokens / info.counts.tokens})
-    facts.add_table("mix", rows, _validation_lines(given, info.counts.tokens))
+        rows.append({"name": share.name, "documents": documents, "got": tokens, "share": tokens / total_tokens})
+    facts.add_table("mix", rows, _validation_lines(given, total_tokens))
 
     validated: set[str] = set()
-    for split in filter(is_validation, manifest.streams):
+    for split in splits:
         validated.update(each.share.name for each in shares_in(manifest.mix, split) if each.documents)
     others = [share.name for share in manifest.mix if share.name not in validated]
     lines = [Line("", f"no validation document from {', '.join(others)}")] if others else []
