@@ -10,10 +10,10 @@ import numpy as np
 from lmprep_common.chat.step import chat_from_recipe
 from lmprep_common.formats.chunking import Chunking
 from lmprep_common.reading.docs import Docs
-from lmprep_common.storage.manifest import MarkerIds, Recipe
+from lmprep_common.storage.manifest import Recipe
 from lmprep_common.text.cleaner import Cleaner
 from lmprep_common.text.sentences import sentence_splitter
-from lmprep_common.text.tokenizer import Tokenizer
+from lmprep_common.tokens.token_set import TokenSet
 
 
 class Encoded(NamedTuple):
@@ -24,12 +24,16 @@ class Encoded(NamedTuple):
 
 
 class SecondEncoder:
-    """Tells whether a stored document is what a recipe makes of a text."""
+    """Tells whether a document of `token_set` is what a recipe makes of a text."""
 
-    def __init__(self, tokenizer: Tokenizer, recipe: Recipe, markers: MarkerIds) -> None:
+    def __init__(self, token_set: TokenSet, recipe: Recipe) -> None:
+        tokenizer = token_set.open_tokenizer(recipe.special_tokens)
+        markers = token_set.info.markers
+        as_encoded = token_set.markers_with_eos_last
+        assert tokenizer and markers and as_encoded
         self._tokenizer = tokenizer
         self._markers = markers
-        self._is_bos_single = recipe.is_bos_single
+        self._single_bos = as_encoded.before if recipe.is_bos_single else []
         self._cleaner = Cleaner(recipe.ftfy, recipe.normalizer, "reference")
         self._split = sentence_splitter(recipe.keep_newlines, use_fast_path=False) if recipe.sentences else None
         self._chunking = Chunking(**recipe.chunking) if recipe.chunking else None
@@ -55,7 +59,7 @@ class SecondEncoder:
         encoded = [self._tokenizer.encode(sentence).tolist() for sentence in sentences]
         sequences = [ids for ids in encoded if ids] or [[]]
         before = self._markers.before
-        if self._is_bos_single and sequences[0][:1] == before[-1:]:  # the text spells its own BOS
+        if self._single_bos and sequences[0][:1] == self._single_bos:  # the text spells its own BOS
             before = before[:-1]
         sequences[0] = before + sequences[0]
         sequences[-1] = sequences[-1] + self._markers.after

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.inspect.filtered import record_files_of
 from lmprep_common.inspect.frames import as_text
 from lmprep_common.inspect.passages import Passage, TokenRange, ids_at, passage_of
 from lmprep_common.storage.sample_order import permuted
@@ -30,7 +29,7 @@ def of_documents(token_set: TokenSet, numbers: Sequence[int], context: int) -> I
 
 def at_tokens(token_set: TokenSet, offsets: Sequence[int], context: int) -> Iterator[Passage]:
     """Yields, for each offset, a passage of each document within `context` tokens of it."""
-    _refuse_records(token_set)
+    token_set.refuse_records()
     total = len(token_set.tokens)
     spans = []
     for offset in offsets:
@@ -48,7 +47,7 @@ def at_tokens(token_set: TokenSet, offsets: Sequence[int], context: int) -> Iter
 
 def at_step(token_set: TokenSet, step: int, length: int, batch: int, seed: int, context: int) -> Iterator[Passage]:
     """Yields what `GlobalBatchSampler(TokenDataset(path, length), batch, seed)` gives first after `seek(step)`."""
-    _refuse_records(token_set)
+    token_set.refuse_records()
     count = _sample_count(token_set, length)
     if count < batch:
         raise UserError(f"{count:,} samples of {length} tokens are too few for a global batch of {batch}.")
@@ -67,11 +66,6 @@ def at_step(token_set: TokenSet, step: int, length: int, batch: int, seed: int, 
             passage["epoch"] = epoch
             passage["sample"] = sample
             yield passage
-
-
-def _refuse_records(token_set: TokenSet) -> None:
-    if record_files_of(token_set):
-        raise UserError(f"{token_set.path} holds records, not tokens. Ask for one with document=.")
 
 
 def _sample_count(token_set: TokenSet, length: int) -> int:

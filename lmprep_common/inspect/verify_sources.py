@@ -127,7 +127,7 @@ class SourceCheck:
                 continue
             recipe = self._recipes[reading.recipe]
             if reading.recipe not in encoders:
-                encoders[reading.recipe] = _encoder_for(token_set, recipe)
+                encoders[reading.recipe] = SecondEncoder(token_set, recipe)
             text = self._texts.get((reading, document.line))
             is_right = text is not None and encoders[reading.recipe].gives(text, _stored(token_set, document))
             excuse = None if is_right else _why_it_may_differ(recipe)
@@ -148,13 +148,6 @@ def _reading_of(source: Source) -> _Reading | None:
     if source.recipe is None:
         return None
     return _Reading(source.path, source.format, source.recipe, source.digest)
-
-
-def _encoder_for(token_set: OwnTokenSet, recipe: Recipe) -> SecondEncoder:
-    tokenizer = token_set.open_tokenizer(recipe.special_tokens)
-    markers = token_set.info.markers
-    assert tokenizer and markers
-    return SecondEncoder(tokenizer, recipe, markers)
 
 
 def _stored(token_set: OwnTokenSet, document: Document) -> Encoded:

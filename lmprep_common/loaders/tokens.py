@@ -111,6 +111,7 @@ class TokenDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
 
 def _require_usable(token_set: TokenSet, first: TokenSet, sequence_length: int) -> None:
+    token_set.refuse_records()
     if not token_set.format.holds_tokens:
         raise UserError(f"{token_set.path} holds text, not tokens. GptTextDataProcessor reads its metadata.list.")
     if token_set.index.is_retrieval:

@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.formats.documents import DocumentFiles
 from lmprep_common.formats.format import Format
 from lmprep_common.storage.corpus import constant
 from lmprep_common.storage.disk_array import DiskArray, concatenate
@@ -185,6 +186,11 @@ class TokenSet(ABC):
             return constant(1, len(self.tokens))
         return self._in_document_order(self.stored_mask)
 
+    def refuse_records(self) -> None:
+        """Raises a `UserError` for a filter job's output, whose stored bytes would pass for tokens or text."""
+        if issubclass(self.format, DocumentFiles):
+            raise UserError(f"{self.path} holds records, not tokens. Read its files, or give it to a preparing script.")
+
     def with_eos_last(self, values: DiskArray) -> DiskArray:
         """`tokens`, `loss_mask` or a view of either, in the order in which each document ends in its EOS.
 
@@ -289,6 +295,7 @@ class TokenSet(ABC):
     def __len__(self) -> int: ...
 
     def __getitem__(self, number: int) -> np.ndarray:
+        self.refuse_records()
         start, stop = self.starts.span_of(self._from_zero(number))
         return self.tokens.read(start, stop)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import lmprep_common.api as lm
 from support import TINY, made_up_texts, run, write_jsonl
 
 
@@ -94,6 +95,9 @@ def test_every_action_passes_through_a_filters_output(format):
     passages = json_lines("input=kept", "document=[0,41,79]")
     assert [passage["parts"][0]["text"] for passage in passages] == [kept[0], kept[41], kept[79]]
     assert "not checked" not in run("inspect_tokens", "input=[kept,tokens]", "action=verify", "workers=0")
+    assert "holds records, not tokens" in run("inspect_tokens", "input=kept", "token=3", fails=True)
+    with pytest.raises(lm.UserError, match="holds records"):
+        lm.open("kept").text(0)
     assert "documents  80\n" in run("inspect_tokens", "input=kept")
     assert [row["tokens"] for row in json.loads(run("inspect_tokens", "input=kept", "action=status", "json=true"))] == [
         None

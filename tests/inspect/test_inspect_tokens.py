@@ -202,7 +202,7 @@ def test_verify_says_what_it_cannot_check_of_a_copy_and_runs_no_script():
 
 @pytest.mark.slow
 def test_verify_follows_sentences_padding_lines_and_text(punkt):
-    options = ["split_sentences=true", "ftfy=true", "json_keys=[text,title]", "need_pad_id=true"]
+    options = ["split_sentences=true", "ftfy=true", "json_keys=[text,title]", "need_pad_id=true", "special_tokens=text"]
     run(
         "prepare_megatron",
         f"input={DOCS}",
@@ -215,6 +215,13 @@ def test_verify_follows_sentences_padding_lines_and_text(punkt):
     run("pre_tokenize_data", "input=in.txt", "tokenizer=roberta", "add_bos_token=true", "output_dir=out/lines")
     run("prepare_openwebtext", "shuffle=true", "output_dir=out/text")
     assert run(SCRIPT, "input=out/*", "action=verify").count("tokenized again") == 5
+
+
+def test_verify_takes_a_separator_before_a_document_for_no_bos():
+    write_jsonl("in.jsonl", ["<|endoftext|>A text that starts with the separator."])
+    run("prepare_megatron", "input=in.jsonl", TINY, "special_tokens=match", "workers=0", "output_dir=out")
+    run("export_tokens", "input=out", "format=llmc", "output_dir=llmc")
+    assert "1 documents, tokenized again" in run(SCRIPT, "input=llmc", "action=verify", "workers=0")
 
 
 def test_verify_of_other_tools_files_says_what_it_can():

@@ -64,7 +64,7 @@ def test_workers_read_plain_compressed_and_empty_hdf5(start_method):
 
 
 def test_several_keys_and_damaged_or_unfinished_outputs_are_refused():
-    run("prepare_megatron", f"input={DOCS}", "json_keys=[text,title]", "output_dir=out")
+    run("prepare_megatron", f"input={DOCS}", "json_keys=[text,title]", "special_tokens=match", "output_dir=out")
     with pytest.raises(UserError, match=r"Name one: .*corpus_title_document"):
         dataset_of("out", 4)
     shutil.move("out", "moved")
