@@ -1,5 +1,6 @@
 """The few dropped documents that the report shows, and the sizes of the clusters of copies."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -95,21 +96,33 @@ def _add_samples(
             samples.by_reason.setdefault(document["reason"], {})[dropped.heading_of(document)] = _shown(document)
             continue
         copy = next(kept)
+        start = _start_of_difference(document["text"], copy["text"])
         pair = Pair(
             reason=document["reason"],
             similarity=document["similarity"],
             dropped_origin=document["origin"],
-            dropped_text=_shown(document),
+            dropped_text=_shown(document, start),
             kept_origin=copy["origin"],
-            kept_text=_shown(copy),
+            kept_text=_shown(copy, start),
         )
         if pair not in samples.pairs:  # the outputs of a sweep drop much the same
             samples.pairs.append(pair)
 
 
-def _shown(document: dropped.DroppedDocument) -> str | None:
+def _start_of_difference(one: str | None, other: str | None) -> int:
+    """Gives an offset a little before the first difference, so that two copies are shown where they part."""
+    if not one or not other or one == other:
+        return 0
+    shared = os.path.commonprefix([one, other])  # noqa: RUF071  # these are no paths
+    return max(0, len(shared) - _MOST_CHARACTERS // 2)
+
+
+def _shown(document: dropped.DroppedDocument, start: int = 0) -> str | None:
     text = document["text"]
-    return None if text is None else dropped.shortened(text, _MOST_CHARACTERS)
+    if text is None:
+        return None
+    shown = dropped.shortened(text[start:], _MOST_CHARACTERS)
+    return f"[...] {shown}" if start else shown
 
 
 def _cluster_counts(splits: list[OwnTokenSet]) -> list[ClusterCount]:

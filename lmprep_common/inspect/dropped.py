@@ -85,7 +85,7 @@ def heading_of(document: DroppedDocument) -> str:
     """Says in one line which document was dropped, and why."""
     clauses = [document["origin"], document["reason"], document["detail"]]
     if "kept" in document:
-        similarity = f" (similarity {document['similarity']:.2f})" if document["reason"] != DUPLICATE else ""
+        similarity = f" (similarity {document['similarity']:.3f})" if document["reason"] != DUPLICATE else ""
         clauses.append(f"kept {document['kept']['origin']}{similarity}")
     return one_line(": ".join(filter(None, clauses)))
 

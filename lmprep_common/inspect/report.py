@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,16 +78,18 @@ def page(outputs: list[Measured], drops: DropSamples, jobs: Sequence[StatusRow] 
         raise UserError(f"The report needs {error.name}: pip install 'lmprep[report]'") from None
     _name(outputs)
     outputs = sorted(outputs, key=lambda output: by_numbers(output.name))
+    job_paths = [job.path for job in jobs]
     template = files("lmprep_common.inspect").joinpath("report.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True, finalize=_escaped).render(
         jobs=jobs,
-        job_names=_short_names([job.path for job in jobs]),
+        job_names=_short_names(job_paths, job_paths),
         spelled=spelled,
         outputs=outputs,
         lineage=_lineage_of(outputs),
         drops=drops,
         plots=plots_of(outputs),
         settings=_settings_of(outputs),
+        is_one_job=_is_one_job(outputs),
     )
 
 
@@ -96,11 +98,11 @@ def _escaped(value: Any) -> Any:
     return printable(value) if type(value) is str else value
 
 
-def _short_names(paths: list[str]) -> list[str]:
-    """Gives each path below the folder that all of them lie in."""
+def _short_names(paths: list[str], folders: Iterable[str | Path]) -> list[str]:
+    """Gives each path from the folder that all of `folders` lie in."""
     if not paths:
         return []
-    root = os.path.commonpath([os.path.dirname(path) for path in paths])
+    root = os.path.commonpath([os.path.dirname(folder) for folder in folders])
     return [os.path.relpath(path, root) for path in paths]
 
 
@@ -123,7 +125,7 @@ def _name(outputs: list[Measured]) -> None:
             paths.append(f"{token_set.folder}/{token_set.info.name}")
         else:
             paths.append(token_set.path)
-    for output, name in zip(outputs, _short_names(paths), strict=True):
+    for output, name in zip(outputs, _short_names(paths, folders), strict=True):
         output.name = printable(name)
 
 
@@ -137,8 +139,12 @@ def _lineage_of(outputs: list[Measured]) -> list[_EarlierJob]:
     return list(jobs.values())
 
 
+def _is_one_job(outputs: list[Measured]) -> bool:
+    return all(output.token_set.manifest is outputs[0].token_set.manifest for output in outputs)
+
+
 def _settings_of(outputs: list[Measured]) -> dict[str, list[str]]:
-    """Gives each output's value by key: all keys of a single output, and of several those that differ."""
+    """Gives each output's value by key: all keys of a single job, and of several those that differ."""
     settings = []
     for output in outputs:
         manifest = output.token_set.manifest
@@ -146,6 +152,6 @@ def _settings_of(outputs: list[Measured]) -> dict[str, list[str]]:
     shown = {}
     for key in sorted(set().union(*settings)):
         values = [printable(json.dumps(each.get(key), ensure_ascii=False)) for each in settings]
-        if len(outputs) == 1 or len(set(values)) > 1:
+        if _is_one_job(outputs) or len(set(values)) > 1:
             shown[key] = values
     return shown

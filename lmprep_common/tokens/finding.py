@@ -119,13 +119,6 @@ class Finder:
         return ForeignTokenSet(found.format, found.files, self._dtype, self._given)
 
 
-def find_token_sets(
-    path: PathName, tokenizer: TokenizerSettings | None = None, dtype: str | None = None
-) -> list[TokenSet]:
-    """All the sets at a folder, a manifest, a token file or a prefix. The rest is only for other tools' files."""
-    return Finder(tokenizer, dtype).all_at(path)
-
-
 def find_token_set(path: PathName, tokenizer: TokenizerSettings | None = None, dtype: str | None = None) -> TokenSet:
     """Opens an output's folder, a token file or a prefix. The rest is only for other tools' files."""
     return Finder(tokenizer, dtype).one_at(path)

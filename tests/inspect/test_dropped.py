@@ -67,7 +67,8 @@ def test_a_copy_names_the_document_that_was_kept_and_the_report_shows_pairs_and_
     page = Path("report.html").read_text()
     clusters = re.search('<table id="clusters">.*?</table>', page, re.S)[0]
     assert re.findall(r'data-value="\d+">(\d+)<', clusters) == ["2", "1", "1", "3", "1", "2"]
-    assert f'Kept: {path}, line 3</small><pre dir="auto">{pages[2][:100]}' in page
+    assert f'Dropped: {path}, line 7</small><pre dir="auto">[...] {pages[2][-300:]} three<' in page
+    assert f'Kept: {path}, line 3</small><pre dir="auto">[...] {pages[2][-300:]}<' in page
 
 
 @pytest.mark.parametrize("format", ["jsonl", pytest.param("parquet", marks=pytest.mark.slow)])
