@@ -18,6 +18,7 @@ from lmprep_common.keys import (
     same_job,
     scrubbed,
 )
+from lmprep_common.reading.readers.registry import INPUT_FORMATS
 
 
 def preset(name: str | None) -> Any:
@@ -161,15 +162,12 @@ class JobSettings(RunSettings):
     log_interval: int | None = run_key(at_least(1, None))
 
 
-_INPUT_FORMATS = "auto", "jsonl", "parquet", "arrow", "csv", "tsv", "wet", "lines", "blocks", "whole"
-
-
 @dataclass(kw_only=True)
 class RecordSettings(JobSettings):
     """The keys of a script that reads records in any of the input formats."""
 
     # auto (by name and first bytes), jsonl, parquet, arrow, csv, tsv, wet, lines, blocks (between blank lines), whole.
-    input_format: str = one_of(*_INPUT_FORMATS, default="auto")
+    input_format: str = changed_default(one_of(*INPUT_FORMATS, default="auto"))
     # auto, or reference, which turns the fast paths off. The bytes are the same.
     engine: str = run_key(one_of("auto", "reference", default="auto"))
 

@@ -26,6 +26,8 @@ from lmprep_common.command.points import Point, PointMaker, command_line, in_poi
 from lmprep_common.command.start import BuildJob, start
 from lmprep_common.command.tasks import run_logged
 from lmprep_common.reading.urls import word_without_secrets
+from lmprep_common.run.code import is_installed
+from lmprep_common.run.code_loading import require_unchanged_helpers
 from lmprep_common.run.code_script import Script
 from lmprep_common.run.job import Job
 from lmprep_common.run.pool import tune_allocators
@@ -98,7 +100,7 @@ class _Command:
         self._program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
         self._arguments = arguments.parse(sys.argv[1:], settings_class, flags)
         self._assignments = self._arguments.from_flags + self._arguments.typed
-        script = Script.from_file(Path(script_globals["__file__"]))
+        script = Script.from_file(Path(script_globals["__file__"]), _callers_of(script_globals))
         default_name = script.name if script.name.isidentifier() else "script"
         self._maker = PointMaker(
             config_name=self._arguments.hydra.config_name or default_name,
@@ -217,16 +219,24 @@ class _Command:
 
         def run_task(config: DictConfig) -> None:
             with as_messages():
+                require_unchanged_helpers(self._maker.script)  # That launcher has imported them from their files.
                 hydra_part = HydraConfig.get()
                 with open_dict(config):
                     config.hydra = hydra_part
                 words = [hidden_urls.with_public_urls(word) for word in hydra_part.overrides.task]
-                configs.register(self._maker.config_name, self._maker.settings_class, self._config_dir)
                 with configs.composing(self._maker.script.name):
                     point = self._maker.point(config, words, command_line(self._program, words))
                 self._run_point(point)
 
         hydra.main(str(CONF_DIR), self._maker.config_name, version_base=configs.HYDRA_VERSION)(run_task)()
+
+
+def _callers_of(script_globals: dict[str, Any]) -> list[str]:
+    """Returns the name of the user's program, if that is not the script itself but has imported it."""
+    program = getattr(sys.modules["__main__"], "__file__", None) or ""
+    if script_globals["__name__"] == "__main__" or not program.endswith(".py") or is_installed(program):
+        return []
+    return [Path(program).stem]
 
 
 def _uses_other_plugins(config: DictConfig) -> bool:

@@ -51,6 +51,19 @@ class FolderNames:
                 names.append(self._name(presets, shown, trims_numbers=False))
         return list(dict.fromkeys(names))
 
+    def with_whole_numbers(self, config: DictConfig) -> str:
+        """Returns the user's output_dir, in which a weight of 30 gives "30" as in a default name, and not "30.0"."""
+
+        def filled_in(reference: re.Match[str]) -> str:
+            if self._type(reference[1]).entry_of:
+                value = OmegaConf.select(config, reference[1])
+                if isinstance(value, float):
+                    return _as_text(value, trims_number=True)
+            return reference[0]
+
+        unresolved: Any = OmegaConf.to_container(config)
+        return re.sub(r"(?<!\\)\$\{([\w.-]+)\}", filled_in, unresolved["output_dir"])
+
     def _type(self, key: str) -> KeyType:
         return key_type(self._settings_class, key) or KeyType(Any, Rules())
 

@@ -50,11 +50,7 @@ class PointMaker:
     def point(self, config: DictConfig, words: Sequence[str], command: str, swept: Sequence[str] = ()) -> Point:
         """`words` are the point's keys with their values, and `swept` are the keys in which other points differ."""
         configs.require_values(config)
-        other_folders: list[str] = []
-        if issubclass(self.settings_class, RunSettings) and OmegaConf.is_missing(config, "output_dir"):
-            names = self._folder_names.names(config, self.implied_keys, swept)
-            folder, *other_folders = (str(OUTPUTS_DIR / self.script.name / name) for name in names)
-            config.output_dir = folder.replace("${", r"\${")
+        other_folders = self._set_folder(config, swept) if issubclass(self.settings_class, RunSettings) else []
         settings = configs.to_settings(config, self.settings_class)
         script = self.script.with_computed_imports(settings)
         script = dataclasses.replace(script, command=command, arguments=tuple(words))
@@ -80,6 +76,18 @@ class PointMaker:
     def combinations(self, assignments: Sequence[Assignment]) -> list[tuple[Assignment, ...]]:
         """Returns the assignments of each point, in the order that Hydra gives them: the last key changes first."""
         return list(itertools.product(*(self.choices(each) or [each] for each in assignments)))
+
+    def _set_folder(self, config: DictConfig, swept: Sequence[str]) -> list[str]:
+        """Completes output_dir. Returns the other folders in which the same job may have been made."""
+        if OmegaConf.is_missing(config, "output_dir"):
+            names = self._folder_names.names(config, self.implied_keys, swept)
+            folder, *others = (str(OUTPUTS_DIR / self.script.name / name) for name in names)
+            config.output_dir = folder.replace("${", r"\${")
+            return others
+        with_decimals = config.output_dir
+        if OmegaConf.is_interpolation(config, "output_dir"):
+            config.output_dir = self._folder_names.with_whole_numbers(config)
+        return [] if config.output_dir == with_decimals else [with_decimals]
 
     def _word(self, key: str, value: str, override: str) -> str:
         """Returns one value of a sweep as a user would type it: without Hydra's quotes, unless it needs them."""

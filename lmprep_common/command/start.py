@@ -45,10 +45,10 @@ def prepare(build_job: BuildJob, settings: RunSettings, script: Script) -> tuple
 
 
 def folder_in_use(build_job: BuildJob, settings: RunSettings, script: Script, others: Sequence[str]) -> str:
-    """Returns the job's default folder, unless that is not there and one of `others` holds this very job."""
-    if not Path(settings.output_dir).exists():
+    """Returns the job's output_dir, unless that is not there and one of `others` holds this very job."""
+    if not Path(settings.output_dir).expanduser().exists():
         for folder in others:
-            if not Path(folder).is_dir():
+            if not Path(folder).expanduser().is_dir():
                 continue
             with suppress(UserError), only_code_of(script):
                 _, output = prepare(build_job, with_values(settings, output_dir=folder), script)

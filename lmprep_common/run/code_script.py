@@ -8,7 +8,7 @@ import re
 import secrets
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -39,9 +39,10 @@ class Script:
     arguments: tuple[str, ...] = ()  # The key=value words that the command stands for.
 
     @classmethod
-    def from_file(cls, path: Path) -> Self:
+    def from_file(cls, path: Path, callers: Sequence[str] = ()) -> Self:
+        """`callers` are the modules that have called the script's `main`, and may have changed it first."""
         text = importlib.util.decode_source(path.read_bytes())
-        return cls(name=path.stem, text=text, path=path.resolve(), imports=imports_of_script(path, text))
+        return cls(name=path.stem, text=text, path=path.resolve(), imports=imports_of_script(path, text, callers))
 
     @classmethod
     def from_python(cls, settings_class: type, build_job: Callable[[Any], Any]) -> Self:
@@ -70,7 +71,7 @@ class Script:
         for start in constants:
             if start.endswith((".", "_")):  # as in f"filters.{settings.name}"
                 names.update(start + value for value in values)
-        candidates = sorted(filter(_MODULE_NAME.fullmatch, names))
+        candidates = [*map(module_name, self.imports.origins), *sorted(filter(_MODULE_NAME.fullmatch, names))]
         return dataclasses.replace(self, imports=imports_of_script(self.path, self.text, candidates))
 
     def record(self, settings: Any) -> ScriptText:

@@ -11,12 +11,12 @@ import lmprep_common
 from lmprep_common.keys import Role, flatten, keys_of, scrubbed
 from lmprep_common.messages import some_of
 from lmprep_common.reading.files import InputFile
+from lmprep_common.reading.readers.registry import PLAIN_TEXT_FORMATS
 from lmprep_common.run.code import code_digest
 from lmprep_common.run.code_script import Script, code_changes, helper_digests
 from lmprep_common.run.identity_files import contents_by_key, digest_of, named_files, small_texts
 from lmprep_common.run.identity_inputs import describe_inputs
-from lmprep_common.run.identity_inputs import input_changes as input_changes
-from lmprep_common.settings import RunSettings, TokenSettings
+from lmprep_common.settings import RecordSettings, RunSettings, TokenSettings
 from lmprep_common.storage.manifest import JobKind, Manifest
 
 WORK_VERSION = 3  # The version of the work folder. Unfinished work of another version is done again.
@@ -93,11 +93,8 @@ def advice(old: Manifest, new: Manifest, settings: RunSettings) -> str:
         keys += _keys_for_old_tokens(old, new, settings)
     if contents_by_key(old.tracked).keys() ^ contents_by_key(new.tracked).keys() == {"decontaminate_as"}:
         keys.append(f"decontaminate_as={old.settings.get('decontaminate_as', 'strings')}")
-    old_formats = {file.format for file in old.inputs}
-    if old_formats == {"lines"} and old_formats != {file.format for file in new.inputs}:
-        is_same_input = old.settings.get("input") == new.settings.get("input")
-        if is_same_input and new.settings.get("input_format") == "auto":
-            keys.append("input_format=lines")
+    if isinstance(settings, RecordSettings) and settings.input_format == "auto":
+        keys += _keys_for_old_reading(old, new)
     return f"{' '.join(keys)} keeps it. " if keys else ""
 
 
@@ -128,6 +125,8 @@ def _setting_changes(old: Manifest, new: Manifest, settings: RunSettings) -> lis
         uncounted -= {key.name for key in keys_of(settings) if key.rules.role is Role.MARKERS and key.name in old_keys}
     if isinstance(settings, TokenSettings) and _treats_special_tokens_alike(old, settings):
         uncounted.add("special_tokens")
+    if isinstance(settings, RecordSettings) and {file.format for file in old.inputs} == {settings.input_format}:
+        uncounted.add("input_format")  # It only spells out how the inputs were read.
 
     now = _compared_settings(new, uncounted)
     defaults = flatten(scrubbed(_defaults(type(settings))))
@@ -203,6 +202,15 @@ def _treats_special_tokens_alike(old: Manifest, settings: TokenSettings) -> bool
         return True
     is_counted = not any(recipe.own_encoding for recipe in old.recipes)
     return is_counted and not any(stream.counts.special_tokens_in_text for stream in old.streams)
+
+
+def _keys_for_old_reading(old: Manifest, new: Manifest) -> list[str]:
+    """A plain text file may now be read otherwise, by its first bytes or by a manifest beside it."""
+    old_formats = {file.format for file in old.inputs}
+    is_read_otherwise = old_formats != {file.format for file in new.inputs}
+    if is_read_otherwise and old.settings.get("input") == new.settings.get("input"):
+        return [f"input_format={name}" for name in PLAIN_TEXT_FORMATS if old_formats == {name}]
+    return []
 
 
 def _keys_for_old_tokens(old: Manifest, new: Manifest, settings: TokenSettings) -> list[str]:

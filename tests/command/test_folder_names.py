@@ -51,6 +51,11 @@ def test_a_whole_weight_has_no_decimals_but_a_folder_that_has_them_is_found():
     assert "already finished" in run(*mix)
     assert os.listdir("outputs/mix_tokens") == [older_name]
 
+    named = "output_dir=mixes/web-${sources.web.weight}"
+    run(*mix, named)
+    Path("mixes/web-30").rename("mixes/web-30.0")
+    assert "already finished" in run(*mix, named) and os.listdir("mixes") == ["web-30.0"]
+
 
 def test_a_key_that_keeps_an_output_finds_it_but_one_that_changes_it_gets_a_folder():
     write_jsonl("in.jsonl", ["text"])

@@ -221,3 +221,23 @@ def test_touched_inputs_extend_and_a_mixs_sources_may_move():
     edit("in/c.jsonl", "new", "now")
     run("prepare_megatron", *JOB, "input=in/c.jsonl", "output_dir=far/away", "overwrite=true")
     assert "a different job" in run(*mix, "sources.b.input=far/away", fails=True)
+
+
+@pytest.mark.parametrize(("script", "as_read"), [("prepare_megatron", "lines"), ("preprocess_pile", "whole")])
+def test_an_output_whose_input_is_now_read_otherwise_is_kept_by_the_key_that_the_refusal_names(script, as_read):
+    run("prepare_openwebtext", "output_dir=text", "workers=0")
+    job = script, "input=text", TINY, "output_dir=out", "workers=0"
+    run(*job, f"input_format={as_read}")
+    (path,) = Path("out").glob("*manifest.json")
+    edit(path, f'"input_format": "{as_read}"', '"input_format": "auto"')  # which is how release 0.2 read it
+    assert f"input_format={as_read} keeps it" in run(*job, fails=True)
+    assert FINISHED in run(*job, f"input_format={as_read}")
+
+
+def test_a_program_that_imports_a_script_and_changes_it_counts_too():
+    copy_of("prepare_megatron", ".")
+    wrapper = Path("wrapper.py").absolute()
+    wrapper.write_text("import mine\nmine.process_document = lambda text, *_: text.upper()\nmine.main()\n")
+    run(wrapper, *JOB)
+    edit(wrapper, "upper", "lower")
+    assert "wrapper.py changed" in run(wrapper, *JOB, fails=True)
