@@ -25,10 +25,10 @@ from lmprep_common.command.help import help_text
 from lmprep_common.command.points import Point, PointMaker, command_line, in_point
 from lmprep_common.command.start import BuildJob, start
 from lmprep_common.command.tasks import run_logged
+from lmprep_common.identity.code import is_installed
+from lmprep_common.identity.loading import require_unchanged_helpers
+from lmprep_common.identity.script import Script
 from lmprep_common.reading.urls import word_without_secrets
-from lmprep_common.run.code import is_installed
-from lmprep_common.run.code_loading import require_unchanged_helpers
-from lmprep_common.run.code_script import Script
 from lmprep_common.run.job import Job
 from lmprep_common.run.pool import tune_allocators
 from lmprep_common.settings import RunSettings

@@ -17,7 +17,7 @@ from lmprep_common.command import hidden_urls, overrides
 from lmprep_common.command.arguments import Assignment
 from lmprep_common.command.folder_names import FolderNames
 from lmprep_common.command.start import BuildJob, folder_in_use, with_values
-from lmprep_common.run.code_script import Script
+from lmprep_common.identity.script import Script
 from lmprep_common.settings import RunSettings
 
 

@@ -24,8 +24,8 @@ from lmprep_common.command import hidden_urls
 from lmprep_common.command.config import register_resolvers
 from lmprep_common.command.errors import as_messages
 from lmprep_common.command.tasks import SweptJob, Task
-from lmprep_common.run.code_loading import only_code_of
-from lmprep_common.run.code_script import Script
+from lmprep_common.identity.loading import only_code_of
+from lmprep_common.identity.script import Script
 from lmprep_common.run.liveness import slurm_states
 from lmprep_common.run.pool import tune_allocators
 from lmprep_common.run.status_records import cause_of, record_failure

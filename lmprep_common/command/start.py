@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lmprep_common import UserError
-from lmprep_common.run.code_loading import only_code_of
-from lmprep_common.run.code_script import Script
+from lmprep_common.identity.loading import only_code_of
+from lmprep_common.identity.script import Script
 from lmprep_common.run.estimate import Effort
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.job import Job

@@ -8,10 +8,10 @@ from lmprep_common import UserError
 from lmprep_common.command.points import Point, in_point
 from lmprep_common.command.start import BuildJob, prepare
 from lmprep_common.command.tasks import SweptJob
+from lmprep_common.identity.loading import only_code_of
 from lmprep_common.messages import format_bytes, warn
 from lmprep_common.reading.urls import is_url
 from lmprep_common.run import work_folder
-from lmprep_common.run.code_loading import only_code_of
 from lmprep_common.run.estimate import Effort, Estimate, free_bytes
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.job import Job

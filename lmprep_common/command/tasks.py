@@ -20,11 +20,12 @@ from lmprep_common import UserError
 from lmprep_common.command.errors import INTERRUPTED, as_messages
 from lmprep_common.command.points import Point
 from lmprep_common.command.start import BuildJob, prepare, start, with_values
+from lmprep_common.identity import same_job as identity
+from lmprep_common.identity.inputs import input_changes
+from lmprep_common.identity.loading import only_code_of
 from lmprep_common.messages import some_of
-from lmprep_common.run import identity, work_folder
-from lmprep_common.run.code_loading import only_code_of
+from lmprep_common.run import work_folder
 from lmprep_common.run.folder import OutputFolder
-from lmprep_common.run.identity_inputs import input_changes
 from lmprep_common.run.runner import run_job
 from lmprep_common.run.status_records import cause_of, record_failure
 from lmprep_common.settings import RunSettings

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from lmprep_common.identity.code import code_digest
 from lmprep_common.keys import flatten
-from lmprep_common.run.code import code_digest
 from lmprep_common.storage.manifest import Input, JobKind, MarkerIds, Upstream
 
 

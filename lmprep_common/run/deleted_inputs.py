@@ -2,9 +2,9 @@
 
 import os
 
+from lmprep_common.identity.inputs import input_changes
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.urls import is_url
-from lmprep_common.run.identity_inputs import input_changes
 from lmprep_common.storage.manifest import Input, Manifest
 
 

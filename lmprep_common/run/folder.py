@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from lmprep_common import UserError
+from lmprep_common.identity import same_job as identity
+from lmprep_common.identity.inputs import input_changes
 from lmprep_common.messages import some_of
 from lmprep_common.reading.urls import is_url, without_secrets
-from lmprep_common.run import identity, work_folder
+from lmprep_common.run import work_folder
 from lmprep_common.run.deleted_inputs import deleted_inputs, last_place
-from lmprep_common.run.identity_inputs import input_changes
 from lmprep_common.run.work_folder import STATUS_FOLDER, fresh_listing, hidden_name
 from lmprep_common.settings import JobSettings, RunSettings
 from lmprep_common.storage import manifest as manifests

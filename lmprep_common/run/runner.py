@@ -8,15 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from lmprep_common import UserError
+from lmprep_common.identity.same_job import describe_job
+from lmprep_common.identity.script import Script
 from lmprep_common.messages import format_bytes, warn
 from lmprep_common.reading.files import InputFile
 from lmprep_common.run.assembler import Assembler
 from lmprep_common.run.claims import TaskClaims
-from lmprep_common.run.code_script import Script
 from lmprep_common.run.copier import Copier, check_stored_bytes
 from lmprep_common.run.copy_plan import CopyPlan, DamagedInputError
 from lmprep_common.run.folder import OutputFolder
-from lmprep_common.run.identity import describe_job
 from lmprep_common.run.job import Job, Run, UnresumableError
 from lmprep_common.run.layout import Layout
 from lmprep_common.run.pool import usable_cpus

@@ -10,6 +10,7 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.formats.documents import manifests_behind
 from lmprep_common.formats.format import FileUnit, Format
+from lmprep_common.identity.inputs import input_changes
 from lmprep_common.messages import counted, some_of, warn
 from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.files import InputFile
@@ -21,7 +22,6 @@ from lmprep_common.run.document_columns import DocumentColumns
 from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.extension import KeptResults, OldOutput
 from lmprep_common.run.folder import OutputFolder
-from lmprep_common.run.identity_inputs import input_changes
 from lmprep_common.run.job import Job, Run, UnresumableError
 from lmprep_common.run.layout import Layout
 from lmprep_common.run.ledger import LedgerShape, Parts

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmprep_common import UserError
-from lmprep_common.run.identity import WORK_VERSION
+from lmprep_common.identity.same_job import WORK_VERSION
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.files import save
 from lmprep_common.storage.manifest import Manifest

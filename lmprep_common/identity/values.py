@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmprep_common.run.code import IMPORTING_FUNCTIONS, Imports, imports_of_modules, is_installed
+from lmprep_common.identity.code import IMPORTING_FUNCTIONS, Imports, imports_of_modules, is_installed
 
 _PLAIN_TYPES = (str, bytes, int, float, complex, bool, range, type(None), type(...), type(NotImplemented))
 _CACHED_FUNCTION = type(functools.cache(len))

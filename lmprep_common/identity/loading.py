@@ -14,8 +14,8 @@ from pathlib import Path
 
 import lmprep_common
 from lmprep_common import UserError
-from lmprep_common.run.code import OUR_PACKAGE, code_digest, is_installed
-from lmprep_common.run.code_script import Script, module_name
+from lmprep_common.identity.code import OUR_PACKAGE, code_digest, is_installed
+from lmprep_common.identity.script import Script, module_name
 
 _OUR_FOLDER = os.path.dirname(lmprep_common.__file__)
 

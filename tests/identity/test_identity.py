@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import lmprep_common.api as lm
-from lmprep_common.run import identity_inputs
+from lmprep_common.identity import inputs as identity_inputs
 from support import TINY, TINY_FILE, copy_of, data_of, manifest_of, run, write_jsonl
 
 JOB = ["input=in", "output_dir=out", TINY, "workers=0"]

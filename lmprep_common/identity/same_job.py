@@ -8,14 +8,14 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import lmprep_common
+from lmprep_common.identity.code import code_digest
+from lmprep_common.identity.inputs import describe_inputs
+from lmprep_common.identity.named_files import contents_by_key, digest_of, named_files, small_texts
+from lmprep_common.identity.script import Script, code_changes, helper_digests
 from lmprep_common.keys import Role, flatten, keys_of, scrubbed
 from lmprep_common.messages import some_of
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.readers.registry import PLAIN_TEXT_FORMATS
-from lmprep_common.run.code import code_digest
-from lmprep_common.run.code_script import Script, code_changes, helper_digests
-from lmprep_common.run.identity_files import contents_by_key, digest_of, named_files, small_texts
-from lmprep_common.run.identity_inputs import describe_inputs
 from lmprep_common.settings import RecordSettings, RunSettings, TokenSettings
 from lmprep_common.storage.manifest import JobKind, Manifest
 

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from lmprep_common import SCRIPTS_DIR
+from lmprep_common.identity.code import Imports, code_digest, imports_of_script, is_installed, syntax_tree
+from lmprep_common.identity.values import describe_values, nested_code
 from lmprep_common.keys import texts_of
 from lmprep_common.messages import some_of
 from lmprep_common.reading.urls import without_secrets
-from lmprep_common.run.code import Imports, code_digest, imports_of_script, is_installed, syntax_tree
-from lmprep_common.run.code_values import describe_values, nested_code
 from lmprep_common.storage.manifest import Manifest, ScriptText
 
 _FUNCTION_TO_EDIT = "process_document"

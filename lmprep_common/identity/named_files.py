@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmprep_common import UserError
+from lmprep_common.identity.code import OUR_PACKAGE, syntax_tree
+from lmprep_common.identity.script import Script
 from lmprep_common.keys import Key, Role, keys_of, texts_of
 from lmprep_common.messages import format_bytes
 from lmprep_common.reading.inputs import expand, patterns_of
-from lmprep_common.run.code import OUR_PACKAGE, syntax_tree
-from lmprep_common.run.code_script import Script
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.manifest import MANIFEST
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from lmprep_common.run.code import code_digest, imports_of_script
-from lmprep_common.run.code_values import describe_values
+from lmprep_common.identity.code import code_digest, imports_of_script
+from lmprep_common.identity.values import describe_values
 
 
 def write(files):

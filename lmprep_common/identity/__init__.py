@@ -1,0 +1,1 @@
+"""When two jobs are the same job. Nothing here writes a file."""
