@@ -16,9 +16,9 @@ from lmprep_common.command.tasks import SweptJob, Task, run_locally
 from lmprep_common.identity.code import is_installed
 from lmprep_common.messages import counted, printable, some_of
 from lmprep_common.run.folder import OutputFolder
-from lmprep_common.run.status import JobStatus, State, statuses_in
 from lmprep_common.run.status_records import QueuedTask, keeping_queued, record_failure, record_queued
-from lmprep_common.run.status_table import rows_of, table_text
+from lmprep_common.status.jobs import JobStatus, State, statuses_in
+from lmprep_common.status.table import rows_of, table_text
 
 _MOST_FAILURES_SHOWN = 10
 

@@ -21,9 +21,9 @@ from lmprep_common.inspect.verify import check_contents, check_files, repair_of
 from lmprep_common.inspect.verify_sources import SourceCheck, SourceCheckOptions
 from lmprep_common.messages import printable, some_of
 from lmprep_common.run.pool import usable_cpus
-from lmprep_common.run.status import State, statuses_in
-from lmprep_common.run.status_table import StatusRow, rows_of, table_text
 from lmprep_common.settings import ToolSettings
+from lmprep_common.status.jobs import State, statuses_in
+from lmprep_common.status.table import StatusRow, rows_of, table_text
 from lmprep_common.storage.manifest import JobKind
 from lmprep_common.tokens.finding import Finder, UnfinishedError, paths_of
 from lmprep_common.tokens.own import OwnTokenSet

@@ -15,9 +15,9 @@ from lmprep_common.inspect.measures import Measured, measure
 from lmprep_common.inspect.status import by_numbers, holds_only_other_jobs, jobs_at
 from lmprep_common.keys import flatten
 from lmprep_common.messages import printable
-from lmprep_common.run.status import State
-from lmprep_common.run.status_table import StatusRow, rows_of, spelled
 from lmprep_common.settings import ToolSettings
+from lmprep_common.status.jobs import State
+from lmprep_common.status.table import StatusRow, rows_of, spelled
 from lmprep_common.storage.manifest import MANIFEST, JobKind, Upstream
 from lmprep_common.tokens.finding import Finder, paths_of
 from lmprep_common.tokens.token_set import TokenSet

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lmprep_common.messages import printable
-from lmprep_common.run.status import JobStatus, statuses_below, statuses_in
-from lmprep_common.run.status_table import StatusRow, spelled
+from lmprep_common.status.jobs import JobStatus, statuses_below, statuses_in
+from lmprep_common.status.table import StatusRow, spelled
 
 _STARTS_A_FORMULA = ("=", "+", "-", "@")
 _FIRST_COLUMNS = ("path", "state")

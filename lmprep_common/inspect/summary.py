@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from lmprep_common import UserError
 from lmprep_common.messages import some_of
-from lmprep_common.run.status import JobStatus
-from lmprep_common.run.status_table import rows_of
 from lmprep_common.run.summary import Line, counted_lines, lineage_lines, mix_lines, packing_lines
+from lmprep_common.status.jobs import JobStatus
+from lmprep_common.status.table import rows_of
 from lmprep_common.storage.manifest import Manifest, Share, TokenSetInfo, Upstream
 from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.token_set import TokenSet

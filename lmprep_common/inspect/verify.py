@@ -10,7 +10,7 @@ from lmprep_common import UserError
 from lmprep_common.inspect.findings import Findings
 from lmprep_common.inspect.history import input_path
 from lmprep_common.reading.urls import is_url
-from lmprep_common.run.status import command_of
+from lmprep_common.status.jobs import command_of
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.manifest import MarkerIds
 from lmprep_common.tokens.own import OwnTokenSet

@@ -1,4 +1,4 @@
-"""What a job's tasks write down about themselves, so that status.py can tell its state from any shell or node.
+"""What a job's tasks write down about themselves, so that status/ can tell its state from any shell or node.
 
 The records lie in a hidden folder inside `output_dir`, which goes when the job is finished:
 

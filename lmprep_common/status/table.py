@@ -11,7 +11,7 @@ from typing import Any
 from lmprep_common.formats.registry import FORMATS
 from lmprep_common.keys import flatten
 from lmprep_common.messages import counted, format_bytes, printable
-from lmprep_common.run.status import JobStatus, State
+from lmprep_common.status.jobs import JobStatus, State
 
 _NUMBER_COLUMNS = ("documents", "tokens")
 

@@ -21,8 +21,8 @@ from lmprep_common.run.status_records import (
     modified_at,
     read_record,
 )
-from lmprep_common.run.unfinished import unfinished_job
 from lmprep_common.run.work_folder import STATUS_FOLDER, hidden_name, prefix_of
+from lmprep_common.status.unfinished import unfinished_job
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.manifest import Counts, Manifest
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from crashing import Task
-from lmprep_common.run.status import State, statuses_below, statuses_in
 from lmprep_common.run.status_records import record_failure
+from lmprep_common.status.jobs import State, statuses_below, statuses_in
 from support import TINY, TRACING, copy_of, data_of, made_up_texts, run, wait_until, write_jsonl
 
 FAILING = [*TRACING, "if os.path.exists('fail'):", "    raise ValueError('no good')"]
