@@ -6,11 +6,11 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from lmprep_common import UserError
+from lmprep_common.decontamination.files import read_evaluation
 from lmprep_common.inspect.moved_files import files_named
 from lmprep_common.inspect.recipe_file import RawFile, RawGroup
 from lmprep_common.reading.detect import format_of
 from lmprep_common.reading.files import describe
-from lmprep_common.steps.evaluation_files import read_evaluation
 from lmprep_common.storage.files import checksum_of
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from lmprep_common import UserError
+from lmprep_common.decontamination.files import ItemOptions
 from lmprep_common.inspect.job_facts import JobFacts
-from lmprep_common.steps.evaluation_files import ItemOptions
 from lmprep_common.storage.manifest import Output
 
 RECIPE_FILE = "recipe.json"

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from lmprep_common.decontamination.files import ItemOptions
 from lmprep_common.inspect.history import folder_of, input_path
 from lmprep_common.inspect.job_facts import names_files
 from lmprep_common.inspect.raw_data import item_problems
@@ -16,7 +17,6 @@ from lmprep_common.inspect.recipe_places import Mirror, absolute, at_commit, fix
 from lmprep_common.keys import flatten
 from lmprep_common.reading.inputs import expand
 from lmprep_common.reading.urls import is_url
-from lmprep_common.steps.evaluation_files import ItemOptions
 from lmprep_common.storage.manifest import Input, JobKind, Upstream
 
 _LARGEST_COPY = 1 << 20  # bytes. A larger file that a key names is part of the raw data.

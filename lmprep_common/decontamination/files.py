@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lmprep_common import UserError
+from lmprep_common.decontamination.items import examples_in, is_known_key, is_question_key, strings_around, strings_of
 from lmprep_common.messages import some_of
 from lmprep_common.reading.batches import BadRecord, ReadOptions
 from lmprep_common.reading.fields import value_at
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.records import records_of
 from lmprep_common.settings import JobSettings
-from lmprep_common.steps.evaluation_items import examples_in, is_known_key, is_question_key, strings_around, strings_of
 
 _MOST_WORDS_IN_A_COLUMNS_NAME = 3
 _MOST_TITLE_ROWS = 10

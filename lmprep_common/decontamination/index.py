@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmprep_common.decontamination.files import Evaluation, Item, ItemOptions, read_evaluation
+from lmprep_common.decontamination.items import question_of, wordings_of
+from lmprep_common.decontamination.ngrams import NgramIndex, Opening
+from lmprep_common.decontamination.words import count_words
 from lmprep_common.reading.files import InputFile
-from lmprep_common.steps.evaluation_files import Evaluation, Item, ItemOptions, read_evaluation
-from lmprep_common.steps.evaluation_items import question_of, wordings_of
 from lmprep_common.storage.manifest import Decontamination
 from lmprep_common.text.cleaner import Cleaner
-from lmprep_common.text.ngrams import NgramIndex, Opening
-from lmprep_common.text.words import count_words
 
 _SHORT_ITEMS_LISTED = 100
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmprep_common.text.words import TEXTS_AT_ONCE, Chunk, chunks_of, count_words, words_of
+from lmprep_common.decontamination.words import TEXTS_AT_ONCE, Chunk, chunks_of, count_words, words_of
 
 
 class Opening(NamedTuple):

@@ -10,8 +10,8 @@ import pytest
 import regex
 import zstandard
 
-from lmprep_common.text import words as word_rule
-from lmprep_common.text.ngrams import NgramIndex, Opening
+from lmprep_common.decontamination import words as word_rule
+from lmprep_common.decontamination.ngrams import NgramIndex, Opening
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 ITEM = 'Natalia didn\'t sell "clips" to 48 of her well-known friends in April, and then she sold half as many.'
