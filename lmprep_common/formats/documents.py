@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Format, Separator
+from lmprep_common.formats.format import Format, Holds, Separator
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.disk_array import DiskArray, from_file
 from lmprep_common.storage.manifest import Manifest, TokenSetInfo
@@ -30,7 +30,8 @@ class DocumentFiles(Format):
 
     name = "documents"
     separator = Separator.OPTIONAL
-    holds_tokens = False
+    holds = Holds.RECORDS
+    holds_tokens = False  # REMOVE
 
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
         return np.dtype(np.uint8)

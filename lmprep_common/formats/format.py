@@ -3,7 +3,7 @@
 import glob
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar, Self
@@ -18,6 +18,14 @@ from lmprep_common.storage.disk_array import DiskArray, from_file
 from lmprep_common.storage.manifest import Manifest, MarkerIds, TokenSetInfo
 
 LONGEST_ROW = 1 << 24
+
+
+class Holds(StrEnum):
+    """What a format's files hold. For all but tokens, a job's "tokens" are the bytes that it stores."""
+
+    TOKENS = "tokens"
+    TEXT = "text"  # UTF-8
+    RECORDS = "records"  # with all their fields, as formats/documents.py describes
 
 
 class Separator(StrEnum):
@@ -53,7 +61,8 @@ class Format(ABC):
     prefix: str = ""  # starts the names of the bookkeeping files too
     separator: ClassVar[Separator] = Separator.REQUIRED
     starts_with_separator: ClassVar[bool] = False  # whether the EOS is stored before each document
-    holds_tokens: ClassVar[bool] = True  # or else text
+    holds: ClassVar[Holds] = Holds.TOKENS
+    holds_tokens: ClassVar[bool] = True  # REMOVE
     holds_rows: ClassVar[RowStyle | None] = None
     mask_bytes: ClassVar[int] = 0  # for each token; 0 if it cannot hold a loss mask
     index_bytes: ClassVar[int] = 0  # for each document
@@ -112,6 +121,14 @@ class Format(ABC):
     @abstractmethod
     def write(self, corpus: Corpus) -> Written:
         """Describes the files. It may read the corpus's rows, but should hand the tokens on unread."""
+
+    def extending(self, info: TokenSetInfo, folder: Path, places: Sequence[int]) -> Self:
+        """Returns the format with which to write a job that extends the finished files of `info`.
+
+        `places` has the number that each of `info.sources` has among the job's inputs. Only a format whose files
+        cannot give back what was stored needs to know.
+        """
+        return self
 
     def assemble(self, arrays: dict[str, DiskArray]) -> Iterator[bytes]:
         """Makes the bytes of one file, on any rank. Only a format that writes an `AssembledFile` needs this."""

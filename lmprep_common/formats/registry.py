@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lmprep_common import UserError
 from lmprep_common.formats import documents, flat, hdf5, megatron, npy, olmo, parquet, text
-from lmprep_common.formats.format import Format, paths_in
+from lmprep_common.formats.format import Format, Holds, paths_in
 from lmprep_common.storage.manifest import Manifest
 
 _CLASSES: list[type[Format]] = [
@@ -24,7 +24,7 @@ FORMATS = {kind.name: kind for kind in _CLASSES}
 
 def export_format(name: str, prefix: str, token_per_file: int | None) -> Format:
     """The format that the keys of an export or mix describe."""
-    names = [kind.name for kind in _CLASSES if kind.holds_tokens]
+    names = [kind.name for kind in _CLASSES if kind.holds is Holds.TOKENS]
     if name not in names:
         raise UserError(f"format={name} is not one of: {', '.join(names)}.")
     return FORMATS[name].for_export(prefix, token_per_file)

@@ -11,7 +11,7 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.contents import Contents
-from lmprep_common.formats.format import FileUnit, Format, Separator
+from lmprep_common.formats.format import FileUnit, Format, Holds, Separator
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import OutputFile
 from lmprep_common.storage.manifest import Manifest, TokenSetInfo
@@ -34,7 +34,8 @@ class Text(Format):
 
     name = "text"
     separator = Separator.OPTIONAL
-    holds_tokens = False
+    holds = Holds.TEXT
+    holds_tokens = False  # REMOVE
 
     def check(self, contents: Contents) -> Self:
         if contents.is_export or contents.vocabulary:
