@@ -66,6 +66,7 @@ def fingerprint(job: Manifest) -> str:
         "markers": job.markers,
         "variant": job.variant,
         "tracked": contents,
+        "derived": job.derived,
         "inputs": [[file.name, file.size, file.mtime_ns, file.version, file.format] for file in job.inputs],
         "versions": job.versions,
     }
@@ -83,6 +84,7 @@ def changes(old: Manifest, new: Manifest, settings: RunSettings) -> list[str]:
     found += _setting_changes(old, new, settings)
     if old.markers and new.markers and old.markers != new.markers:
         found.append(f"the markers were {old.markers}, are {new.markers}")
+    found += [f"{name} changed" for name in old.derived | new.derived if old.derived.get(name) != new.derived.get(name)]
     return found + _file_changes(old, new, settings)
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -59,6 +59,7 @@ class ScriptText:
     is_file: bool = True  # False for code from a notebook, whose `text` is only a description
     values: str | None = None  # If Python called the job: a digest of its functions and values as they were in memory.
     obstacle: str | None = None  # A value that could not be described, so that no other job is the same as this one.
+    is_runnable: bool = True  # False if it needs a library that is gone
     shipped_as: str | None = None  # The name of lmprep's own script that this is, if it is one.
     is_superseded: bool = False  # It shipped with an earlier release, and today's script of that name does its job.
 
@@ -104,6 +105,15 @@ class Decontamination:
     short_places: list[str] = field(default_factory=list)  # of the first items that are too short to match
 
 
+class ChunkSizes(TypedDict):
+    """How retmmap padded each sequence."""
+
+    size: int
+    stride: int
+    retrieval_db: bool
+    pad_id: int
+
+
 @dataclass(kw_only=True)
 class Recipe:
     """How a source's text became tokens, as plain data, so that `verify` need not run a script."""
@@ -118,8 +128,9 @@ class Recipe:
     is_bos_single: bool = False  # a text that starts with a matched BOS gets no second one
     sentences: bool = False
     keep_newlines: bool = False
-    chunking: dict[str, Any] | None = None
+    chunking: ChunkSizes | None = None
     chat: dict[str, Any] | None = None  # the template and the settings that made a conversation's text and mask
+    has_older_chat_rules: bool = False  # `verify` cannot repeat them, and their hashes are of a record's spelling
     decontaminated: Decontamination | None = None
 
 
@@ -267,6 +278,7 @@ class Manifest:
 
     lmprep_format: int = FORMAT_VERSION
     lmprep_version: str
+    has_older_rules: bool = False  # Its release had other defaults and rules, which older/ knows.
     kind: JobKind = JobKind.PREPARE
     command: str  # of this job alone, also if it was a point of a sweep
     arguments: list[str] = field(default_factory=list)  # the key=value words of that command
@@ -279,6 +291,8 @@ class Manifest:
     tokenizer: TokenizerFacts | None = None
     markers: MarkerIds | None = None
     variant: str | None = None  # of the format, where more than the settings decides it
+    # What else decides the bytes, as the job has worked it out. Each key is a phrase that fits before "changed".
+    derived: dict[str, str] = field(default_factory=dict)
     tracked: dict[str, str] = field(default_factory=dict)  # by "key=file", a digest of its content
     script: ScriptText
     # When a helper or a file that a key names was last modified. If those were not recorded, when the job finished.
