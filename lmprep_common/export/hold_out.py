@@ -29,6 +29,8 @@ class HoldOut:
         self._was_validation = by_source(inputs, [bool(each.validation_name) for each in inputs])
         names = _validation_names(inputs, fraction, by_mix_source)
         self.names = [TRAIN, *sorted(set(names) - {""})]
+        if self.has_validation:
+            text_hashes.require_comparable()
         self._split_of_source = by_source(inputs, [self.names.index(name or TRAIN) for name in names])
 
     @property

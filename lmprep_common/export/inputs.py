@@ -157,9 +157,9 @@ def record_foreign_checksums(inputs: Sequence[ExportInput], files: Sequence[Inpu
 
 
 def _version_of(each: ExportInput, checksums: dict[Path, str]) -> str:
-    """A digest of all that decides the export and is not in the token files: the same tokens may have another mask."""
+    """A digest of all that decides the job and is not in the token files: the mask, the table, and the set's part."""
     token_set = each.token_set
-    facts: list[object] = [each.validation_name]
+    facts: list[object] = [each.validation_name, each.mix_source]
     if token_set.is_ours:
         facts += [checksums[path] for path in [token_set.folder / token_set.info.table, *token_set.mask_files]]
     else:

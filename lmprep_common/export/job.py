@@ -19,9 +19,10 @@ from lmprep_common.export.long_conversations import TRUNCATED, fit_conversations
 from lmprep_common.export.merge import Backing, Merged, merge
 from lmprep_common.export.pack import PackingRequest
 from lmprep_common.export.quotas import MixRequest, warn_about_shares
-from lmprep_common.export.rows import Order, Rows, RowStep, StepWithHooks, Workplace
+from lmprep_common.export.rows import Rows, RowStep, StepWithHooks, Workplace
 from lmprep_common.export.selection import without_copies_of_validation
 from lmprep_common.export.separator import separator_of
+from lmprep_common.export.spelt_hashes import SpeltHashes, hashes_spelling
 from lmprep_common.export.split_files import SplitWriter
 from lmprep_common.export.splits import Split, splits_of, with_validation_sizes
 from lmprep_common.export.text_hashes import TextHashes
@@ -42,6 +43,7 @@ from lmprep_common.storage.files import CorruptDataError
 from lmprep_common.storage.lineage import lineage_of
 from lmprep_common.storage.manifest import Manifest, MarkerIds, Share
 from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.tokens.token_set import TokenSet
 
 _USUAL_LARGEST_ID = 2**15  # for an estimate of files that name no tokenizer, until they are read
 
@@ -205,12 +207,11 @@ class ExportJob(Job):
         merged = merge(self._token_sets, backing, self._eos, self.format.separator, workplace.scratch)
         if self._facts and merged.largest_id > self._facts.max_id:
             raise UserError(f"An input holds the id {merged.largest_id}, which {self._facts.name} does not have.")
-        text_hashes = TextHashes(merged, self._tokenizer_source)
+        text_hashes = _text_hashes_of(merged, self._tokenizer_source)
         rows = Rows(
             corpus=merged.corpus,
             blocks=merged.corpus.rows(),
             count=merged.corpus.documents,
-            order=Order.INPUT,
             text_hashes=text_hashes,
             hold_out=HoldOut(self._sources, text_hashes),
             drops=DropLedger(workplace.scratch),
@@ -222,6 +223,8 @@ class ExportJob(Job):
             rows = without_copies_of_validation(rows)
         for step in self._steps:
             rows = step(rows)
+        if self._mix and not rows.shares:
+            raise UserError("The mix's weights and total_tokens would be ignored. Put mix.draw among its steps.")
         splits = splits_of(rows, merged.sources, self._packing, pad_id=self._eos or 0)
         return _Outcome(merged, splits, with_validation_sizes(rows.shares, splits))
 
@@ -326,6 +329,12 @@ class ExportJob(Job):
         if outcome.shares:
             summary.after.append(Line("blend", megatron_blend(self._sources, outcome.shares)))
         return summary
+
+
+def _text_hashes_of(merged: Merged, tokenizer_source: TokenSet | None) -> TextHashes:
+    if any(map(hashes_spelling, merged.recipes)):
+        return SpeltHashes(merged, tokenizer_source)
+    return TextHashes(merged.recipes)
 
 
 def _is_or_holds_as_split(output: Path, folder: Path) -> bool:

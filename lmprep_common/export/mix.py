@@ -14,7 +14,7 @@ from lmprep_common.export.draw import Draw, Supply, repeated
 from lmprep_common.export.inputs import ExportInput, finished, most_used_file
 from lmprep_common.export.job import ExportJob, Target
 from lmprep_common.export.quotas import MixRequest
-from lmprep_common.export.rows import Order, Rows, RowStep
+from lmprep_common.export.rows import Rows, RowStep
 from lmprep_common.export.splits import dealt_out
 from lmprep_common.formats.format import Format
 from lmprep_common.keys import location, main_value
@@ -70,6 +70,8 @@ class Mix:
 
     def draw(self, rows: Rows) -> Rows:
         """A step that takes each source's quota of the training documents, and all the validation documents."""
+        if rows.shares:
+            raise UserError("The mix's draw is among the steps twice. List it once.")
         train_path, validation_path = dealt_out(rows.blocks, rows.hold_out.is_validation, 2, rows.corpus.scratch)
         validation = from_file(validation_path, ROW)
         shares = self._request.shares
@@ -89,22 +91,25 @@ class Mix:
 
         rows.drops.add_reason(NOT_DRAWN)
         count = draw.documents + len(validation)
-        return replace(rows, blocks=drawn(), count=count, order=Order.INCIDENTAL, shares=draw.shares)
+        return replace(rows.disordered(drawn()), count=count, shares=draw.shares)
 
     def pass_by_pass(self, rows: Rows) -> Rows:
         """A step, in place of a shuffle: the first copies in the sources' order, then the second, and so on."""
-        pass_length = len(rows.corpus.tokens) + 1
-        passes = max((share.asked // (share.available or 1) for share in rows.shares), default=0) + 1
-
-        def key(block: np.ndarray) -> np.ndarray:
-            return block["copy"] * np.uint64(pass_length) + block["start"].astype(np.uint64)
-
-        blocks = sorted_rows(rows.blocks, rows.count, key, rows.corpus.scratch, (0, pass_length * passes))
-        return replace(rows, blocks=blocks, order=Order.CHOSEN)
+        return rows.ordered_by(_pass_by_pass)
 
     def job(self, steps: Sequence[RowStep], format: Format | Target) -> ExportJob:
         """The job that runs `steps`, with `draw` among them, over all the sources."""
         return ExportJob(self._inputs, steps, format, self._request)
+
+
+def _pass_by_pass(rows: Rows) -> Iterator[np.ndarray]:
+    pass_length = len(rows.corpus.tokens) + 1
+    passes = max((share.asked // (share.available or 1) for share in rows.shares), default=0) + 1
+
+    def key(block: np.ndarray) -> np.ndarray:
+        return block["copy"] * np.uint64(pass_length) + block["start"].astype(np.uint64)
+
+    return sorted_rows(rows.blocks, rows.count, key, rows.corpus.scratch, (0, pass_length * passes))
 
 
 def _require_room(quotas: list[Share], supply: Supply, rows: Rows) -> None:

@@ -51,7 +51,7 @@ class MixRequest:
         available = dict.fromkeys((share.name for share in self.shares), 0)
         for each in inputs:
             tokens = len(each.token_set.tokens)
-            most_documents = len(each.token_set) if each.token_set.is_ours else tokens
+            most_documents = each.token_set.info.counts.written if each.token_set.lists_documents else tokens
             available[each.mix_source] += tokens + most_documents
         return self.quotas(list(available.values()))
 

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +15,6 @@ from lmprep_common.run.job import Run
 from lmprep_common.storage.corpus import ROW, Corpus
 from lmprep_common.storage.manifest import Manifest, Share
 from lmprep_common.storage.row_order import sorted_rows
-
-
-class Order(Enum):
-    """The order in which a step gives its rows."""
-
-    INPUT = auto()
-    CHOSEN = auto()  # The step chose it, as a shuffle does, and the output is to have it.
-    INCIDENTAL = auto()  # The step sorted for its own ends. Unless a later one chooses, the input's order comes back.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +37,13 @@ class Rows:
     corpus: Corpus  # all documents of the inputs
     blocks: Iterable[np.ndarray]  # of ROW; they can be gone through once
     count: int  # at most
-    order: Order
     text_hashes: TextHashes
     hold_out: HoldOut
     drops: DropLedger
     workplace: Workplace
+    # A step may sort the rows for its own ends. The order that was chosen last, or else the input's, then comes back.
+    chosen_order: Callable[["Rows"], Iterable[np.ndarray]] | None = None
+    is_in_order: bool = True
     shares: list[Share] = field(default_factory=list)  # of a mix, once it is drawn
 
     def drop(self, is_dropped: Callable[[np.ndarray], np.ndarray], reason: str) -> "Rows":
@@ -65,11 +58,25 @@ class Rows:
         self.drops.add_reason(reason)
         return replace(self, blocks=kept())
 
+    def disordered(self, blocks: Iterable[np.ndarray]) -> "Rows":
+        """These blocks in place of the rows, from a step that has sorted them for its own ends."""
+        return replace(self, blocks=blocks, is_in_order=False)
+
+    def ordered_by(self, order: Callable[["Rows"], Iterable[np.ndarray]]) -> "Rows":
+        """The rows in the order that the output is to have, whatever steps follow. `order` gives them sorted."""
+        return replace(self, blocks=order(self), chosen_order=order, is_in_order=True)
+
+    def in_order(self) -> "Rows":
+        """The rows in the order that the output is to have."""
+        if self.is_in_order:
+            return self
+        return self.ordered_by(self.chosen_order) if self.chosen_order else self.in_input_order()
+
     def in_input_order(self) -> "Rows":
-        if self.order is Order.INPUT:
+        if self.is_in_order and not self.chosen_order:
             return self
         blocks = sorted_by_start(self.blocks, self.count, self.corpus)
-        return replace(self, blocks=blocks, order=Order.INPUT)
+        return replace(self, blocks=blocks, is_in_order=not self.chosen_order)
 
 
 RowStep = Callable[[Rows], Rows]

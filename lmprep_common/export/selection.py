@@ -8,7 +8,7 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.export.digests import digests_of_rows
 from lmprep_common.export.hold_out import HoldOut, require_folder_names
-from lmprep_common.export.rows import Order, Rows, RowStep, StepWithHooks
+from lmprep_common.export.rows import Rows, RowStep, StepWithHooks
 from lmprep_common.messages import warn
 from lmprep_common.storage.corpus import ROW
 from lmprep_common.storage.kept_table import COPY_OF_VALIDATION, DUPLICATE
@@ -37,8 +37,6 @@ def hold_out(val_fraction: float, by_source: bool = False) -> RowStep:
             if not all(each.mix_source for each in inputs):
                 raise UserError("Only a mix has sources to hold out by. Use mix_tokens.py.")
             require_folder_names([each.mix_source for each in inputs])
-        if val_fraction:
-            rows.text_hashes.require_comparable()
         rule = HoldOut(inputs, rows.text_hashes, val_fraction, by_source)
         if by_source and not rule.has_validation:
             raise UserError("val_by_source=true needs documents to hold out. Give val_fraction, such as 0.001.")
@@ -64,7 +62,7 @@ def dedup(rows: Rows) -> Rows:
             carried = both[is_kept & (hashes == hashes[-1])]
 
     rows.drops.add_reason(DUPLICATE)
-    return replace(rows, blocks=kept(), order=Order.INCIDENTAL)
+    return rows.disordered(kept())
 
 
 def _first_copies(block: np.ndarray, hashes: np.ndarray, rows: Rows) -> np.ndarray:
@@ -88,7 +86,6 @@ def first_of_runs(keys: np.ndarray) -> np.ndarray:
 
 def without_copies_of_validation(rows: Rows) -> Rows:
     """Drops the training documents whose text is in an input's validation split, as another input's may be."""
-    rows.text_hashes.require_comparable()
 
     def key(block: np.ndarray) -> np.ndarray:  # of each text, the validation documents come first
         return rows.text_hashes(block) << 1 | ~rows.hold_out.is_validation(block)
@@ -105,7 +102,7 @@ def without_copies_of_validation(rows: Rows) -> Rows:
             carried = both[firsts[-1:]]
 
     rows.drops.add_reason(COPY_OF_VALIDATION)
-    return replace(rows, blocks=kept(), order=Order.INCIDENTAL)
+    return rows.disordered(kept())
 
 
 def budget(max_tokens: int, seed: int) -> RowStep:
@@ -131,7 +128,7 @@ class _Budget(StepWithHooks):
                 room -= int(block["length"].sum(dtype=np.int64))
 
         rows.drops.add_reason(OVER_BUDGET)
-        return replace(rows, blocks=kept(), order=Order.INCIDENTAL)
+        return rows.disordered(kept())
 
     def warn_about(self, manifest: Manifest) -> None:
         got = sum(info.counts.tokens for info in manifest.streams)
@@ -144,8 +141,7 @@ class _Budget(StepWithHooks):
 def shuffle(seed: int) -> RowStep:
     """A step that shuffles the documents across the whole corpus."""
 
-    def step(rows: Rows) -> Rows:
-        blocks = shuffled_rows(rows.blocks, rows.count, rows.corpus.scratch, seed)
-        return replace(rows, blocks=blocks, order=Order.CHOSEN)
+    def shuffled(rows: Rows) -> Iterator[np.ndarray]:
+        return shuffled_rows(rows.blocks, rows.count, rows.corpus.scratch, seed)
 
-    return step
+    return lambda rows: rows.ordered_by(shuffled)

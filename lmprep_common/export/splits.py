@@ -12,7 +12,7 @@ from lmprep_common.export.hold_out import TRAIN, VAL
 from lmprep_common.export.inputs import chat_sources
 from lmprep_common.export.long_conversations import TRUNCATED, count_truncated
 from lmprep_common.export.pack import Fit, PackingRequest
-from lmprep_common.export.rows import Order, Rows
+from lmprep_common.export.rows import Rows
 from lmprep_common.storage.corpus import ROW, Corpus
 from lmprep_common.storage.disk_array import DiskArray, from_file, scratch_path
 from lmprep_common.storage.manifest import Counts, Share, Source
@@ -33,8 +33,7 @@ class Split:
 
 def splits_of(rows: Rows, sources: list[Source], packing: PackingRequest | None, pad_id: int) -> list[Split]:
     """Runs the steps to their end. The training split comes first."""
-    if rows.order is Order.INCIDENTAL:
-        rows = rows.in_input_order()
+    rows = rows.in_order()
     names = rows.hold_out.names
     paths = dealt_out(rows.blocks, rows.hold_out.split_of, len(names), rows.corpus.scratch)
     chosen = [from_file(path, ROW) for path in paths]
@@ -64,6 +63,8 @@ def splits_of(rows: Rows, sources: list[Source], packing: PackingRequest | None,
         )
     if sum(split.counts.read for split in splits) != rows.corpus.documents:
         raise UserError("A step of the script lost or added documents. Drop them with rows.drop(is_dropped, reason).")
+    if rows.shares and splits[0].counts.tokens != sum(share.got for share in rows.shares):
+        raise UserError("A step after the mix's draw drops documents, which spoils the shares. Put it before the draw.")
     return splits
 
 

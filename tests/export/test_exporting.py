@@ -86,6 +86,9 @@ def test_a_script_drops_rows_by_its_own_rule_and_may_hold_out_after_that(made):
     assert data_of("first") == data_of("last")
     kept = documents_in("last", "megatron") + documents_in("last", "megatron", "val")
     assert sorted(kept) == sorted(ids for ids in documents_in(made / "plain", "megatron") if len(ids) >= 30)
+    run_with("shuffled", lm.dedup, lm.shuffle(1))
+    run_with("shuffled first", lm.shuffle(1), lm.dedup, lm.near_dedup(1))
+    assert documents_in("shuffled first", "megatron") == documents_in("shuffled", "megatron")
     with pytest.raises(UserError, match="No tokens are left to write, of 300 documents; 300 dropped: all"):
         run_with("none", lambda rows: rows.drop(lambda block: block["length"] > 0, "all"))
 

@@ -261,6 +261,31 @@ def test_validation_by_source(tokens, format, caplog):
         job(mix_tokens, sources=given, val_by_source=True, output_dir="x")
 
 
+def test_steps_in_another_order_give_the_same_mix_or_are_refused(tokens):
+    def mix_by(output, names):
+        def build_job(settings):
+            given = {name: lm.MixSource(input=tokens / name, weight=1, max_epochs=9) for name in ("books", "code")}
+            mix = lm.Mix(given, 40_000, 0, lm.TokenizerSettings())
+            steps = {"draw": mix.draw, "shuffle": lm.shuffle(1), "passes": mix.pass_by_pass, "dedup": lm.dedup}
+            steps |= {"budget": lm.budget(20_000, 0), "val": lm.hold_out(0.1)}
+            return mix.job([steps[name] for name in names.split()], lm.Megatron())
+
+        lm.run(lm.RunSettings, build_job, output_dir=output, workers=0)
+        return read(output)
+
+    shuffled = mix_by("a", "val dedup budget draw shuffle")
+    assert mix_by("b", "shuffle budget dedup val draw") == shuffled
+    assert mix_by("c", "passes draw") == mix_by("d", "draw passes")
+    for names, message in [
+        ("shuffle", "Put mix.draw among"),
+        ("draw dedup", "spoils the shares"),
+        ("draw val", "must come before"),
+        ("draw draw", "twice"),
+    ]:
+        with pytest.raises(lm.UserError, match=message):
+            mix_by("x", names)
+
+
 def test_a_source_with_splits_keeps_its_validation(tokens):
     job(export_tokens, input=tokens / "books", output_dir="books", format="megatron", val_fraction=0.2)
     given = {"books": {"input": "books", "weight": 1, "max_epochs": 2}}

@@ -12,7 +12,7 @@ from lmprep_common.export.near_duplicates.clusters import LINK, Clusterer, Scrat
 from lmprep_common.export.near_duplicates.shingles import Shingler
 from lmprep_common.export.near_duplicates.signatures import KEY, NO_KEY, Bands, SignatureTask, signature_tasks
 from lmprep_common.export.rows import Rows, RowStep, StepWithHooks, Workplace
-from lmprep_common.run.stage import Stage
+from lmprep_common.export.stage import Stage
 from lmprep_common.storage.corpus import ROW, with_columns
 from lmprep_common.storage.disk_array import DiskArray, spill
 from lmprep_common.storage.kept_table import NEAR_DUPLICATE
