@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from lmprep_common.reading.docs import RawTexts
 from lmprep_common.reading.files import InputFile
+
+# A batch's texts, all as strings or all as valid UTF-8.
+RawTexts = list[str] | list[bytes]
 
 
 class BadRecord(NamedTuple):
@@ -56,7 +58,7 @@ class ReadOptions:
 
 
 @dataclass(kw_only=True)
-class Contents:
+class BatchRecords:
     """A batch's records. In a table a line is a row, and in an archive or a JSON array it is a member or an element."""
 
     # Each with its line, counted from 1 within the batch: a str for plain text, a Mapping, or a BadRecord.
@@ -65,7 +67,7 @@ class Contents:
     member_names: Sequence[str] = ()  # by line, if the records are an archive's members
 
     @classmethod
-    def one_a_line(cls, values: Sequence[Any], member_names: Sequence[str] = ()) -> "Contents":
+    def one_a_line(cls, values: Sequence[Any], member_names: Sequence[str] = ()) -> "BatchRecords":
         return cls(records=list(enumerate(values, 1)), line_count=len(values), member_names=member_names)
 
 
@@ -104,7 +106,7 @@ class Batch(ABC):
         """Its bytes in memory."""
 
     @abstractmethod
-    def parse(self, options: ReadOptions) -> Contents:
+    def parse(self, options: ReadOptions) -> BatchRecords:
         """The careful path, which alone knows what a bad record is."""
 
     def all_texts(self, key: str, options: ReadOptions, as_utf8: bool) -> AllTexts | None:

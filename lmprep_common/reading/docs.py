@@ -10,11 +10,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.reading.batches import Batch, RawTexts
 from lmprep_common.reading.digest import BatchDigest, batch_digest
 from lmprep_common.reading.fields import NO_FIELDS, Fields, column, names_near
-
-# A batch's texts, all as strings or all as valid UTF-8.
-RawTexts = list[str] | list[bytes]
 
 
 class Drop(NamedTuple):
@@ -40,13 +38,6 @@ class BadLine(NamedTuple):
     detail: str
 
 
-class Origin(NamedTuple):
-    """Where documents came from, for writing their whole records out again."""
-
-    parsed: Any  # the `ParsedBatch`, whose module imports this one
-    key: str  # that gave the texts
-
-
 def _no_numbers() -> np.ndarray:
     return np.empty(0, np.uint64)
 
@@ -55,6 +46,8 @@ def _no_numbers() -> np.ndarray:
 class AsRead:
     """What a batch held before any step saw it. The arrays hold a uint64 for each document, by its number."""
 
+    batch: Batch | None = None  # None for documents that come from no file
+    key: str = "text"  # that gave the texts
     lines: np.ndarray = field(default_factory=_no_numbers)  # counted from 1 within the batch
     hashes: np.ndarray = field(default_factory=_no_numbers)  # of the texts
     bad: Sequence[BadLine] = ()
@@ -79,8 +72,6 @@ class Docs:
     numbers: np.ndarray  # of each document, in the batch as it was read
     records: Sequence[Fields]  # by those numbers
     as_read: AsRead = field(default_factory=AsRead)
-    fields_are_text: bool = False  # as in CSV, where a number is its digits
-    origin: Origin | None = None
     added_columns: dict[str, dict[int, Any]] = field(default_factory=dict)  # each holds its values by number
     # For each path that `column` was asked for, whether any record had a value there. Copies share it.
     columns_found: dict[str, bool] = field(default_factory=dict)
@@ -123,6 +114,11 @@ class Docs:
         if len(self) == len(self.records):
             return self.records
         return [self.records[number] for number in self.numbers.tolist()]
+
+    @property
+    def fields_are_text(self) -> bool:
+        """Whether all values are strings, as in CSV, where a number is its digits."""
+        return self.as_read.batch is not None and self.as_read.batch.is_csv
 
     @property
     def lines(self) -> np.ndarray:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lmprep_common.reading.batches import AllTexts, BadRecord, Batch, Contents, ReadOptions
-from lmprep_common.reading.docs import Docs, Origin
+from lmprep_common.reading.batches import AllTexts, BadRecord, Batch, BatchRecords, ReadOptions
+from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.fields import NO_FIELDS, Fields, LazyRecords
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.segments import count_lines_before, read_segment, segment_count
@@ -23,7 +23,7 @@ class ParsedBatch:
         self._fast_line_count: int | None = None
 
     @functools.cached_property
-    def contents(self) -> Contents:
+    def contents(self) -> BatchRecords:
         return self.batch.parse(self.options)
 
     @property
@@ -35,10 +35,13 @@ class ParsedBatch:
 
     def select(self, key: str, as_utf8: bool = False) -> Docs:
         """The batch's documents, with their texts from `key`. With `as_utf8`, `Docs.raw_texts` may hold bytes."""
-        docs = self._docs(key, as_utf8)
-        docs.fields_are_text = self.batch.is_csv
-        docs.origin = Origin(self, key)
-        return docs
+        found = self._all_texts(key, as_utf8)
+        if not found or not found.texts:
+            return docs_one_by_one(self.contents.records, key, self.batch, self.options)
+        count = len(found.texts)
+        self._fast_line_count = count
+        fields = _LazyFields(self) if found.has_fields else [NO_FIELDS] * count
+        return docs_at_once(found, fields, key, self.batch)
 
     def member(self, line: int) -> str:
         """The name of the archive member that is this line's document, if it is one."""
@@ -63,15 +66,6 @@ class ParsedBatch:
                 lines_before_segment = count_lines_before(batch.file, batch.segment, self.options)
             lines_before = lines_before_segment + batch.lines_in_segment
         return f"{file}, {batch.unit} {lines_before + line}"
-
-    def _docs(self, key: str, as_utf8: bool) -> Docs:
-        found = self._all_texts(key, as_utf8)
-        if not found or not found.texts:
-            return docs_one_by_one(self.contents.records, key, self.batch, self.options)
-        count = len(found.texts)
-        self._fast_line_count = count
-        fields = _LazyFields(self) if found.has_fields else [NO_FIELDS] * count
-        return docs_at_once(found, fields, self.batch)
 
     def _all_texts(self, key: str, as_utf8: bool) -> AllTexts | None:
         may_hold_too_large = self.batch.size > self.options.max_record_bytes

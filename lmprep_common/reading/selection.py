@@ -32,7 +32,7 @@ def value_as_written(record: Fields, name: str) -> Any:
     return record.get(name)
 
 
-def docs_at_once(found: AllTexts, fields: Sequence[Fields], batch: Batch) -> Docs:
+def docs_at_once(found: AllTexts, fields: Sequence[Fields], key: str, batch: Batch) -> Docs:
     """The documents of a batch whose fast path gave a text for every line."""
     count = len(found.texts)
     if isinstance(found.hashed[0], bytes):
@@ -41,6 +41,8 @@ def docs_at_once(found: AllTexts, fields: Sequence[Fields], batch: Batch) -> Doc
         to_utf8 = _utf8 if batch.size > _LONG_TEXT_BYTES * count else str.encode
         encoded = list(map(to_utf8, found.hashed))
     as_read = AsRead(
+        batch=batch,
+        key=key,
         lines=np.arange(1, count + 1, dtype=np.uint64),
         hashes=np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64, count),
         text_bytes=sum(map(len, encoded)) if found.text_bytes is None else found.text_bytes,
@@ -85,6 +87,8 @@ def docs_one_by_one(records: Iterable[tuple[int, Any]], key: str, batch: Batch, 
         is_empty_record = options.record_keys and text == "{}"
         hashes.append(0 if is_empty_record else xxh3_64_intdigest(data))
     as_read = AsRead(
+        batch=batch,
+        key=key,
         lines=np.array(lines, np.uint64),
         hashes=np.array(hashes, np.uint64),
         bad=bad,

@@ -11,8 +11,7 @@ import numpy as np
 import orjson
 from xxhash import xxh3_64_intdigest
 
-from lmprep_common import UserError
-from lmprep_common.reading.docs import Docs, Origin
+from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.fields import NO_FIELDS, Fields
 from lmprep_common.reading.readers.arrow_values import is_json
 from lmprep_common.reading.readers.json_records import JsonlBatch
@@ -24,8 +23,7 @@ _DUMP_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
 
 def json_lines(docs: Docs) -> list[bytes]:
     """A line of JSON for each document, with its LF. From JSONL, all that was not changed keeps its spelling."""
-    origin = _origin_of(docs)
-    batch = origin.parsed.batch
+    batch = docs.as_read.batch
     if not isinstance(batch, JsonlBatch):
         return [_dump(record) + b"\n" for record in _records(docs)]
     all_lines = batch.lines()
@@ -43,8 +41,7 @@ def arrow_table(docs: Docs) -> Any:
     """A `pyarrow.Table` with a row for each document. A table's columns keep their types; any others are inferred."""
     import pyarrow
 
-    origin = _origin_of(docs)
-    batch = origin.parsed.batch
+    batch = docs.as_read.batch
     if not isinstance(batch, TableBatch):
         records = _records(docs)
         names = dict.fromkeys(name for record in records for name in record)
@@ -52,16 +49,10 @@ def arrow_table(docs: Docs) -> Any:
     rows = docs.lines - 1
     columns = {name: _take(batch.array(name), rows) for name in batch.column_names()}
     if any(_edited(docs)):
-        _put_texts(columns, origin.key, docs)
+        _put_texts(columns, docs.as_read.key, docs)
     for name in docs.added_columns:
         columns[name] = _inferred(docs.column(name))
     return pyarrow.table(columns)
-
-
-def _origin_of(docs: Docs) -> Origin:
-    if docs.origin is None:
-        raise UserError("These documents were not read from a file, so they have no records to write.")
-    return docs.origin
 
 
 def _edited(docs: Docs) -> list[bool]:
@@ -83,7 +74,7 @@ def _records(docs: Docs) -> list[dict[str, Any]]:
 def _record(docs: Docs, position: int) -> dict[str, Any]:
     """A document's record as a dict of its own, with its present text and the added columns."""
     number = int(docs.numbers[position])
-    record = _with_value(docs.records[number], _origin_of(docs).key, _text_at(docs, position))
+    record = _with_value(docs.records[number], docs.as_read.key, _text_at(docs, position))
     for name, values in docs.added_columns.items():
         record[name] = values[number]
     return record
@@ -110,7 +101,7 @@ def _rewritten(line: bytes, docs: Docs, position: int, has_new_text: bool) -> by
         return line.strip()
     if has_new_text:
         text = msgspec.Raw(_dump(_text_at(docs, position)))
-        record = _with_value(record, _origin_of(docs).key, text)
+        record = _with_value(record, docs.as_read.key, text)
     number = int(docs.numbers[position])
     for name, values in docs.added_columns.items():
         record[name] = msgspec.Raw(_dump(values[number]))

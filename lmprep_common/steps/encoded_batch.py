@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.reading.batches import RawTexts
 from lmprep_common.reading.digest import BatchDigest
-from lmprep_common.reading.docs import BadLine, Docs, RawTexts
+from lmprep_common.reading.docs import BadLine, Docs
 from lmprep_common.steps.absent_fields import FieldUse, field_use_of
 from lmprep_common.storage.manifest import Counts
 

@@ -9,8 +9,8 @@ from lmprep_common import UserError
 from lmprep_common.formats.chunking import Chunking
 from lmprep_common.formats.contents import Contents, Vocabulary
 from lmprep_common.formats.format import Format
-from lmprep_common.reading.batches import Batch
-from lmprep_common.reading.docs import Docs, RawTexts
+from lmprep_common.reading.batches import Batch, RawTexts
+from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.misread import require_read_as_today
 from lmprep_common.reading.records import ParsedBatch
 from lmprep_common.settings import RunSettings

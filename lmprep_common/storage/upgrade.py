@@ -1,4 +1,7 @@
-"""Fills in what the manifests of earlier releases lack, as they are loaded. No other file knows of those releases."""
+"""Fills in what the manifests of earlier releases lack, as they are loaded.
+
+No other file tells one release from another. The rest go by the fields that are set here.
+"""
 
 import functools
 import hashlib
@@ -26,6 +29,11 @@ def upgrade(manifest: Json, path: Path) -> None:
 
 def _upgrade_from_0_2(manifest: Json) -> None:
     """Adds what both releases left out."""
+    manifest["has_older_rules"] = True
+    for job in [manifest, *manifest.get("lineage", [])]:
+        job["script"]["is_runnable"] = not job["lmprep_version"].startswith("0.1.")
+    for recipe in manifest.get("recipes", []):
+        recipe["has_older_chat_rules"] = bool(recipe.get("chat"))
     # Only a job that read a corpus had markers of its own. An export has them for each token set.
     manifest["kind"] = "prepare" if manifest.get("markers") else "export"
     _mark_if_shipped(manifest["script"])

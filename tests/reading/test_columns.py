@@ -50,7 +50,7 @@ def test_a_column_is_what_the_records_hold(text, as_utf8):
 def test_a_column_of_jsonl_needs_no_whole_records():
     docs = docs_of("a.jsonl", jsonl_of({"text": "a", "meta": {"n": n}} for n in range(50)))
     assert docs.column("meta.n") == list(range(50))
-    assert "contents" not in vars(docs.origin.parsed)
+    assert "_records" not in vars(docs.records)
 
 
 def test_only_csv_has_no_types():

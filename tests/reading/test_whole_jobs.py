@@ -156,7 +156,7 @@ def test_a_list_is_no_glob_and_an_output_is_no_url(expected, web):
 
 @pytest.mark.parametrize(("name", "cause"), [("a.parquet", "the column 'text'"), ("a.txt", "input_format=lines keeps")])
 def test_an_older_output_of_markup_is_not_finished(name, cause):
-    """It stands in for one that release 0.2 made: the same input and settings, under that version."""
+    """It stands in for one that release 0.2 made: the same input and settings, marked as older."""
 
     def save(is_json):
         column = pyarrow.array(['"a"'], pyarrow.json_() if is_json else pyarrow.string())
@@ -165,7 +165,7 @@ def test_an_older_output_of_markup_is_not_finished(name, cause):
         os.utime(name, (1, 1))
 
     def as_of_release_0_2():
-        manifest = manifest_of("out") | {"lmprep_version": "0.2.0"}
+        manifest = manifest_of("out") | {"has_older_rules": True}
         manifest["inputs"][0]["size"] = os.path.getsize(name)
         Path("out/corpus.manifest.json").write_text(json.dumps(manifest))
 

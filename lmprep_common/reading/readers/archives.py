@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from lmprep_common import UserError
-from lmprep_common.reading.batches import BadRecord, Batch, Contents, ReadOptions, decode_record
+from lmprep_common.reading.batches import BadRecord, Batch, BatchRecords, ReadOptions, decode_record
 from lmprep_common.reading.detect import (
     HEAD_BYTES,
     SHARD_ENDING,
@@ -41,9 +41,9 @@ class MembersBatch(Batch):
     def size(self) -> int:
         return sum(len(data) for _, data in self.members if data)
 
-    def parse(self, options: ReadOptions) -> Contents:
+    def parse(self, options: ReadOptions) -> BatchRecords:
         texts = [_HARD_LINK if data is None else decode_record(data, options) for _, data in self.members]
-        return Contents.one_a_line(texts, [name for name, _ in self.members])
+        return BatchRecords.one_a_line(texts, [name for name, _ in self.members])
 
 
 @dataclass(kw_only=True)
@@ -58,7 +58,7 @@ class ShardBatch(Batch):
     def size(self) -> int:
         return len(self.packed)
 
-    def parse(self, options: ReadOptions) -> Contents:
+    def parse(self, options: ReadOptions) -> BatchRecords:
         place = f"{self.file.path} ({self.member})"
         articles = MembersBatch()
         with translate_read_errors(place):

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from lmprep_common.reading.docs import RawTexts
+from lmprep_common.reading.batches import RawTexts
 
 _LONG_LINE_BYTES = 1024  # above this the time goes into the text, and orjson is the quicker parser
 _SAMPLED_LINES = 16

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from lmprep_common import UserError
-from lmprep_common.reading.batches import AllTexts, BadRecord, Contents, ReadOptions, decode
+from lmprep_common.reading.batches import AllTexts, BadRecord, BatchRecords, ReadOptions, decode
 from lmprep_common.reading.readers.fast_json import json_texts, json_values
 from lmprep_common.reading.readers.lines import LineBatch
 from lmprep_common.reading.readers.whole import WholeBatch
@@ -49,15 +49,15 @@ class JsonValuesBatch(WholeBatch):
 
     unit = "element"
 
-    def parse(self, options: ReadOptions) -> Contents:
+    def parse(self, options: ReadOptions) -> BatchRecords:
         if len(self.data) > options.max_record_bytes:
             raise self._unreadable(options.too_large, "Put one record on each line, as `jq -c` does.")
         values = _parse_leniently(self.data, _values_in_a_row)
         if isinstance(values, BadRecord):
             raise self._unreadable(values, "Mend it or leave it out.")
         if len(values) == 1 and isinstance(values[0], list):
-            return Contents.one_a_line(values[0])
-        return Contents.one_a_line(values)
+            return BatchRecords.one_a_line(values[0])
+        return BatchRecords.one_a_line(values)
 
     def _unreadable(self, cause: BadRecord, way_out: str) -> UserError:
         return UserError(

@@ -9,7 +9,7 @@ from typing import IO, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from lmprep_common.reading.batches import AllTexts, Batch, Contents, ReadOptions, decode, decode_record
+from lmprep_common.reading.batches import AllTexts, Batch, BatchRecords, ReadOptions, decode, decode_record
 
 _PIECE_BYTES = 1 << 16
 
@@ -74,13 +74,13 @@ class LineBatch(Batch):
             count += self.data.count(b"\r") - self.data.count(b"\r\n")
         return count
 
-    def parse(self, options: ReadOptions) -> Contents:
+    def parse(self, options: ReadOptions) -> BatchRecords:
         lines = self.lines()
         records = list(self._records(lines, options))
         if self.is_cut_short:
             last_line, _ = records[-1]
             records[-1] = (last_line, options.too_large)
-        return Contents(records=records, line_count=len(lines))
+        return BatchRecords(records=records, line_count=len(lines))
 
     @abstractmethod
     def _records(self, lines: list[bytes], options: ReadOptions) -> Iterator[tuple[int, Any]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from lmprep_common.reading.batches import BadRecord, Batch, Contents, ReadOptions
+from lmprep_common.reading.batches import BadRecord, Batch, BatchRecords, ReadOptions
 
 # None stands for a row that holds no document, such as a header, so that the rows after it keep their numbers.
 ParsedRow = dict[str, str] | list[str] | BadRecord | None
@@ -43,6 +43,6 @@ class RowBatch(Batch):
     def size(self) -> int:
         return self.weight
 
-    def parse(self, options: ReadOptions) -> Contents:
+    def parse(self, options: ReadOptions) -> BatchRecords:
         records = [(number, row) for number, row in enumerate(self.rows, 1) if row is not None]
-        return Contents(records=records, line_count=len(self.rows))
+        return BatchRecords(records=records, line_count=len(self.rows))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lmprep_common.reading.batches import AllTexts, Batch, Contents, ReadOptions
+from lmprep_common.reading.batches import AllTexts, Batch, BatchRecords, ReadOptions
 from lmprep_common.reading.readers.arrow_values import python_values
 
 MOST_ROWS = 2048  # in one step, since long texts may follow short ones
@@ -72,9 +72,9 @@ class TableBatch(Batch):
     def size(self) -> int:
         return int(self.rows.nbytes)
 
-    def parse(self, options: ReadOptions) -> Contents:
+    def parse(self, options: ReadOptions) -> BatchRecords:
         columns = _Columns(self)
-        return Contents.one_a_line([Row(columns, number) for number in range(len(self.rows))])
+        return BatchRecords.one_a_line([Row(columns, number) for number in range(len(self.rows))])
 
     def all_texts(self, key: str, options: ReadOptions, as_utf8: bool) -> AllTexts | None:
         if self.rows.schema.names.count(key) != 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Self
 
-from lmprep_common.reading.batches import Batch, Contents, ReadOptions, decode
+from lmprep_common.reading.batches import Batch, BatchRecords, ReadOptions, decode
 from lmprep_common.reading.readers.lines import with_lf
 from lmprep_common.reading.streams import read_at_most
 
@@ -26,7 +26,7 @@ class WholeBatch(Batch):
     def size(self) -> int:
         return len(self.data)
 
-    def parse(self, options: ReadOptions) -> Contents:
+    def parse(self, options: ReadOptions) -> BatchRecords:
         if len(self.data) > options.max_record_bytes:
-            return Contents.one_a_line([options.too_large])
-        return Contents.one_a_line([decode(with_lf(self.data.removeprefix(codecs.BOM_UTF8)))])
+            return BatchRecords.one_a_line([options.too_large])
+        return BatchRecords.one_a_line([decode(with_lf(self.data.removeprefix(codecs.BOM_UTF8)))])

@@ -1,0 +1,57 @@
+"""Names the keys that keep an older output, where a default that has since changed makes it another job."""
+
+import json
+
+from lmprep_common.reading.readers.registry import PLAIN_TEXT_FORMATS
+from lmprep_common.settings import RecordSettings, RunSettings, TokenSettings
+from lmprep_common.storage.manifest import Manifest
+
+
+def advice(old: Manifest, new: Manifest, settings: RunSettings) -> str:
+    """A sentence for the refusal of the job `new`, which has `settings`, or nothing."""
+    keys = []
+    if isinstance(settings, TokenSettings):
+        keys += _keys_for_tokens(old, new, settings)
+    if old.settings.get("decontaminate") and any(entry.startswith("decontaminate_as") for entry in new.tracked):
+        keys.append("decontaminate_as=strings")
+    if isinstance(settings, RecordSettings) and settings.input_format == "auto":
+        keys += _keys_for_reading(old, new)
+    return f"{' '.join(keys)} keeps it. " if keys else ""
+
+
+def _keys_for_reading(old: Manifest, new: Manifest) -> list[str]:
+    """A plain text file may now be read otherwise, by a manifest beside it."""
+    old_formats = {file.format for file in old.inputs}
+    is_read_otherwise = old_formats != {file.format for file in new.inputs}
+    if is_read_otherwise and old.settings.get("input") == new.settings.get("input"):
+        return [f"input_format={name}" for name in PLAIN_TEXT_FORMATS if old_formats == {name}]
+    return []
+
+
+def _keys_for_tokens(old: Manifest, new: Manifest, settings: TokenSettings) -> list[str]:
+    if not (old.tokenizer and new.tokenizer and old.markers and new.markers):
+        return []
+    keys = []
+    if old.tokenizer.sha256 != new.tokenizer.sha256:
+        if old.settings["tokenizer"]["path"] != new.settings["tokenizer"]["path"]:
+            return []
+        if old.tokenizer.vocab_size < new.tokenizer.vocab_size and settings.tokenizer.added_tokens:
+            keys.append("tokenizer.added_tokens=false")
+    if old.markers.before != new.markers.before and settings.add_bos_token is None:
+        keys.append(f"add_bos_token={json.dumps(bool(old.markers.before))}")
+    is_eos_given = settings.tokenizer.eos_id is not None or settings.tokenizer.eos_token is not None
+    if old.markers.after != new.markers.after and old.tokenizer.eos_id != new.tokenizer.eos_id and not is_eos_given:
+        keys.append("tokenizer.declared_eos=true")
+    if settings.special_tokens == "auto" and _may_have_matched_special_tokens(old):
+        keys.append("special_tokens=match")
+    return keys
+
+
+def _may_have_matched_special_tokens(old: Manifest) -> bool:
+    if not old.recipes:  # it is unfinished
+        return old.settings.get("special_tokens") == "match"
+    recipe = old.recipes[0]
+    if recipe.special_tokens != "match" or recipe.chat:
+        return False
+    is_counted = not recipe.own_encoding
+    return not is_counted or any(stream.counts.special_tokens_in_text for stream in old.streams)
