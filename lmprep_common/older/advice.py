@@ -12,7 +12,7 @@ def advice(old: Manifest, new: Manifest, settings: RunSettings) -> str:
     keys = []
     if isinstance(settings, TokenSettings):
         keys += _keys_for_tokens(old, new, settings)
-    if old.settings.get("decontaminate") and any(entry.startswith("decontaminate_as") for entry in new.tracked):
+    if old.settings.get("decontaminate") and new.derived:  # which is the reading of the items, where that adds any
         keys.append("decontaminate_as=strings")
     if isinstance(settings, RecordSettings) and settings.input_format == "auto":
         keys += _keys_for_reading(old, new)

@@ -16,6 +16,7 @@ class BadRecord(NamedTuple):
 
     reason: str
     detail: str = ""
+    hint: str = ""  # a key that may help, for a job to print after the detail
 
 
 @dataclass(frozen=True)

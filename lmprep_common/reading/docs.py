@@ -13,6 +13,7 @@ from lmprep_common import UserError
 from lmprep_common.reading.batches import Batch, RawTexts
 from lmprep_common.reading.digest import BatchDigest, batch_digest
 from lmprep_common.reading.fields import NO_FIELDS, Fields, column, names_near
+from lmprep_common.storage.manifest import Counts
 
 
 class Drop(NamedTuple):
@@ -80,6 +81,7 @@ class Docs:
     content_hashes: np.ndarray | None = None  # by number; they stand in for the hashes of the texts
     dropped: tuple[Dropped, ...] = ()
     counts: Counter[str] = field(default_factory=Counter)  # a step's own are shown in the summary
+    totals: Counts = field(default_factory=Counts)  # what the built-in steps count. Copies share it.
     # Once they are encoded:
     ids: np.ndarray | None = None  # of all documents, end to end
     lengths: np.ndarray | None = None  # how many of those each has

@@ -63,7 +63,7 @@ def docs_one_by_one(records: Iterable[tuple[int, Any]], key: str, batch: Batch, 
     for line, record in records:
         text = _text_of(record, key, batch, options)
         if isinstance(text, BadRecord):
-            bad.append(BadLine(line, text.reason, text.detail))
+            bad.append(BadLine(line, text.reason, text.detail + text.hint))
             continue
         try:
             data = _utf8(text)
@@ -72,7 +72,7 @@ def docs_one_by_one(records: Iterable[tuple[int, Any]], key: str, batch: Batch, 
             surrogates_replaced += replaced
             data = _utf8(text)
         if len(data) > options.max_record_bytes + 1:  # a line has its end
-            bad.append(BadLine(line, *options.too_large))
+            bad.append(BadLine(line, options.too_large.reason, options.too_large.detail))
             continue
         text_bytes += len(data)
         if is_stripped:

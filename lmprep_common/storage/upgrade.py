@@ -32,6 +32,7 @@ def _upgrade_from_0_2(manifest: Json) -> None:
     manifest["has_older_rules"] = True
     for job in [manifest, *manifest.get("lineage", [])]:
         job["script"]["is_runnable"] = not job["lmprep_version"].startswith("0.1.")
+        _drop_counts_of_files(job["settings"])
     for recipe in manifest.get("recipes", []):
         recipe["has_older_chat_rules"] = bool(recipe.get("chat"))
     # Only a job that read a corpus had markers of its own. An export has them for each token set.
@@ -60,6 +61,14 @@ def _upgrade_from_0_1(manifest: Json) -> None:
         # A copy could change ids as it wrote them, and nothing noted that. The shipped scripts never did.
         for recipe in manifest.get("recipes", []):
             recipe["own_encoding"] = False
+
+
+def _drop_counts_of_files(settings: Json) -> None:
+    """A mix noted among its settings how many files each source had, though that is no key."""
+    sources = settings.get("sources")
+    for source in sources.values() if isinstance(sources, dict) else ():
+        if isinstance(source, dict) and "weight" in source:
+            source.pop("files", None)
 
 
 def _mark_if_shipped(script: Json) -> None:

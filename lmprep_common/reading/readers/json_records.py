@@ -88,7 +88,11 @@ def _parse_leniently(data: bytes, loads: Callable[[str], Any] = json.loads) -> A
         where = f"column {error.colno}"
         if error.lineno > 1:
             where = f"line {error.lineno}, {where}"
-        return BadRecord("broken JSON", f"{error.msg.removesuffix(' at')} at {where}{_likely_cause(error)}")
+        cause = _likely_cause(error)
+        hint = ""
+        if not cause and not text.lstrip().startswith(("{", "[")):
+            hint = "; for plain text set input_format=lines"
+        return BadRecord("broken JSON", f"{error.msg.removesuffix(' at')} at {where}{cause}", hint)
     except (RecursionError, ValueError) as error:
         return BadRecord("broken JSON", str(error))
 
@@ -103,6 +107,4 @@ def _likely_cause(error: json.JSONDecodeError) -> str:
         return "; JSON has no comments"
     if before.endswith(",") and after.startswith(("}", "]")):
         return "; JSON allows no comma before a closing bracket"
-    if not error.doc.lstrip().startswith(("{", "[")):
-        return "; for plain text set input_format=lines"
     return ""
