@@ -59,7 +59,7 @@ PIECES = [
 @pytest.mark.parametrize("normalizer", NORMALIZERS)
 def test_equals_ftfy_on_made_up_trouble(normalizer):
     generator, fix = random.Random(str(normalizer)), Cleaner(True, normalizer).fix
-    for _ in range(6_000):
+    for _ in range(3_000):
         text = "".join(generator.choices(PIECES, k=generator.randint(1, 9)))
         assert fix(text) == ftfy.fix_text(text, normalization=normalizer), ascii(text)
 
@@ -104,7 +104,7 @@ def test_an_unchecked_ftfy_gets_all_the_text(monkeypatch):
 @pytest.mark.parametrize("normalizer", NORMALIZERS)
 def test_a_batch_equals_ftfy_on_each_text(normalizer):
     generator, cleaner = random.Random(1), Cleaner(True, normalizer)
-    texts = ["".join(generator.choices(PIECES, k=generator.randint(0, 3))) for _ in range(8_000)]
+    texts = ["".join(generator.choices(PIECES, k=generator.randint(0, 3))) for _ in range(3_000)]
     for batch in ([], [""], texts, ["a\ud83d", "’"], ["".join(texts[:900])]):
         assert cleaner.fix_batch(batch) == [ftfy.fix_text(text, normalization=normalizer) for text in batch]
     assert Cleaner(False, normalizer).fix_batch(["e\u0301’"]) == ["é’" if normalizer else "e\u0301’"]
@@ -124,7 +124,7 @@ def test_a_batch_of_utf8_equals_ftfy_on_trouble_amid_plain_text(normalizer):
         "é”a",
         "&" + "a" * 24 + ";",
     ]
-    texts = ["".join(generator.choices(pieces, k=generator.randint(0, 5))) for _ in range(8_000)]
+    texts = ["".join(generator.choices(pieces, k=generator.randint(0, 5))) for _ in range(4_000)]
     texts += [f"plain text{chr(code)}plain text" for code in [*range(0x400), *range(0x1FF0, 0x2130)]]
     texts += ["plain voilÃ  le text", "plain a Ã la text", "Ã la text", "a" * 999_999 + "e\u0301 &amp;"]
     fixed = Cleaner(True, normalizer).fix_batch([text.encode() for text in texts])

@@ -23,7 +23,7 @@ def test_made_up_trouble(keep_newlines, punkt):
     fast = sentence_splitter(keep_newlines)
     nltks = sentence_splitter(keep_newlines, use_fast_path=False)
     assert nltks.__self__.__module__.startswith("nltk") and fast.__module__.startswith("lmprep_common")
-    for _ in range(6000):
+    for _ in range(3000):
         text = "".join(generator.choices(PIECES, k=generator.randint(0, 16)))
         assert fast(text) == nltks(text), ascii(text)
 

@@ -27,7 +27,8 @@ BERT, NEOX, SMOLLM2 = "google-bert/bert-base-uncased", "EleutherAI/pythia-70m", 
 
 
 def load(**settings):
-    return load_tokenizer(TokenizerSettings(**{key: str(value) for key, value in settings.items()}))
+    """Without the fast paths, which have tests of their own."""
+    return load_tokenizer(TokenizerSettings(**{key: str(value) for key, value in settings.items()}), engine="reference")
 
 
 def folder_of(files, **configs):
@@ -166,13 +167,12 @@ def test_plain_text_does_not_end_with_a_chats_end_of_turn():
         load(path=folder).eos_id  # noqa: B018
 
 
-@pytest.mark.parametrize("engine", ["auto", "reference"])
-def test_no_kind_of_tokenizer_finds_a_special_token_that_is_to_stay_text(engine, real_data):
+def test_no_kind_of_tokenizer_finds_a_special_token_that_is_to_stay_text(real_data):
     mistral = real_data / "mistral.tokenizer.model"
     Path("llama.json").write_text(sentencepiece_to_tokenizer_json(mistral.read_bytes()), "utf-8")
     for path, token in [(mistral, "</s>"), ("llama.json", "</s>"), (T5, "</s>"), (BERT, "[SEP]")]:
         texts = [f"one {token} two{token}", "one two"]
-        literal, matching = (load_tokenizer(TokenizerSettings(path=str(path)), m, engine) for m in ("auto", "match"))
+        literal, matching = (load_tokenizer(TokenizerSettings(path=str(path)), m) for m in ("auto", "match"))
         token_id = matching.token_to_id(token)
         assert matching.encode_batch(texts).ids.tolist().count(token_id) == 2, path
         assert token_id not in literal.encode_batch(texts).ids, path

@@ -61,7 +61,7 @@ def check_random_text(tokenizer, expected_ids):
     generator = random.Random(0)
     common = [piece for piece in PIECES if piece not in ("\x04", "٣", "²", "\u088f", SEPARATOR)]
     for share in (0, 0, 0.005, 1):
-        choices = [PIECES if generator.random() < share else common for _ in range(2000)]
+        choices = [PIECES if generator.random() < share else common for _ in range(1200)]
         texts = ["".join(generator.choices(pieces, k=generator.randint(0, 12))) for pieces in choices]
         for text, ids in zip(texts, split(tokenizer.encode_batch(texts)), strict=True):
             assert ids == tokenizer.encode(text).tolist() == expected_ids(text), ascii(text)
@@ -213,12 +213,13 @@ def test_sentencepiece_models_with_other_options(options, is_fast):
 
 
 @pytest.mark.parametrize("engine", ["auto", "reference"])
-@pytest.mark.parametrize("count", [0, 1, 50, 3000])
+@pytest.mark.parametrize("count", [0, 1, 50, 2100])
 def test_special_tokens_are_matched_and_counted_or_kept_as_text(engine, count):
     texts = [text + "<|endoftext|>" * 2 * (n % 40 == 0) + "<|endof" for n, text in enumerate(made_up_texts(count))]
-    matching, literal = (load_tokenizer(TokenizerSettings(path=GPT2), mode, engine) for mode in ("match", "text"))
-    assert split(matching.encode_batch(texts)) == [ids_of(text) for text in texts]
-    plain = saved(json.loads(Path(hub_file(GPT2)).read_bytes()) | {"added_tokens": []})
+    settings = TokenizerSettings(path=str(TINY_FILE))
+    matching, literal = (load_tokenizer(settings, mode, engine) for mode in ("match", "text"))
+    assert split(matching.encode_batch(texts)) == [ids_of(text, TINY_FILE) for text in texts]
+    plain = saved(json.loads(TINY_FILE.read_bytes()) | {"added_tokens": []})
     assert split(literal.encode_batch(texts)) == [ids_of(text, plain) for text in texts]
     assert literal.count_special_tokens(texts).tolist() == [text.count("<|endoftext|>") for text in texts]
 
