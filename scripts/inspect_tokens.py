@@ -12,8 +12,7 @@ Other tools' Megatron, HDF5 and .npy files work too, as far as their contents al
 """
 
 import json
-import shlex
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import lmprep_common.api as lm
@@ -44,62 +43,46 @@ class Settings(lm.ToolSettings):
     output_dir: str | None = None  # recipe: the folder to write, which must be new or empty.
 
 
-def print_groups(groups: dict[str, list[str]]) -> None:
-    for label, lines in groups.items():
-        for line in lines:
-            print(inspecting.printable(f"{label:<12} {line}"))
-
-
-def summarize(settings: Settings) -> None:
-    """In JSON, prints an object, or a list of them if the input holds several sets of tokens."""
-    facts = inspecting.summaries(settings)
-    if settings.json:
-        print(json.dumps(facts[0] if len(facts) == 1 else facts, indent=1))
-    else:
-        print(inspecting.printable("\n\n".join(map(inspecting.as_text, facts))))
+def summary(settings: Settings) -> None:
+    if inspecting.is_folder_of_jobs(settings):
+        status(settings)
+        return
+    facts = inspecting.summaries(settings)  # of each set of tokens
+    text = "\n\n".join(map(inspecting.as_text, facts))
+    print(as_json(facts[0] if len(facts) == 1 else facts) if settings.json else text)
 
 
 def status(settings: Settings) -> None:
     rows = inspecting.statuses(settings)
-    if settings.json:
-        print(json.dumps(rows, indent=1, default=vars))
-    elif settings.csv:
+    if settings.csv:
         print(inspecting.as_csv(rows), end="")
     else:
-        print(inspecting.table_text(rows))
+        print(as_json(rows) if settings.json else inspecting.table_text(rows))
 
 
 def verify(settings: Settings) -> None:
     found = inspecting.verify(
         settings, settings.check_sources, settings.samples, settings.random_seed, settings.workers, settings.source_dir
     )
-    if settings.json:
-        print(json.dumps(asdict(found), indent=1))
-    else:
-        print_groups({"ok": found.passed, "not checked": found.unchecked})
-        print_groups({"FAILED": found.problems[:50], "to repair": found.repairs})
+    print(as_json(found) if settings.json else found)
     if found.problems:
-        raise lm.UserError(f"The check failed: {inspecting.printable(found.problems[0])}")
+        raise lm.UserError(f"The check failed: {found.problems[0]}")
 
 
 def show(settings: Settings) -> None:
     tokens = inspecting.one_output(settings)
-    if settings.step is not None:
-        length = settings.sequence_length
-        batch = settings.global_batch_size
-        if not length or not batch:
-            raise lm.UserError("step needs the run's sequence_length and global_batch_size, and its random_seed.")
-        passages = inspecting.show.at_step(tokens, settings.step, length, batch, settings.random_seed, settings.context)
-    elif settings.token is not None:
-        passages = inspecting.show.at_tokens(tokens, inspecting.numbers_in("token", settings.token), settings.context)
-    else:
-        if settings.document is None:
-            numbers = tokens.at_random(settings.count, settings.random_seed)
-        else:
-            numbers = inspecting.numbers_in("document", settings.document)
-        passages = inspecting.show.of_documents(tokens, numbers, settings.context)
-    lines = map(json.dumps, passages) if settings.json else inspecting.show.as_text(tokens, passages)
-    for line in lines:
+    passages = inspecting.show.passages_at(
+        tokens,
+        document=settings.document,
+        token=settings.token,
+        step=settings.step,
+        sequence_length=settings.sequence_length,
+        global_batch_size=settings.global_batch_size,
+        count=settings.count,
+        seed=settings.random_seed,
+        context=settings.context,
+    )
+    for line in map(json.dumps, passages) if settings.json else inspecting.show.as_text(tokens, passages):
         print(line)
 
 
@@ -110,57 +93,29 @@ def dropped(settings: Settings) -> None:
 
 def compare(settings: Settings) -> None:
     found = inspecting.compare(settings, settings.other)
-    if settings.json:
-        print(json.dumps(asdict(found), indent=1))
-    else:
-        print_groups({"same" if found.same else "DIFFERENT": found.data, "because": found.causes[:50]})
-        for side in found.first:
-            print_groups({"in": [f"{side.output}, from {side.origin}" if side.origin else f"{side.output}: nothing"]})
-            print(inspecting.barred(side.text))
+    print(as_json(found) if settings.json else found)
     if not found.same:
         raise lm.UserError("The data is not the same.")
 
 
 def recipe(settings: Settings) -> None:
-    files = inspecting.recipe(settings, settings.output_dir)
-    command = f"sh {shlex.quote(f'{settings.output_dir}/reproduce.sh')} RAW_FOLDER"
-    if settings.json:
-        print(json.dumps({"path": settings.output_dir, "files": files, "command": command}, indent=1))
-    else:
-        print_groups({"wrote": files, "to rebuild": [command]})
+    written = inspecting.recipe(settings, settings.output_dir)
+    print(as_json(written) if settings.json else written)
 
 
-def chosen_action(settings: Settings) -> str:
-    """Gives `action`. While that is left at its default, a key of another action chooses that one."""
-    places = [key for key in ("document", "token", "step") if getattr(settings, key) is not None]
-    if len(places) > 1:
-        raise lm.UserError(f"Give only one of {' and '.join(places)}.")
-    if settings.csv and (settings.json or settings.action not in ("summary", "status")):
-        raise lm.UserError("csv=true is for action=status, in place of json=true.")
-    if settings.action != "summary":
-        return settings.action
-    if places:
-        return "show"
-    if settings.other is not None:
-        return "compare"
-    if settings.reason is not None:
-        return "dropped"
-    if settings.csv or inspecting.is_folder_of_jobs(settings):
-        return "status"
-    return "summary"
+def as_json(result: Any) -> str:
+    return json.dumps(result, indent=1, default=vars)
 
 
 def inspect(settings: Settings) -> None:
-    actions = {
-        "summary": summarize,
-        "status": status,
-        "verify": verify,
-        "show": show,
-        "dropped": dropped,
-        "compare": compare,
-        "recipe": recipe,
-    }
-    actions[chosen_action(settings)](settings)
+    if settings.other is not None and settings.action != "compare":  # or exit status 0 would pass for "the same"
+        raise lm.UserError("other= needs action=compare.")
+    actions = {action.__name__: action for action in (summary, status, verify, show, dropped, compare, recipe)}
+    if any(place is not None for place in (settings.document, settings.token, settings.step)):
+        actions["summary"] = show
+    elif settings.csv:
+        actions["summary"] = status
+    actions[settings.action](settings)
 
 
 def main() -> None:

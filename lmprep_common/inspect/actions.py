@@ -10,10 +10,10 @@ from lmprep_common import UserError
 from lmprep_common.inspect import dropped, show, summary
 from lmprep_common.inspect.compare import Comparison, of_outputs, with_recipe
 from lmprep_common.inspect.findings import Findings
-from lmprep_common.inspect.frames import barred
 from lmprep_common.inspect.history import with_upstream
-from lmprep_common.inspect.recipe import write_recipe
+from lmprep_common.inspect.recipe import WrittenRecipe, write_recipe
 from lmprep_common.inspect.recipe_file import recipe_at
+from lmprep_common.inspect.show import numbers_in
 from lmprep_common.inspect.source_texts import SourceTexts
 from lmprep_common.inspect.status import as_csv, holds_only_other_jobs, jobs_at
 from lmprep_common.inspect.summary import Facts, as_text
@@ -32,7 +32,6 @@ from lmprep_common.tokens.token_set import TokenSet
 __all__ = [
     "as_csv",
     "as_text",
-    "barred",
     "compare",
     "dropped",
     "drops",
@@ -106,7 +105,7 @@ def verify(
     for _, of_one_job in groupby(ours, lambda token_set: token_set.manifest_path):
         _verify_output(list(of_one_job), options, findings)
     for token_set in token_sets:
-        if not token_set.is_ours:
+        if not token_set.manifest:
             with findings.catching_errors():
                 check_contents(token_set, findings)
     return findings
@@ -145,19 +144,11 @@ def compare(settings: ToolSettings, other: str | None) -> Comparison:
     return of_outputs(ours, Finder(settings.tokenizer, settings.dtype).all_at(other_path))
 
 
-def recipe(settings: ToolSettings, output_dir: str | None) -> list[str]:
-    """Writes all that is needed to make the input again into `output_dir`, and gives the names of those files."""
+def recipe(settings: ToolSettings, output_dir: str | None) -> WrittenRecipe:
+    """Writes all that is needed to make the input again into `output_dir`."""
     if output_dir is None:
         raise UserError("action=recipe needs output_dir=, the folder to write it to.")
     return write_recipe(_with_manifest(_of_one_input(settings)), Path(output_dir).expanduser())
-
-
-def numbers_in(key: str, given: Any) -> list[int]:
-    """Reads the value of a key that takes a whole number or a list of them."""
-    values = given if isinstance(given, list) else [given]
-    if not values or not all(map(_is_whole_number, values)):
-        raise UserError(f"{key}={given} must be a number from 0, or a [list,of,them].")
-    return [int(value) for value in values]
 
 
 def one_output(settings: ToolSettings) -> TokenSet:
@@ -222,7 +213,3 @@ def _verify_output(token_sets: list[OwnTokenSet], options: SourceCheckOptions | 
         problems_before += changed_sources  # running an export again would not read them
     if len(findings.problems) > problems_before:
         findings.repairs.append(repair_of(token_sets[0]))
-
-
-def _is_whole_number(value: Any) -> bool:
-    return str(value).isdecimal() or (isinstance(value, float) and value.is_integer())

@@ -12,9 +12,10 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.inspect import recipe_file
 from lmprep_common.inspect.filtered import RecordFiles, record_files_of
-from lmprep_common.inspect.frames import excerpt
+from lmprep_common.inspect.frames import barred, excerpt
 from lmprep_common.inspect.history import chain_of
 from lmprep_common.inspect.job_facts import JobFacts, differences, facts_of
+from lmprep_common.inspect.labelled import labelled
 from lmprep_common.inspect.passages import TokenRange, passage_of
 from lmprep_common.messages import counted, some_of
 from lmprep_common.storage import manifest as manifests
@@ -43,6 +44,15 @@ class Comparison:
     data: list[str] = field(default_factory=list)  # how the data differs, or what was found to be equal
     causes: list[str] = field(default_factory=list)  # how the jobs differ
     first: list[DocumentAtOdds] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [labelled({"same" if self.same else "DIFFERENT": self.data, "because": self.causes[:50]})]
+        for side in self.first:
+            if side.origin:
+                lines += [labelled({"in": [f"{side.output}, from {side.origin}"]}), barred(side.text)]
+            else:
+                lines.append(labelled({"in": [f"{side.output}: nothing"]}))
+        return "\n".join(lines)
 
 
 def data_files(manifest: Manifest) -> list[Output]:

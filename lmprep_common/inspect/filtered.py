@@ -96,7 +96,7 @@ def place_of(token_set: TokenSet, source: int, line: int) -> Place:
 @functools.lru_cache(maxsize=64)
 def _filtered_files_behind(token_set: TokenSet) -> dict[str, _FilteredFile]:
     """Gives, by path, the files of the filter jobs in a set's lineage. A job that was replaced has other lines now."""
-    lineage = token_set.manifest.lineage if token_set.manifest else []
+    lineage = token_set.lineage
     places = [job.manifest for job in lineage]
     files: dict[str, _FilteredFile] = {}
     for job in lineage:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from lmprep_common import UserError
+from lmprep_common.inspect.labelled import labelled
 
 
 @dataclass
@@ -15,6 +16,11 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     repairs: list[str] = field(default_factory=list)  # commands
+
+    def __str__(self) -> str:
+        return labelled(
+            {"ok": self.passed, "not checked": self.unchecked, "FAILED": self.problems[:50], "to repair": self.repairs}
+        )
 
     def add(self, check: str, problems: list[str]) -> None:
         """Records the problems that a check found or, if there are none, that it passed."""

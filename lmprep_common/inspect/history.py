@@ -29,7 +29,7 @@ def with_upstream(token_sets: list[TokenSet]) -> list[TokenSet | Upstream]:
     """Gives the sets after those of all earlier jobs, each once. A job that cannot be opened stays a description."""
     earlier: dict[str, list[Upstream]] = {}
     for token_set in token_sets:
-        for job in token_set.manifest.lineage if token_set.manifest else []:
+        for job in token_set.lineage:
             in_same_place = earlier.setdefault(job.manifest, [])
             if job not in in_same_place:
                 in_same_place.append(job)

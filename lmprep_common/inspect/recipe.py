@@ -4,7 +4,9 @@ import copy
 import hashlib
 import os
 import re
+import shlex
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,6 +15,7 @@ from lmprep_common.inspect import recipe_file, recipe_inputs
 from lmprep_common.inspect.compare import data_files
 from lmprep_common.inspect.history import chain_of, folder_of, reopened
 from lmprep_common.inspect.job_facts import facts_of
+from lmprep_common.inspect.labelled import labelled
 from lmprep_common.inspect.pretrained import pretrained_files
 from lmprep_common.inspect.recipe_file import OUTPUT_PLACE, RECIPE_FILE, RECIPE_PLACE, RecipeFile, RecipeJob
 from lmprep_common.inspect.recipe_texts import (
@@ -31,9 +34,22 @@ Files = dict[str, bytes]  # by their path in the recipe's folder
 _SCRIPT = "reproduce.sh"
 
 
-def write_recipe(token_set: OwnTokenSet, folder: Path) -> list[str]:
-    """Writes the recipe of the output that `token_set` belongs to, and gives the names of its files."""
-    files = _Builder(token_set).files()
+@dataclass(kw_only=True)
+class WrittenRecipe:
+    path: str
+    files: list[str]
+    lacks: list[str]  # the files besides the corpus that a rebuild needs, and that the recipe does not hold
+    command: str
+
+    def __str__(self) -> str:
+        lacks = [f"{name}: put it with the raw data" for name in self.lacks]
+        return labelled({"wrote": self.files, "not in it": lacks, "to rebuild": [self.command]})
+
+
+def write_recipe(token_set: OwnTokenSet, folder: Path) -> WrittenRecipe:
+    """Writes the recipe of the output that `token_set` belongs to."""
+    builder = _Builder(token_set)
+    files = builder.files()
     for name in files:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or "\0" in name:
@@ -43,7 +59,9 @@ def write_recipe(token_set: OwnTokenSet, folder: Path) -> list[str]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         save(folder / name, content)
     (folder / _SCRIPT).chmod(0o755)
-    return sorted(files)
+    lacks = dict.fromkeys(name for job in builder.jobs for name in job.lacking_files())
+    command = f"sh {shlex.quote(str(folder / _SCRIPT))} RAW_FOLDER"
+    return WrittenRecipe(path=str(folder), files=sorted(files), lacks=list(lacks), command=command)
 
 
 def _require_room(folder: Path, files: Files) -> None:
@@ -69,18 +87,18 @@ class _Builder:
         for job in self._chain:
             _require_rebuildable(job)
         self._inputs = recipe_inputs.Inputs(self._chain)
+        self.jobs: list[RecipeJob] = []
         self._files: Files = {}
         self._tokenizers: list[Files] = []
 
     def files(self) -> Files:
         self._add_trainers_tokenizer()
-        jobs = []
         commands = []
         turns = Counter(job.manifest for job in self._chain[:-1])
         for number, job in enumerate(self._chain):
             is_last = number == len(self._chain) - 1
             recipe_job = self._recipe_job(number, job)
-            jobs.append(recipe_job)
+            self.jobs.append(recipe_job)
             command = Command(
                 job=job,
                 recipe_job=recipe_job,
@@ -89,7 +107,9 @@ class _Builder:
                 overwrites=not is_last and turns[job.manifest] > 1,  # a folder may have held two jobs in turn
             )
             commands.append(command)
-        recipe = RecipeFile(jobs=jobs, data=data_files(self._token_set.manifest), packages=pinned_packages(self._chain))
+        recipe = RecipeFile(
+            jobs=self.jobs, data=data_files(self._token_set.manifest), packages=pinned_packages(self._chain)
+        )
         texts = {
             RECIPE_FILE: recipe_file.encode(recipe),
             _SCRIPT: reproduce_sh(commands).encode(errors="backslashreplace"),

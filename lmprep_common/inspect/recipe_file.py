@@ -40,6 +40,7 @@ class RawGroup:
 
     folder: str  # the end of that folder's path, which tells files of one name apart
     files: list[RawFile]
+    key: str = "input"  # which named them
     url: str | None = None  # where the folder is, if it is remote
     place: str | None = None  # the folder to link them into; None if the job is given their own paths
     item_options: ItemOptions | None = None  # how to read them, if they hold evaluation items
@@ -55,6 +56,10 @@ class RecipeJob:
     other_files: list[RawGroup] = field(default_factory=list)  # those that its other keys name
     links: dict[str, str] = field(default_factory=dict)  # by place, the file's path in the recipe's folder
     facts: JobFacts
+
+    def lacking_files(self) -> list[str]:
+        """Names the files besides its corpus that the job needs, and that the recipe does not hold."""
+        return [f"{file.name} (for {group.key})" for group in self.other_files for file in group.files]
 
 
 @dataclass(kw_only=True)

@@ -1,8 +1,6 @@
 """Fills in where each job of a recipe gets its files: from the raw data, from an earlier job or from the recipe."""
 
-import hashlib
 import os
-import stat
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,7 +17,7 @@ from lmprep_common.reading.inputs import expand
 from lmprep_common.reading.urls import is_url
 from lmprep_common.storage.manifest import Input, JobKind, Upstream
 
-_LARGEST_COPY = 1 << 20  # bytes. A larger file that a key names is part of the raw data.
+_LARGEST_COPY = 1 << 20  # bytes. A larger file of evaluation items is part of the raw data.
 _EARLIER_PLACE = "earlier"  # of the outputs of all jobs but the last
 _FILES_PLACE = "files"
 _OUR_PLACES = (CONFIG_PLACE, OUTPUT_PLACE, RECIPE_PLACE, _EARLIER_PLACE, _FILES_PLACE)
@@ -114,7 +112,10 @@ class Inputs:
         recipe_job.is_input_a_folder = len(paths) == 1 and named != [os.path.basename(path) for path in paths]
 
     def _fill_in_tracked(self, job: Upstream, key: str, value: Any, recipe_job: RecipeJob) -> dict[str, bytes]:
-        """Takes the files that a key names: small ones into the recipe, and the others as raw data."""
+        """Takes the files that a key names into the recipe if the manifest holds their text, and else as raw data.
+
+        None is copied from disk: a file that a key merely happens to name may be a credential.
+        """
         entries = {absolute(job, path): f"{key}={path}" for path in _tracked_names(job, key)}
         digests = {path: job.tracked[entry] for path, entry in entries.items()}
         own_place = f"{_FILES_PLACE}/{recipe_job.name}/{key}"
@@ -131,18 +132,17 @@ class Inputs:
         stored = {}
         large = []
         for path, entry in entries.items():
-            content = _with_digest([job.script.files.get(entry, "").encode(), _if_small(path)], digests[path])
-            if content is None:
+            if entry not in job.script.files:
                 large.append(path)
             else:
                 name = f"{own_place}/{mirror.name_of(path)}"
-                stored[name] = content
+                stored[name] = job.script.files[entry].encode()
                 recipe_job.links[mirror.place_of(path)] = name
         if large:
             root = os.path.commonpath([os.path.dirname(path) for path in large])
             files = [RawFile(name=os.path.relpath(path, root), sha256=digests[path]) for path in large]
             recipe_job.other_files.append(
-                RawGroup(folder=os.path.basename(root), files=files, place=mirror.place_of(root))
+                RawGroup(folder=os.path.basename(root), files=files, key=key, place=mirror.place_of(root))
             )
         return stored
 
@@ -168,7 +168,7 @@ def _fill_in_evaluation(job: Upstream, value: Any, recipe_job: RecipeJob) -> dic
     recipe_job.settings[_EVALUATION_KEY] = [*(f"{place}/{name}" for name in names), *filter(is_url, given)]
 
     files = [RawFile(name=name, items=job.tracked[f"{_EVALUATION_KEY}={name}"]) for name in names]
-    group = RawGroup(folder="", files=files, place=place)
+    group = RawGroup(folder="", files=files, key=_EVALUATION_KEY, place=place)
     if not any(map(is_url, given)):  # or the names, which are in the digests, would be others now
         group.item_options = ItemOptions(
             keys=tuple(job.settings.get("decontaminate_keys") or ()),
@@ -199,13 +199,9 @@ def _raw_file(name: str, file: Input) -> RawFile:
 
 
 def _if_small(path: str) -> bytes | None:
-    """Reads a file that may go into a recipe. One that only its owner may read could be a credential."""
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return None
-    status = os.stat(path)
-    if status.st_size > _LARGEST_COPY or not status.st_mode & (stat.S_IRGRP | stat.S_IROTH):
-        return None
-    return Path(path).read_bytes()
+    if os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path) <= _LARGEST_COPY:
+        return Path(path).read_bytes()
+    return None
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -215,13 +211,6 @@ def _as_list(value: Any) -> list[Any]:
 def _may_name(pattern: str, paths: Iterable[str]) -> bool:
     start = fixed_start(pattern)
     return any(Path(path).is_relative_to(start) for path in paths)
-
-
-def _with_digest(contents: list[bytes | None], sha256: str) -> bytes | None:
-    for content in contents:
-        if content is not None and hashlib.sha256(content).hexdigest() == sha256:
-            return content
-    return None
 
 
 def _set(settings: dict[str, Any], key: str, value: Any) -> None:

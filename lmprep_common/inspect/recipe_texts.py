@@ -74,6 +74,7 @@ def reproduce_sh(commands: list[Command]) -> str:
     lines = [_START]
     for command in commands:
         lines += _comments_on(command.job)
+        lines += [f"# It needs {name!a} among the raw data." for name in command.recipe_job.lacking_files()]
         lines.append(_wrapped(['"$python"', *map(shlex.quote, _words(command)), '"$@"']) + "\n")
     compare = f"{RECIPE_PLACE}/{COMPARING_SCRIPT} action=compare input={OUTPUT_PLACE} other={RECIPE_PLACE}"
     lines.append(f'"$python" {compare}\n')

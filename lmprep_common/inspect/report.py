@@ -50,6 +50,9 @@ def destination(given: str) -> Path:
 
 def outputs_of(settings: ToolSettings) -> list[TokenSet]:
     """Opens the input's finished token sets. A folder of jobs, such as a sweep leaves, stands for all of them."""
+    output_file = getattr(settings, "output_file", None)
+    if output_file:  # a copy of the script may write there without asking `destination`
+        destination(output_file)
     finder = Finder(settings.tokenizer, settings.dtype)
     token_sets: list[TokenSet] = []
     for path in paths_of(settings.input):
@@ -133,8 +136,7 @@ def _lineage_of(outputs: list[Measured]) -> list[_EarlierJob]:
     """Lists each earlier job once, since a sweep's outputs share them."""
     jobs: dict[str, _EarlierJob] = {}
     for output in outputs:
-        manifest = output.token_set.manifest
-        for job in manifest.lineage if manifest else []:
+        for job in output.token_set.lineage:
             jobs.setdefault(repr(job), _EarlierJob(job, [])).went_into.append(output.name)
     return list(jobs.values())
 

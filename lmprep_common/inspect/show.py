@@ -1,7 +1,7 @@
 """Finds the passages that `action=show` is asked for: by document, by token or by training step."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from lmprep_common.inspect.passages import Passage, TokenRange, ids_at, passage_
 from lmprep_common.storage.sample_order import permuted
 from lmprep_common.tokens.token_set import Document, TokenSet
 
-__all__ = ["as_text", "at_step", "at_tokens", "of_documents"]
+__all__ = ["as_text", "at_step", "at_tokens", "of_documents", "passages_at"]
 
 
 class _Overlap(NamedTuple):
@@ -19,6 +19,33 @@ class _Overlap(NamedTuple):
 
     document: Document | None  # None in files that do not say where documents end
     span: TokenRange
+
+
+def passages_at(
+    token_set: TokenSet,
+    *,
+    document: Any,
+    token: Any,
+    step: int | None,
+    sequence_length: int | None,
+    global_batch_size: int | None,
+    count: int,
+    seed: int,
+    context: int,
+) -> Iterator[Passage]:
+    """Yields the passages at one of `document`, `token` and `step` or, without any, `count` documents at random."""
+    places = {"document": document, "token": token, "step": step}
+    given = [name for name, place in places.items() if place is not None]
+    if len(given) > 1:
+        raise UserError(f"Give only one of {' and '.join(given)}.")
+    if step is not None:
+        if not sequence_length or not global_batch_size:
+            raise UserError("step needs the run's sequence_length and global_batch_size, and its random_seed.")
+        return at_step(token_set, step, sequence_length, global_batch_size, seed, context)
+    if token is not None:
+        return at_tokens(token_set, numbers_in("token", token), context)
+    numbers = token_set.at_random(count, seed) if document is None else numbers_in("document", document)
+    return of_documents(token_set, numbers, context)
 
 
 def of_documents(token_set: TokenSet, numbers: Sequence[int], context: int) -> Iterator[Passage]:
@@ -113,3 +140,15 @@ def _overlaps_of(token_set: TokenSet, spans: list[TokenRange]) -> list[list[_Ove
             break
         documents_before += len(rows)
     return found
+
+
+def numbers_in(key: str, given: Any) -> list[int]:
+    """Reads the value of a key that takes a whole number or a list of them."""
+    values = given if isinstance(given, list) else [given]
+    if not values or not all(map(_is_whole_number, values)):
+        raise UserError(f"{key}={given} must be a number from 0, or a [list,of,them].")
+    return [int(value) for value in values]
+
+
+def _is_whole_number(value: Any) -> bool:
+    return str(value).isdecimal() or (isinstance(value, float) and value.is_integer())

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from lmprep_common import UserError
-from lmprep_common.messages import some_of
+from lmprep_common.messages import printable, some_of
 from lmprep_common.run.summary import Line, counted_lines, lineage_lines, mix_lines, packing_lines
 from lmprep_common.status.jobs import JobStatus
 from lmprep_common.status.table import rows_of
@@ -48,18 +48,14 @@ class SplitShare(NamedTuple):
 
 
 def as_text(facts: Facts) -> str:
-    return "\n".join(map(str, facts.lines))
+    return printable("\n".join(map(str, facts.lines)))
 
 
 def of_finished(token_set: TokenSet) -> Facts:
     """Describes a token set. Of another tool's files without an index, it reads all tokens to count the documents."""
     facts = Facts()
     facts.add("path", token_set.path)
-    if isinstance(token_set, OwnTokenSet):
-        _require_tables(token_set)
-        facts.add("state", "finished")
-    else:
-        facts.add("state", "unknown: it has no manifest")
+    facts.add("state", "finished" if token_set.manifest else "unknown: it has no manifest")
     layouts = sorted(token_set.index.layouts)
     facts.add("format", " ".join([*layouts, token_set.format.name]))
     facts.add("files", len(token_set.files))
@@ -137,6 +133,7 @@ def _add_tokens(facts: Facts, token_set: TokenSet) -> None:
 def _add_from_manifest(facts: Facts, token_set: OwnTokenSet) -> None:
     manifest = token_set.manifest
     info = token_set.info
+    _require_tables(token_set)
     facts.add("read", info.counts.read)
     drops = "; ".join(f"{count:,} {reason}" for reason, count in info.counts.dropped.items())
     facts.add("dropped", info.counts.dropped, drops or "none")

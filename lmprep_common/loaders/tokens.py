@@ -126,7 +126,7 @@ def _require_usable(token_set: TokenSet, first: TokenSet, sequence_length: int) 
 
 def _require_alike(token_sets: list[TokenSet]) -> None:
     """Refuses outputs of ours that differ in their tokenizer or markers. Of other files, neither is known."""
-    ours = {token_set.path: token_set for token_set in token_sets if token_set.is_ours}
+    ours = {token_set.path: token_set for token_set in token_sets if token_set.manifest}
     if len(ours) < 2:
         return
     require_one_tokenizer(_saved_tokenizers(ours))

@@ -46,8 +46,7 @@ class Finder:
     def all_at(self, path: PathName) -> list[TokenSet]:
         found = self._find(_absolute(path))
         for token_set in found:
-            if isinstance(token_set, OwnTokenSet):
-                token_set.require_given_tokenizer_fits()
+            token_set.require_given_tokenizer_fits()
         return found
 
     def one_at(self, path: PathName) -> TokenSet:

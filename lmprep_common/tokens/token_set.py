@@ -15,7 +15,7 @@ from lmprep_common.formats.documents import DocumentFiles
 from lmprep_common.formats.format import Format
 from lmprep_common.storage.corpus import constant
 from lmprep_common.storage.disk_array import DiskArray, concatenate
-from lmprep_common.storage.manifest import Manifest, MarkerIds, Output, Recipe, TokenizerFacts, TokenSetInfo
+from lmprep_common.storage.manifest import Manifest, MarkerIds, Output, Recipe, TokenizerFacts, TokenSetInfo, Upstream
 from lmprep_common.text.tokenizer import Tokenizer
 from lmprep_common.tokens.given_tokenizer import GivenTokenizer
 from lmprep_common.tokens.index import MegatronIndex
@@ -63,7 +63,7 @@ class TokenSet(ABC):
     """
 
     is_ours: ClassVar[bool]  # whether a manifest describes exactly these files
-    manifest: Manifest | None  # for users' code; the library asks the methods below
+    manifest: Manifest | None  # None unless one describes exactly these files
 
     def __init__(self, format: type[Format], files: list[Path], dtype: str | None, given: GivenTokenizer) -> None:
         self.format = format
@@ -99,6 +99,11 @@ class TokenSet(ABC):
     @abstractmethod
     def recipes(self) -> list[Recipe]:
         """The ways in which the sources' text became tokens. Each of `info.sources` gives the number of its own."""
+
+    @property
+    def lineage(self) -> list[Upstream]:
+        """The jobs before the one that wrote these files, as far as they are known."""
+        return self.manifest.lineage if self.manifest else []
 
     @property
     def whole(self) -> "TokenSet":
@@ -245,6 +250,9 @@ class TokenSet(ABC):
             return b""
         return self.tokenizer.saved
 
+    def require_given_tokenizer_fits(self) -> None:  # noqa: B027  # files that carry none take any
+        """Refuses `tokenizer.*` keys that contradict what the files say of themselves."""
+
     @property
     def eos_id(self) -> int | None:
         """The id between documents: as the markers say, or else the user, or else the tokenizer."""
@@ -270,7 +278,7 @@ class TokenSet(ABC):
     @property
     def lists_documents(self) -> bool:
         """Whether a table or an index says where the documents are, so that no token need be read to find them."""
-        return self.is_ours or bool(self.index.pairs)
+        return bool(self.info.table or self.index.pairs)
 
     @property
     def has_boundaries(self) -> bool:

@@ -54,7 +54,7 @@ def test_a_setting_and_code_are_named_also_of_an_earlier_job(base):
     prepare("other", "normalizer=NFC", script=script)
     for name, source in [("a", base), ("b", "other")]:
         run("export_tokens", f"input={source}", "format=npy", f"output_dir={name}")
-    printed = run("inspect_tokens", "input=a", "other=b", fails=True)
+    printed = run("inspect_tokens", "input=a", "action=compare", "other=b", fails=True)
     assert 'in job 1 of 2 (prepare_megatron), the setting normalizer is null and "NFC"' in printed
     assert "the code of the script prepare_megatron differs" in printed
     assert "the first to differ is document 29" in printed and "│ Text 0-29" in printed and ": nothing" in printed

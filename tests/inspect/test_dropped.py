@@ -104,7 +104,7 @@ def test_every_action_passes_through_a_filters_output(format):
         None
     ]
     run("filter_documents", "input=raw", "where_min.score=1", "compression=none", "workers=0", "output_dir=plain")
-    assert "80 records" in run("inspect_tokens", "input=kept", "other=plain")
+    assert "80 records" in run("inspect_tokens", "input=kept", "action=compare", "other=plain")
 
     run(
         "filter_documents",

@@ -73,6 +73,7 @@ def test_summary(outputs, prepared):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_summary_of_an_unfinished_job_gives_the_command_that_finishes_it():
     for name in "ab":
         write_jsonl(f"my in/{name}.jsonl", [name])
@@ -183,6 +184,7 @@ def test_verify_catches_wrong_tokens_under_right_checksums_and_its_repair_works(
         assert data_of(f"my out/{name}") == data_of("right")
 
 
+@pytest.mark.slow
 def test_verify_says_what_it_cannot_check_of_a_copy_and_runs_no_script():
     write_jsonl("in.jsonl", ["Collider gazed informants", "second text"])
     own = "lm.encode_with(lambda text: [tokenizer.encode(text)[::-1] + 10000], tokenizer)"

@@ -65,7 +65,9 @@ def test_a_study_is_rebuilt_elsewhere_to_the_same_bytes_and_a_changed_record_is_
         "if len(text.split()) < settings.min_words: return lm.Drop('short')",
         "if is_bad(text, open(settings.banned).read()): return lm.Drop('banned')",
     ]
-    script = copy_of("prepare_megatron", lab, body, "banned: str = 'banned.txt'\n    min_words: int = 1")
+    script = copy_of(
+        "prepare_megatron", lab, body, "banned: str = lm.tracked_file('banned.txt')\n    min_words: int = 1"
+    )
     run("filter_documents", "input=raw/web", "where_min.score=1", "workers=0", "output_dir=kept", cwd=lab)
     shared = ["tokenizer=gpt2", "workers=0"]
     sweep = ["min_words=2,9", "output_dir=tokens/web-${min_words}", "-m"]
@@ -98,6 +100,7 @@ def test_a_study_is_rebuilt_elsewhere_to_the_same_bytes_and_a_changed_record_is_
     assert f"{changed} is different" in printed and "web/part" not in printed and not Path("again").exists()
 
 
+@pytest.mark.slow
 def test_values_stay_text_and_a_folder_of_one_file_stays_a_folder():
     body = ["assert settings.label == " + repr(HOSTILE)]
     script = copy_of("pre_tokenize_data", "lab", body, "label: str = ''")
@@ -129,18 +132,22 @@ def test_outputs_of_the_last_release_are_rebuilt():
 
 
 def test_a_recipe_replaces_nothing_and_writes_only_inside_its_folder():
-    run("prepare_megatron", TINY, "workers=0", "output_dir=out")
+    Path("token.txt").write_text("SECRET")
+    run(copy_of("prepare_megatron", ".", fields="login: str = 'token.txt'"), TINY, "workers=0", "output_dir=out")
     before = data_of("out")
     assert "holds other files" in write_recipe("out", "out", fails=True)
     assert data_of("out") == before
     write_recipe("out")
-    write_recipe("out")
+    assert "not in it    token.txt (for login)" in write_recipe("out")
+    assert not any("SECRET" in text for text in texts_in("recipe").values())
     Path("recipe/reproduce.sh").write_text("# edited")
     assert "holds other files" in write_recipe("out", fails=True)
 
     (tokens,) = Path("out").glob("*.bin")
     tokens.write_bytes(bytes(tokens.stat().st_size))
-    assert "does not match its checksum" in run("inspect_tokens", "input=out", "other=recipe", fails=True)
+    assert "does not match its checksum" in run(
+        "inspect_tokens", "input=out", "action=compare", "other=recipe", fails=True
+    )
 
     manifest = manifest_of("out")
     for name in ("../../../escaped.py", os.path.abspath("escaped.py")):
@@ -206,5 +213,6 @@ def test_the_recipes_tokenizer_gives_the_outputs_ids_in_transformers_and_in_a_re
         assert [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id] == ids
     else:
         assert [*tokenizer.encode(text), tokenizer.eos_token_id] == ids
-    reproduce("recipe", "raw")
-    assert data_of("rebuilt/output") == data_of("out")
+    if kind in ("mistral", "chat"):  # whose markers and template come from the folder's configuration
+        reproduce("recipe", "raw")
+        assert data_of("rebuilt/output") == data_of("out")

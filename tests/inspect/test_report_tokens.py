@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 import pytest
 
 import lmprep_common.api as lm
-from support import TINY, data_of, documents_in, ids_of, made_up_texts, manifest_of, reference, run, write_jsonl
+from support import ROOT, TINY, data_of, documents_in, ids_of, made_up_texts, manifest_of, reference, run, write_jsonl
 
 
 class Page(HTMLParser):
@@ -99,9 +99,11 @@ def test_a_report_replaces_only_a_report():
     Path("mine.html").write_text("<!doctype html><title>Mine</title>")
     Path("link.html").symlink_to("w/corpus_text_document.bin")
     before = data_of(".")
-    for name in ("w/corpus_text_document.bin", "w/corpus.manifest.json", "mine.html", "link.html"):
-        assert "is not a report" in run("report_tokens", "input=w", f"output_file={name}", fails=True)
-    assert "ending .html" in run("report_tokens", "input=w", "output_file=w/more.bin", fails=True)
+    for script in ("report_tokens", ROOT / "tests/released/0.2/scripts/report_tokens.py"):
+        assert "is not a report" in run(script, "input=w", "output_file=w/corpus_text_document.bin", fails=True)
+    for name in ("w/corpus.manifest.json", "mine.html", "link.html", "w/more.bin"):
+        with pytest.raises(lm.UserError, match=r"is not a report|ending \.html"):
+            lm.report.destination(name)
     assert data_of(".") == before
     Path("w/report.html").write_text("<!doctype html>\n<title>lmprep: earlier</title>")
     run("report_tokens", "input=w", "output_file=w/report.html")

@@ -91,6 +91,7 @@ def test_cells_stay_text_in_csv_and_in_a_terminal():
     assert "label=red\\x1b[31m" in run("inspect_tokens", "input=jobs")
 
 
+@pytest.mark.slow
 def test_a_running_job_is_told_from_a_killed_one_and_invites_no_relaunch():
     write_jsonl("in.jsonl", TEXTS)
     script = copy_of("prepare_megatron", ".", ["import time", "open('begun', 'w').close()", "time.sleep(200)"])
