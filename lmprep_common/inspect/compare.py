@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.formats.format import Holds
 from lmprep_common.inspect import recipe_file
 from lmprep_common.inspect.filtered import RecordFiles, record_files_of
 from lmprep_common.inspect.frames import barred, excerpt
@@ -111,7 +112,7 @@ def _compare_sets(one: TokenSet, other: TokenSet, result: Comparison) -> None:
     their_records = record_files_of(other)
     if our_records and their_records:
         document = _first_record_at_odds(our_records, their_records)
-    elif one.format.holds_tokens != other.format.holds_tokens or our_records or their_records:
+    elif one.format.holds is not other.format.holds:
         raise UserError(f"The formats {one.format.name} and {other.format.name} hold different kinds of data.")
     else:
         token = _first_token_at_odds(one, other)
@@ -146,7 +147,7 @@ def _spelled(record: Any) -> str:
 def _size_of(token_set: TokenSet) -> str:
     if record_files_of(token_set):
         return counted(len(token_set), "record")
-    size = counted(len(token_set.tokens), "token" if token_set.format.holds_tokens else "byte")
+    size = counted(len(token_set.tokens), "token" if token_set.format.holds is Holds.TOKENS else "byte")
     if token_set.has_boundaries:
         return f"{counted(len(token_set), 'document')} of {size}"
     return size

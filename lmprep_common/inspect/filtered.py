@@ -10,7 +10,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.documents import DocumentFiles
+from lmprep_common.formats.format import Holds
 from lmprep_common.inspect.history import reopened
 from lmprep_common.reading.batches import BadRecord, ReadOptions
 from lmprep_common.reading.detect import format_of
@@ -72,7 +72,7 @@ class _FilteredFile(NamedTuple):
 
 def record_files_of(token_set: TokenSet) -> RecordFiles | None:
     """Gives the records of a filter job's output, and None for any other set."""
-    if isinstance(token_set, OwnTokenSet) and issubclass(token_set.format, DocumentFiles):
+    if isinstance(token_set, OwnTokenSet) and token_set.format.holds is Holds.RECORDS:
         return RecordFiles(token_set)
     return None
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmprep_common.formats.format import Holds
 from lmprep_common.inspect import summary
 from lmprep_common.inspect.dropped import shortened
 from lmprep_common.inspect.frames import excerpt
@@ -53,7 +54,7 @@ def measure(token_set: TokenSet, samples: int, shown: int, seed: int) -> Measure
     sources = token_set.info.sources
     lengths = np.zeros(len(LENGTH_EDGES) - 1, np.int64)
     by_source = np.zeros(len(sources), np.int64)
-    for rows in token_set.rows() if token_set.format.holds_tokens else ():
+    for rows in token_set.rows() if token_set.format.holds is Holds.TOKENS else ():
         lengths += np.histogram(rows["length"], LENGTH_EDGES)[0]
         np.add.at(by_source, rows["source"], rows["length"].astype(np.int64))
     tokens_by_input: Counter[str] = Counter()

@@ -193,7 +193,7 @@ def _require_rebuildable(job: Upstream) -> None:
             f"The record of the earlier job in {folder} does not list its inputs, and its own manifest has been moved "
             f"or replaced. Put that output back in {folder}."
         )
-    if job.lmprep_version.startswith("0.1."):
+    if not job.script.is_runnable:
         raise UserError(
             f"{folder} was made by lmprep {job.lmprep_version}, whose scripts no longer run. Run its command with "
             "today's script and another output_dir, check that with action=compare, and take the recipe of the result."

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from lmprep_common import UserError
+from lmprep_common.formats.format import Holds
 from lmprep_common.messages import printable, some_of
 from lmprep_common.run.summary import Line, counted_lines, lineage_lines, mix_lines, packing_lines
 from lmprep_common.status.jobs import JobStatus
@@ -60,7 +61,7 @@ def of_finished(token_set: TokenSet) -> Facts:
     facts.add("format", " ".join([*layouts, token_set.format.name]))
     facts.add("files", len(token_set.files))
     facts.add("documents", len(token_set) if token_set.has_boundaries else None)
-    if token_set.format.holds_tokens:
+    if token_set.format.holds is Holds.TOKENS:
         _add_tokens(facts, token_set)
     else:
         token_set.pieces  # noqa: B018  # which refuses files that are missing or cut

@@ -7,6 +7,7 @@ import shlex
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.formats.format import Holds
 from lmprep_common.inspect.findings import Findings
 from lmprep_common.inspect.history import input_path
 from lmprep_common.reading.urls import is_url
@@ -54,7 +55,7 @@ def check_contents(token_set: TokenSet, findings: Findings) -> None:
         findings.add("index", problems)
         if problems:
             return
-    if token_set.format.holds_tokens:
+    if token_set.format.holds is Holds.TOKENS:
         _check_ids(token_set, findings)
     if token_set.packed_rows:
         _check_rows(token_set, token_set.packed_rows, findings)
@@ -64,7 +65,7 @@ def check_contents(token_set: TokenSet, findings: Findings) -> None:
         _check_counts(token_set, findings)
     else:
         findings.unchecked.append(f"checksums, counts and sources: {token_set.path} has no manifest")
-    if token_set.format.holds_tokens:
+    if token_set.format.holds is Holds.TOKENS:
         _check_separators(token_set, findings)
 
 

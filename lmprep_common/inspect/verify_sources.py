@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lmprep_common import UserError
+from lmprep_common.formats.format import Holds
 from lmprep_common.inspect.findings import Findings
 from lmprep_common.inspect.moved_files import new_places
 from lmprep_common.inspect.second_encoder import Encoded, SecondEncoder
@@ -58,7 +59,7 @@ class SourceCheck:
         return len(changed)
 
     def _sample_of(self, token_set: OwnTokenSet) -> list[Document]:
-        if not len(token_set) or not token_set.format.holds_tokens:
+        if not len(token_set) or token_set.format.holds is not Holds.TOKENS:
             return []
         drawn = token_set.at_random(self._options.samples, self._options.seed)
         return token_set.pick(sorted({0, len(token_set) - 1, *drawn}))
@@ -112,7 +113,7 @@ class SourceCheck:
 
     def _compare(self, token_set: OwnTokenSet, documents: list[Document]) -> None:
         """Tokenizes the sampled documents again."""
-        if not token_set.format.holds_tokens:
+        if token_set.format.holds is not Holds.TOKENS:
             return
         if not token_set.info.markers or not token_set.tokenizer_facts:
             self._findings.unchecked.append("tokenizing again: the output's tokenizer or markers are unknown")
@@ -160,6 +161,6 @@ def _why_it_may_differ(recipe: Recipe) -> str | None:
     """Gives the reason why a recipe does not tell all about a document's tokens, if there is one."""
     if recipe.edited_by_script or recipe.own_encoding is not False:
         return "the script edits texts or has its own encoding"
-    if recipe.chat and "rules" not in recipe.chat:
+    if recipe.has_older_chat_rules:
         return "they were made by earlier rules for chat"
     return None

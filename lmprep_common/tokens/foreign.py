@@ -23,6 +23,7 @@ class ForeignTokenSet(TokenSet):
 
     is_ours = False
     manifest = None
+    manifest_path = None
 
     @functools.cached_property
     def info(self) -> TokenSetInfo:

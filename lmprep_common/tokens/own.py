@@ -31,6 +31,7 @@ class OwnTokenSet(TokenSet):
 
     is_ours = True
     manifest: Manifest
+    manifest_path: Path
 
     def __init__(
         self, manifest_path: Path, manifest: Manifest, info: TokenSetInfo, format: type[Format], given: GivenTokenizer

@@ -11,8 +11,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.documents import DocumentFiles
-from lmprep_common.formats.format import Format
+from lmprep_common.formats.format import Format, Holds
 from lmprep_common.storage.corpus import constant
 from lmprep_common.storage.disk_array import DiskArray, concatenate
 from lmprep_common.storage.manifest import Manifest, MarkerIds, Output, Recipe, TokenizerFacts, TokenSetInfo, Upstream
@@ -64,6 +63,7 @@ class TokenSet(ABC):
 
     is_ours: ClassVar[bool]  # whether a manifest describes exactly these files
     manifest: Manifest | None  # None unless one describes exactly these files
+    manifest_path: Path | None
 
     def __init__(self, format: type[Format], files: list[Path], dtype: str | None, given: GivenTokenizer) -> None:
         self.format = format
@@ -193,7 +193,7 @@ class TokenSet(ABC):
 
     def refuse_records(self) -> None:
         """Raises a `UserError` for a filter job's output, whose stored bytes would pass for tokens or text."""
-        if issubclass(self.format, DocumentFiles):
+        if self.format.holds is Holds.RECORDS:
             raise UserError(f"{self.path} holds records, not tokens. Read its files, or give it to a preparing script.")
 
     def with_eos_last(self, values: DiskArray) -> DiskArray:
@@ -233,7 +233,7 @@ class TokenSet(ABC):
         return self.open_tokenizer()
 
     def open_tokenizer(self, special_tokens: str | None = None) -> Tokenizer | None:
-        if self.format.holds_tokens and self._given.is_named:
+        if self.format.holds is Holds.TOKENS and self._given.is_named:
             return self._given.tokenizer
         return None
 
@@ -267,13 +267,18 @@ class TokenSet(ABC):
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of these ids or, without a tokenizer, their numbers."""
-        if not self.format.holds_tokens:
+        if self.format.holds is not Holds.TOKENS:
             return bytes(ids).decode(errors="replace")
         if self.tokenizer is None:
             return "".join(f" {token}" for token in ids)
         return self.tokenizer.decode(ids)
 
     # The documents
+
+    @property
+    def table(self) -> DiskArray | None:
+        """The document table, if there is one: a TABLE_ROW for each document."""
+        return None
 
     @property
     def lists_documents(self) -> bool:
