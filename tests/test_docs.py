@@ -111,6 +111,7 @@ def test_the_readmes_study(real_data):
         "decontamination",
         "filtering",
         "trainers",
+        "rebuilding",
     ],
 )
 def test_a_pages_commands_on_the_sample(page):

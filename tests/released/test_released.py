@@ -38,6 +38,20 @@ TOKEN_SETS = [
 ]
 
 
+def comparable(folder):
+    """An output's files, without what is bookkeeping and has changed on purpose."""
+    files = {}
+    for name, content in data_of(folder).items():
+        if "dropped" in name:  # The tables of drops hold more than they did.
+            continue
+        if name.endswith("documents.table") and "chat" in Path(folder).name:
+            # A conversation's hash is now of what it says, in whichever layout.
+            files[name] = np.load(Path(folder, name))[["length", "source", "line"]].tolist()
+        else:
+            files[name] = content.replace(os.getcwdb(), bytes(MADE_IN))  # in the log of bad records
+    return files
+
+
 class Release:
     """A release's stored outputs, and the scripts that their commands are run with."""
 
@@ -72,13 +86,7 @@ class Release:
 
     def assert_made_again(self, name, stored_name=None):
         stored = self.stored(stored_name or name)
-        expected = data_of(stored)
-        made = {file: content.replace(os.getcwdb(), bytes(MADE_IN)) for file, content in data_of(name).items()}
-        # The table of drops is bookkeeping, and holds more than it did.
-        for files in (expected, made):
-            for file in [file for file in files if "dropped" in file]:
-                del files[file]
-        assert made == expected, name
+        assert comparable(name) == comparable(stored), name
         for old, new in zip(manifest_of(stored)["streams"], manifest_of(name)["streams"], strict=True):
             old_counts = {key: value for key, value in old["counts"].items() if key != "noted"}
             assert {key: new["counts"][key] for key in old_counts} == old_counts, name
