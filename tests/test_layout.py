@@ -12,8 +12,10 @@ from support import PREPARING_SCRIPTS, ROOT, TINY
 
 LIBRARY = ROOT / "lmprep_common"
 # Each folder may import those after it. docs/development.md describes them.
-FEATURES = ["loaders", "inspect", "export", "chat", "documents"]
-COMMON = ["command", "run", "tokens", "steps", "formats", "reading", "text", "storage"]
+FEATURES = ["older", "loaders", "inspect", "export", "chat", "documents", "decontamination"]
+COMMON = ["command", "status", "run", "identity", "tokens", "steps", "formats", "reading", "text", "storage"]
+# The two doors from the common module to a feature, each opened only by a job that needs it.
+DOORS = ["run/older_rules.py imports older", "steps/decontamination.py imports decontamination"]
 LIST_MODULES = """
 import atexit, runpy, sys
 from pathlib import Path
@@ -57,7 +59,7 @@ def test_imports_run_one_way():
         for imported in imported_folders(path)
         if imported in ["api", *order[:position]]
     }
-    assert sorted(upward) == []
+    assert sorted(upward) == DOORS
 
 
 def test_the_wheel_holds_every_package():
