@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from lmprep_common import UserError
-from lmprep_common.reading.urls import without_secrets
+from lmprep_common.urls import without_secrets
 
 
 class Role(Enum):

@@ -12,7 +12,7 @@ from hydra._internal.utils import get_args_parser
 from lmprep_common import UserError
 from lmprep_common.command import hidden_urls, overrides
 from lmprep_common.command.key_types import key_names, key_type, preset_groups
-from lmprep_common.reading.urls import word_without_secrets
+from lmprep_common.urls import word_without_secrets
 
 
 @dataclass

@@ -28,13 +28,13 @@ from lmprep_common.command.tasks import run_logged
 from lmprep_common.identity.code import is_installed
 from lmprep_common.identity.loading import require_unchanged_helpers
 from lmprep_common.identity.script import Script
-from lmprep_common.reading.urls import word_without_secrets
 from lmprep_common.run.job import Job
 from lmprep_common.run.pool import tune_allocators
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.manifest import JobKind
 from lmprep_common.tokens.finding import token_sets_of
 from lmprep_common.tokens.token_set import TokenSet
+from lmprep_common.urls import word_without_secrets
 
 log = logging.getLogger(__name__)
 

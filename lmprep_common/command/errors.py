@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lmprep_common import UserError
 from lmprep_common.messages import printable
-from lmprep_common.reading.urls import text_without_secrets
+from lmprep_common.urls import text_without_secrets
 
 INTERRUPTED = 130  # The exit status after Ctrl-C.
 _BROKEN_PIPE = 141

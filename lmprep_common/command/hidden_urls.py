@@ -15,7 +15,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from lmprep_common import UserError
-from lmprep_common.reading.urls import without_secrets
+from lmprep_common.urls import without_secrets
 
 _VARIABLE_PREFIX = "LMPREP_URL_"
 _REFERENCE = re.compile(rf"\$\{{oc\.env:({_VARIABLE_PREFIX}\d+)\}}")

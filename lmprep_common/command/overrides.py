@@ -15,7 +15,7 @@ from lmprep_common import UserError
 from lmprep_common.command import hidden_urls
 from lmprep_common.command.key_types import KeyType, key_names, key_type, preset_groups
 from lmprep_common.keys import Role, flatten
-from lmprep_common.reading.urls import lists_of_sweep, split_at_commas, without_secrets
+from lmprep_common.urls import lists_of_sweep, split_at_commas, without_secrets
 
 _TEXT_TYPES = (Any, str, str | None, list[str], list[str] | None)
 _WAYS_PAST_A_PRESET = {"tokenizer": "tokenizer.path", "dataset": "input"}

@@ -10,12 +10,12 @@ from lmprep_common.command.start import BuildJob, prepare
 from lmprep_common.command.tasks import SweptJob
 from lmprep_common.identity.loading import only_code_of
 from lmprep_common.messages import format_bytes, warn
-from lmprep_common.reading.urls import is_url
 from lmprep_common.run import work_folder
 from lmprep_common.run.estimate import Effort, Estimate, free_bytes
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.job import Job
 from lmprep_common.storage.files import nearest_existing
+from lmprep_common.urls import is_url
 
 
 @dataclass(kw_only=True)

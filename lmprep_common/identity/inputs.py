@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmprep_common.reading.files import InputFile
-from lmprep_common.reading.urls import is_url, without_secrets
 from lmprep_common.storage.files import checksum_of
 from lmprep_common.storage.manifest import Input, JobKind, Manifest
+from lmprep_common.urls import is_url, without_secrets
 
 
 class InputChanges(NamedTuple):

@@ -18,8 +18,8 @@ from lmprep_common.identity.code import Imports, code_digest, imports_of_script,
 from lmprep_common.identity.values import describe_values, nested_code
 from lmprep_common.keys import texts_of
 from lmprep_common.messages import some_of
-from lmprep_common.reading.urls import without_secrets
 from lmprep_common.storage.manifest import Manifest, ScriptText
+from lmprep_common.urls import without_secrets
 
 _FUNCTION_TO_EDIT = "process_document"
 _MODULE_NAME = re.compile(r"[^\W\d]\w*(\.\w+)*")

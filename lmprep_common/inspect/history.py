@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from lmprep_common import UserError
-from lmprep_common.reading.urls import is_url
 from lmprep_common.storage.lineage import as_upstream
 from lmprep_common.storage.manifest import Input, Manifest, Upstream
 from lmprep_common.tokens.finding import token_sets_of
 from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.token_set import TokenSet
+from lmprep_common.urls import is_url
 
 
 def reopened(job: Upstream) -> list[OwnTokenSet]:

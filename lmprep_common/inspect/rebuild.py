@@ -17,7 +17,7 @@ from lmprep_common.inspect import recipe_file
 from lmprep_common.inspect.raw_data import RawData
 from lmprep_common.inspect.recipe_file import CONFIG_PLACE, RECIPE_FILE, RECIPE_PLACE, RecipeFile, RecipeJob
 from lmprep_common.messages import counted, printable
-from lmprep_common.reading.urls import is_url
+from lmprep_common.urls import is_url
 
 _MOST_PROBLEMS = 50
 _CONFIG_HEAD = "# @package _global_\n# Written by reproduce.sh, from recipe.json.\n"

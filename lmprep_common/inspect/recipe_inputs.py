@@ -14,8 +14,8 @@ from lmprep_common.inspect.recipe_file import CONFIG_PLACE, OUTPUT_PLACE, RECIPE
 from lmprep_common.inspect.recipe_places import Mirror, absolute, at_commit, fixed_start, patterns_in
 from lmprep_common.keys import flatten
 from lmprep_common.reading.inputs import expand
-from lmprep_common.reading.urls import is_url
 from lmprep_common.storage.manifest import Input, JobKind, Upstream
+from lmprep_common.urls import is_url
 
 _LARGEST_COPY = 1 << 20  # bytes. A larger file of evaluation items is part of the raw data.
 _EARLIER_PLACE = "earlier"  # of the outputs of all jobs but the last

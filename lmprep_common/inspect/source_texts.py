@@ -11,10 +11,10 @@ from lmprep_common.inspect.moved_files import new_places
 from lmprep_common.reading.batches import BadRecord, ReadOptions
 from lmprep_common.reading.files import InputFile, describe
 from lmprep_common.reading.records import Record, records_of
-from lmprep_common.reading.urls import is_url
 from lmprep_common.storage.files import checksum_of
 from lmprep_common.storage.manifest import Input, JobKind, Recipe, Source, Upstream
 from lmprep_common.tokens.token_set import TokenSet
+from lmprep_common.urls import is_url
 
 
 class SourceTexts:

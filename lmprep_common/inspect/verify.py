@@ -10,7 +10,6 @@ from lmprep_common import UserError
 from lmprep_common.formats.format import Holds
 from lmprep_common.inspect.findings import Findings
 from lmprep_common.inspect.history import input_path
-from lmprep_common.reading.urls import is_url
 from lmprep_common.status.jobs import command_of
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.manifest import MarkerIds
@@ -18,6 +17,7 @@ from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.packed import PackedRows
 from lmprep_common.tokens.rows import Window, windows
 from lmprep_common.tokens.token_set import TokenSet
+from lmprep_common.urls import is_url
 
 
 def check_files(token_sets: list[OwnTokenSet], findings: Findings) -> None:

@@ -12,7 +12,7 @@ from lmprep_common.reading.readers.arrow_values import python_values
 from lmprep_common.reading.readers.registry import PLAIN_TEXT_FORMATS
 from lmprep_common.reading.readers.tables import TableBatch
 from lmprep_common.reading.segments import read_segment
-from lmprep_common.reading.urls import is_url
+from lmprep_common.urls import is_url
 
 
 def problem_with(inputs: Sequence[InputFile], options: ReadOptions) -> str | None:

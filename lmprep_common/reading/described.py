@@ -14,8 +14,8 @@ from lmprep_common import UserError
 from lmprep_common.reading.files import describe, opened, translate_read_errors
 from lmprep_common.reading.readers.registry import PLAIN_TEXT_FORMATS
 from lmprep_common.reading.remote.store import Stamp
-from lmprep_common.reading.urls import is_url, parse_url
 from lmprep_common.storage import manifest as manifests
+from lmprep_common.urls import is_url, parse_url
 
 # The formats of output that can be input again.
 _TEXT = "text"

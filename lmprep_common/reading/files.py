@@ -12,7 +12,7 @@ from lmprep_common.reading.remote.file import RemoteFile
 from lmprep_common.reading.remote.listing import stamp_of
 from lmprep_common.reading.remote.store import Stamp, require_same
 from lmprep_common.reading.streams import compression_of, signs_of_damage
-from lmprep_common.reading.urls import is_url
+from lmprep_common.urls import is_url
 
 TABLE_FORMATS = ("parquet", "arrow")
 

@@ -17,7 +17,7 @@ from lmprep_common.reading.remote.listing import files_at
 from lmprep_common.reading.remote.store import Stamp
 from lmprep_common.reading.side_files import data_among
 from lmprep_common.reading.table_logs import require_no_table_log
-from lmprep_common.reading.urls import is_url, without_secrets
+from lmprep_common.urls import is_url, without_secrets
 
 log = logging.getLogger(__name__)
 

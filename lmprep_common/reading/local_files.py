@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.side_files import NO_DATA_FOLDER
-from lmprep_common.reading.urls import is_url
+from lmprep_common.urls import is_url
 
 
 def expand(pattern: str) -> list[str]:

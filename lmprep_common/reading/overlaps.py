@@ -13,7 +13,7 @@ from lmprep_common.reading.described import OwnOutput, SourceFile
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.globs import as_argument, patterns_for
 from lmprep_common.reading.readers.registry import PLAIN_TEXT_FORMATS
-from lmprep_common.reading.urls import is_url
+from lmprep_common.urls import is_url
 
 _SNAPSHOT = re.compile(r"(.*)/snapshots/[0-9a-f]{40}(?=/)")
 _SAMPLE = re.compile(r".*/sample/\d+[KMBT]+/")  # as in FineWeb's sample/10BT/

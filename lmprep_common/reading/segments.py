@@ -19,7 +19,7 @@ from lmprep_common.reading.readers.lines import LineBatch
 from lmprep_common.reading.readers.parquet import parquet_batches, parquet_bytes
 from lmprep_common.reading.readers.registry import line_batch_of
 from lmprep_common.reading.readers.text import text_batches
-from lmprep_common.reading.urls import is_url
+from lmprep_common.urls import is_url
 
 _TYPICAL_COMPRESSION = 3
 _REMOTE_BATCHES = 16  # in a segment, whose first request is the only one waited for

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lmprep_common import UserError
 from lmprep_common.reading.remote.listing import files_at
-from lmprep_common.reading.urls import is_url, parse_url
+from lmprep_common.urls import is_url, parse_url
 
 
 class _TableKind(NamedTuple):

@@ -4,8 +4,8 @@ import os
 
 from lmprep_common.identity.inputs import input_changes
 from lmprep_common.reading.files import InputFile
-from lmprep_common.reading.urls import is_url
 from lmprep_common.storage.manifest import Input, Manifest
+from lmprep_common.urls import is_url
 
 
 def last_place(job: Manifest, file: Input) -> str:

@@ -20,7 +20,6 @@ from lmprep_common import UserError
 from lmprep_common.identity import same_job as identity
 from lmprep_common.identity.inputs import input_changes
 from lmprep_common.messages import some_of
-from lmprep_common.reading.urls import is_url, without_secrets
 from lmprep_common.run import work_folder
 from lmprep_common.run.deleted_inputs import deleted_inputs, last_place
 from lmprep_common.run.work_folder import STATUS_FOLDER, fresh_listing, hidden_name
@@ -29,6 +28,7 @@ from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.disk_array import close_files
 from lmprep_common.storage.files import save
 from lmprep_common.storage.manifest import JobKind, Manifest, prefixed
+from lmprep_common.urls import is_url, without_secrets
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmprep_common.reading.files import InputFile, require_unchanged
-from lmprep_common.reading.urls import is_url
 from lmprep_common.storage.files import checksum_of, combined
+from lmprep_common.urls import is_url
 
 
 class RangeChecksum(NamedTuple):

@@ -7,7 +7,6 @@ import numpy as np
 
 from lmprep_common.reading.digest import SourceDigest
 from lmprep_common.reading.files import InputFile
-from lmprep_common.reading.urls import without_secrets
 from lmprep_common.run.document_columns import DocumentColumns, sums_before
 from lmprep_common.run.input_checksums import RangeChecksum, checksum_of_file
 from lmprep_common.run.layout import CHECK_BYTES, Layout, TokenRange
@@ -19,6 +18,7 @@ from lmprep_common.storage.corpus import DROPPED_ROW, ROW, Corpus, joined_corpor
 from lmprep_common.storage.disk_array import DiskArray
 from lmprep_common.storage.files import combined
 from lmprep_common.storage.manifest import Source
+from lmprep_common.urls import without_secrets
 
 
 class LedgerResults(InputResults):

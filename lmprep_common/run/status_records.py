@@ -24,12 +24,12 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from lmprep_common import UserError
-from lmprep_common.reading.urls import without_secrets
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.liveness import BEAT_SECONDS, Process
 from lmprep_common.run.pool import WorkerError
 from lmprep_common.run.work_folder import STATUS_FOLDER, hidden_name, prefix_of
 from lmprep_common.storage import manifest as manifests
+from lmprep_common.urls import without_secrets
 
 LAUNCH_FILE = "launch.json"
 TASK_SUFFIX = ".task.json"

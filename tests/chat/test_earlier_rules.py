@@ -13,12 +13,12 @@ from support import ROOT, manifest_of, megatron_documents, run, write_jsonl
 
 
 def make_as_earlier(small, change):
-    """Only the recipe tells the rules, so an output with other tokens stands for one that they misread."""
+    """Only the manifest tells the rules, so an output with other tokens stands for one that they misread."""
     write_jsonl("in.jsonl", [talk("Q", "R"), talk("A", "B")])
     command = "prepare_chat", "input=in.jsonl", f"tokenizer.path={small}", "output_dir=out", "workers=0"
     run(*command)
     manifest = manifest_of("out")
-    del manifest["recipes"][0]["chat"]["rules"]
+    manifest["has_older_rules"] = manifest["recipes"][0]["has_older_chat_rules"] = True
     Path("out/corpus.manifest.json").write_text(json.dumps(manifest))
     if change:
         stored = np.memmap(f"out/corpus_messages_document.{change}", np.uint8, "r+")

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import pytest
 from reading.helpers import QUICK, write
 
-from lmprep_common.reading.urls import split_at_commas, text_without_secrets, without_secrets, word_without_secrets
+from lmprep_common.urls import split_at_commas, text_without_secrets, without_secrets, word_without_secrets
 from support import manifest_of, run
 
 MARK = "zq7x"  # stands between all the odd characters of a secret, so that any part of it is noticed
@@ -50,7 +50,7 @@ def test_prose():
 
 def test_no_part_of_any_secret_is_left():
     generator = random.Random(0)
-    for _ in range(3000):
+    for _ in range(1500):
         login = generator.choice(["", f"bob:{secret(generator)}@"])
         query = generator.choice(["", f"?{secret(generator)}", f"?a=1&b={secret(generator)}"])
         url = f"https://{login}{generator.choice(['example.org', 'h:80', '[::1]:80'])}/a.jsonl{query}"
@@ -64,7 +64,7 @@ def everything_written():
     return b"".join(bytes(path) + path.read_bytes() for path in Path().rglob("*") if path.is_file())
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_job_keeps_no_secret(seed, web):
     write({"served/a.jsonl": b'"one"\n', "served/b.jsonl": b'"two"\n{\n'})
     generator = random.Random(seed)

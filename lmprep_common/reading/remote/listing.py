@@ -10,7 +10,7 @@ from lmprep_common import UserError
 from lmprep_common.reading.remote.retries import attempt
 from lmprep_common.reading.remote.store import Entry, Stamp, Store
 from lmprep_common.reading.remote.stores import store_of
-from lmprep_common.reading.urls import Url, parse_url
+from lmprep_common.urls import Url, parse_url
 
 
 def stamp_of(url: str) -> Stamp:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from lmprep_common import UserError
 from lmprep_common.messages import printable
 from lmprep_common.reading.remote.store import Store
-from lmprep_common.reading.urls import text_without_secrets
+from lmprep_common.urls import text_without_secrets
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from lmprep_common import UserError
 from lmprep_common.reading.remote import http_client
 from lmprep_common.reading.remote.http_client import Address
 from lmprep_common.reading.remote.store import Entry, Stamp, Store
-from lmprep_common.reading.urls import Url, parse_url
+from lmprep_common.urls import Url, parse_url
 
 _LARGEST_PAGE = 256 << 20
 
