@@ -1,5 +1,6 @@
 """One rank's reading and encoding of batches, on its workers."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from lmprep_common.run.batch_writer import BatchWriter, OffsetTable, Synced
 from lmprep_common.run.input_checksums import checksum_of_range
 from lmprep_common.run.job import Run
 from lmprep_common.run.ledger import Parts
+from lmprep_common.run.liveness import heartbeat
 from lmprep_common.run.pool import Report, run_tasks
 from lmprep_common.run.progress import Progress
 from lmprep_common.run.work_plan import PendingWork, SegmentRange, Task, WorkPlan
@@ -43,7 +45,6 @@ class BatchRunner:
         self._dtype = dtype
         self._world = f"{run.world_size}-"
         self._name = f"{self._world}{run.rank}"
-        self._beaten_at = 0.0
 
     def do_share(self) -> bool:
         """Does this rank's batches. Returns False if the end of the job must be left to other ranks."""
@@ -106,11 +107,6 @@ class BatchRunner:
             left = self._unfinished(ranks)
         return self._unfinished(ranks)
 
-    def _beat_if_due(self) -> None:
-        if time.monotonic() - self._beaten_at > _BEAT_SECONDS:
-            self._run.claims.mark(f"{self._name}.live")
-            self._beaten_at = time.monotonic()
-
     # This rank's batches.
 
     def _do(self, share: list[SegmentRange], entries: np.ndarray) -> list[np.ndarray]:
@@ -121,14 +117,16 @@ class BatchRunner:
         if not pending.tasks:
             return []
         run.claims.unmark(f"{self._name}.finished")
-        self._beat_if_due()
+        mark_live = functools.partial(run.claims.mark, f"{self._name}.live")
+        mark_live()
         work_bytes = int(sum(plan.weight(task.input) for task in pending.tasks))
         workers = run.workers
         if run.settings.workers is None:  # a small job does not fork for every core of a large machine
             workers = min(workers, len(pending.tasks) + work_bytes // plan.options.batch_bytes)
         self._announce(pending, workers)
 
-        offsets = OffsetTable(self._header_bytes(), self._format.unit is FileUnit.MEMBER)
+        header_bytes = self._format.header_bytes(self._dtype) if self._format.unit else 0
+        offsets = OffsetTable(self._parts.shape.for_each_array(header_bytes, 0), self._format.unit is FileUnit.MEMBER)
         part_bytes = work_bytes // (_PARTS_PER_WORKER * max(1, workers))
         part_bytes = min(_MOST_PART_BYTES, max(_LEAST_PART_BYTES, part_bytes))
         log_interval = run.settings.log_interval if isinstance(run.settings, JobSettings) else None
@@ -150,10 +148,9 @@ class BatchRunner:
                 if 0 < share_done < 1:  # the layout checks the whole
                     self._pipeline.check_counts(progress.totals.counts, share_done)
             progress.show_if_due()
-            self._beat_if_due()
 
         tasks = plan.tasks(plan.assign_in_place(pending.tasks, self._format.unit, workers), workers)
-        with closing(progress), closing(offsets):
+        with closing(progress), closing(offsets), heartbeat(mark_live, _BEAT_SECONDS):
             run_tasks(session, tasks, workers, receive)
         run.text_bytes += progress.totals.counts.text_bytes
         return done
@@ -167,13 +164,6 @@ class BatchRunner:
             if self._run.rank == 0 and task.task_index == 0 and read.number == 0:
                 self._pipeline.advise(encoded)
             writer.put(task, segment, read, checksum, encoded)
-
-    def _header_bytes(self) -> list[int]:
-        """Returns the room to leave at the start of each array's in-place files."""
-        of_key = [self._format.header_bytes(self._dtype) if self._format.unit else 0]
-        if self._pipeline.encoder.has_mask:
-            of_key.append(0)
-        return of_key * len(self._plan.options.keys)
 
     def _announce(self, pending: PendingWork, workers: int) -> None:
         resumed = f"; resuming with {format_bytes(pending.done_bytes)} done" if pending.done_bytes else ""

@@ -86,6 +86,7 @@ class BatchWriter:
     """Takes one worker's batches, and reports a `Synced` several times a second."""
 
     def __init__(self, parts: Parts, offsets: OffsetTable, part_bytes: int, report: Report) -> None:
+        self._shape = parts.shape
         self._offsets = offsets
         self._no_bytes = np.zeros_like(offsets.header_bytes)
         self._in_task = self._no_bytes  # the bytes that the task in hand has given so far
@@ -106,7 +107,7 @@ class BatchWriter:
         """Queues the `batch` that `read` gave. `segment` counts across the job, and `checksum` is of the input."""
         if self._thread.failure:
             raise self._thread.failure
-        arrays = [as_bytes(array) for key in batch.keys for array in key.arrays]
+        arrays = [as_bytes(array) for array in self._shape.in_order((key.ids, key.mask) for key in batch.keys)]
         notes = notes_bytes(batch)
         entry = Entry(
             input=task.input,

@@ -6,12 +6,12 @@ All of it is a hint. Whatever is done here may be done twice, by a task that was
 import functools
 import os
 import secrets
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 
+from lmprep_common.run.liveness import heartbeat
 from lmprep_common.run.pool import run_tasks, yielding
 from lmprep_common.run.work_folder import fresh_listing
 
@@ -181,21 +181,12 @@ class TaskClaims:
             return None
         return claim
 
-    @contextmanager
-    def _heartbeat(self, claim: str) -> Iterator[None]:
-        stopped = threading.Event()
-
+    def _heartbeat(self, claim: str) -> AbstractContextManager[None]:
         def beat() -> None:
-            while not stopped.wait(_BEAT_SECONDS):
-                # Opened without creating, so that a claim which was given up does not come back.
-                with suppress(OSError), (self._folder / claim).open("r+") as file:
-                    file.write(secrets.token_hex(4))
+            with (self._folder / claim).open("r+") as file:  # not created, so a claim that was given up stays gone
+                file.write(secrets.token_hex(4))
 
-        threading.Thread(target=beat, daemon=True).start()
-        try:
-            yield
-        finally:
-            stopped.set()
+        return heartbeat(beat, _BEAT_SECONDS)
 
 
 def _results_among(names: Iterable[str]) -> dict[str, str]:

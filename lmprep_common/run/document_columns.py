@@ -24,7 +24,7 @@ class DocumentColumns:
         self._documents = entries["documents"][:, key].astype(np.int64)
         self._sequences = entries["sequences"][:, key].astype(np.int64)
         self._indexes = entries["input"] if has_index_for_each_input else np.zeros(len(entries), np.uint32)
-        token_bytes = entries["sizes"][:, key * entries["sizes"].shape[1] // entries["documents"].shape[1]]
+        token_bytes = entries["sizes"][:, parts.shape.ids_of(key)]
         self._lines_before = sums_before(entries["lines"], entries["input"])
         self._bytes_before = sums_before(token_bytes, self._indexes)
         self._sequences_before = sums_before(self._sequences, self._indexes)

@@ -1,219 +1,133 @@
-"""A finished output that a job adds new inputs to. The documents of the old inputs are taken from that output."""
+"""All that `extend=true` decides: which inputs' tokens are taken from the finished output, and what is refused."""
 
-import json
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from pathlib import Path
+import logging
+from collections.abc import Callable
 
-import numpy as np
-
-from lmprep_common.formats import npy
+from lmprep_common import UserError
+from lmprep_common.formats.format import Format
+from lmprep_common.identity.inputs import input_changes
+from lmprep_common.messages import counted, some_of
 from lmprep_common.reading.files import InputFile
-from lmprep_common.run.layout import Layout, TokenRange
-from lmprep_common.run.results import Cause, InputResults, KeyTotals
+from lmprep_common.run import work_folder
+from lmprep_common.run.copy_plan import DamagedInputError
+from lmprep_common.run.deleted_inputs import deleted_inputs
+from lmprep_common.run.folder import OutputFolder
+from lmprep_common.run.job import UnresumableError
+from lmprep_common.run.kept_results import OldOutput
+from lmprep_common.run.results import KeyTotals
+from lmprep_common.steps.pipeline import Pipeline
+from lmprep_common.steps.source import Reading
+from lmprep_common.steps.step import SelfEncoding
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.corpus import DROPPED_ROW, Corpus, joined_corpora, regrouped, with_offsets
-from lmprep_common.storage.disk_array import DiskArray, as_backing_array
-from lmprep_common.storage.manifest import Manifest, Recipe, TokenSetInfo
-from lmprep_common.storage.row_order import selection, sorted_rows
-from lmprep_common.tokens.own import OwnTokenSet
-from lmprep_common.urls import without_secrets
+from lmprep_common.storage.manifest import Manifest
+from lmprep_common.tokens.finding import token_sets_of
 
-_LINE_BITS = 40  # in the key by which rows are put back in input order
+log = logging.getLogger(__name__)
 
 
-@dataclass(kw_only=True)
-class OldOutput:
-    """The output that is extended."""
+class Extension:
+    """`describe` gives the job's folder, with the job described as having these inputs."""
 
-    token_sets: list[OwnTokenSet]  # one for each key
-    places: list[int]  # the number that each of its inputs has in the job
+    def __init__(self, pipeline: Pipeline, format: Format, describe: Callable[[list[InputFile]], OutputFolder]) -> None:
+        self.output = describe(pipeline.inputs)
+        self.inputs = pipeline.inputs  # with those that are deleted
+        self.old: OldOutput | None = None  # None if every input is read
+        earlier = self.output.same_job_but_for_inputs()
+        self._deleted = deleted_inputs(earlier, self.output.job) if earlier else []
+        if earlier and self._deleted:
+            self.inputs = sorted([*pipeline.inputs, *self._deleted], key=lambda file: file.path)
+            self.output = describe(self.inputs)
+            lineage = self.output.job.lineage
+            lineage[:0] = [job for job in earlier.lineage if job not in lineage]
 
-    @property
-    def manifest(self) -> Manifest:
-        return self.token_sets[0].manifest
+        manifest = self.output.extendable()
+        if manifest and _can_be_taken_apart(manifest, format):
+            self._keep(manifest, pipeline)
+        elif self._deleted:
+            self._refuse_to_lose_deleted()
+        elif manifest:
+            log.info("This output cannot be taken apart, so all inputs are read again.")
 
-    @property
-    def folder(self) -> Path:
-        return self.token_sets[0].folder
+    def check_new_inputs(self, of_all: KeyTotals, of_new: KeyTotals) -> None:
+        """An input that seems deleted may have been renamed or compressed, and then seems new as well."""
+        paths = {file.path for file in self._deleted}
+        deleted = {each.digest: each for each in of_all.sources.values() if each.path in paths and each.documents}
+        for source in of_new.sources.values():
+            if source.digest in deleted:
+                raise UnresumableError(
+                    f"{source.path} holds the same texts as {deleted[source.digest].path}, whose tokens are in the "
+                    "output, so they would be there twice. Leave it out of input, or undo the change."
+                )
 
-    def appended_to(self, new_arrays: list[DiskArray]) -> list[DiskArray]:
-        """Returns the job's backing arrays: each has the new inputs' values, and then this output's."""
-        old_arrays = [array for token_set in self.token_sets for array in _arrays_of(token_set)]
-        return [as_backing_array([new, old], new.dtype) for new, old in zip(new_arrays, old_arrays, strict=True)]
+    def check_can_start_over(self) -> None:
+        """Refuses to have a damaged plan thrown away, if its files could not be made again."""
+        if self._deleted and not self.output.manifest():
+            raise UserError(
+                f"The work in {self.output.work} is damaged, but holds the only tokens of {self._deleted_names()}, "
+                "so it is left as it is. Bring those inputs back, and the same command finishes."
+            )
 
+    def give_up_old_output(self, error: DamagedInputError) -> None:
+        """Has every input read after all, or refuses."""
+        problem = f"The output that is to be extended is damaged: {error.problem}."
+        if self._deleted:
+            raise UserError(f"{problem} Restore that file from a copy, since {self._deleted_names()} cannot be read.")
+        if not self.output.overwrite:
+            raise UserError(f"{problem} Add overwrite=true to read all inputs again.")
+        self.old = None
 
-class KeptResults(InputResults):
-    """What the old output holds. `files` are all of the job's inputs, and `layout` has its backing arrays."""
-
-    def __init__(self, old: OldOutput, files: list[InputFile], layout: Layout) -> None:
-        self.inputs = old.places
-        self._old = old
-        self._files = files
-        self._layout = layout
-        self._old_numbers = {place: number for number, place in enumerate(old.places)}
-        self._corpora: dict[int, list[Corpus]] = {}  # by key, one for each old input
-        self._bad_records = _bad_records_by_path(old)
-        self.totals = [self._totals_of(token_set.info) for token_set in old.token_sets]
-
-    def add_recipes_to(self, recipes: list[Recipe]) -> None:
-        """`recipes` has the job's own for each key. Old inputs that were treated in another way keep theirs."""
-        for key, total in enumerate(self.totals):
-            numbers = {_way_of(recipes[key]): key}
-            for source in total.sources.values():
-                assert source.recipe is not None
-                recipe = self._old.token_sets[key].recipes[source.recipe]
-                if _way_of(recipe) not in numbers:
-                    numbers[_way_of(recipe)] = len(recipes)
-                    recipes.append(recipe)
-                source.recipe = numbers[_way_of(recipe)]
-
-    def add_files_to(self, layout: Layout) -> None:
-        for key, token_set in enumerate(self._old.token_sets):
-            ranges = {}
-            sizes = [len(piece) for piece in token_set.pieces]
-            for array, paths in zip(self._arrays(key), [token_set.token_files, token_set.mask_files], strict=False):
-                start = len(layout.backing_arrays[array]) - sum(sizes)
-                for path, size in zip(paths, sizes, strict=True):
-                    ranges[path] = TokenRange(array, start, start + size)
-                    start += size
-            layout.add_finished(token_set, ranges)
-
-    def corpus(self, key: int, inputs: Sequence[int]) -> Corpus:
-        if key not in self._corpora:
-            self._corpora[key] = list(self._corpus_of_each_input(key))
-        return joined_corpora([self._corpora[key][self._old_numbers[input]] for input in inputs])
-
-    def members(self, key: int, input: int) -> Iterator[tuple[str, Corpus]]:
-        yield self._files[input].path, self.corpus(key, [input])
-
-    def dropped(self, key: int, input: int, causes: dict[Cause, int]) -> Iterator[np.ndarray]:
-        info = self._old.token_sets[key].info
-        if not info.dropped_table:
+    def _keep(self, manifest: Manifest, pipeline: Pipeline) -> None:
+        """Keeps the old tokens, unless their inputs might no longer give them."""
+        places = input_changes(manifest, self.output.job).kept
+        try:
+            self._require_same_libraries(manifest)
+            if not self._deleted:
+                old_inputs = Reading([self.inputs[place] for place in places], pipeline.options)
+                Pipeline(old_inputs, pipeline.steps).check_finished(manifest, self.output.folder)
+        except UserError:
+            if self._deleted or not self.output.overwrite:
+                raise
             return
-        table = npy.read(self._old.folder / info.dropped_table)
-        new_causes = np.array([causes[cause] for cause in info.causes])
+        self.old = OldOutput(token_sets=token_sets_of(self.output.manifest_path), places=places)
+        log.info("Keeping the tokens of %s.", counted(len(places), "input"))
 
-        def first_row_of(source: int) -> int:
-            return bisect_left(range(len(table)), source, key=lambda row: table.read(row, row + 1)["source"][0])
+    def _require_same_libraries(self, old: Manifest) -> None:
+        """The tokenizer's library is exempt, since its ids follow from the tokenizer's file."""
+        now = self.output.job.versions
+        for library in sorted(old.versions.keys() & now.keys()):
+            if old.versions[library] == now[library] or (old.tokenizer and library == old.tokenizer.library):
+                continue
+            way_out = "add overwrite=true to read all inputs again"
+            if self._deleted:
+                way_out = "give the new inputs an output_dir of their own"
+            raise UserError(
+                f"{self.output.folder} was made with {library} {old.versions[library]}, and {now[library]} may treat "
+                f"the new inputs differently. Go back to that version, or {way_out}."
+            )
 
-        number = self._old_numbers[input]
-        for rows in table.part(first_row_of(number), first_row_of(number + 1)).blocks():
-            rows["source"] = input
-            rows["cause"] = new_causes[rows["cause"]]
-            yield rows.astype(DROPPED_ROW)
-
-    def bad_records(self, input: int) -> Iterator[bytes]:
-        old_path = self._old.token_sets[0].info.sources[self._old_numbers[input]].path
-        for line in self._bad_records[old_path]:
-            record = json.loads(line) | {"file": without_secrets(self._files[input].path)}
-            yield manifests.encode(record, indent=None)
-
-    def checksum(self, input: int) -> str | None:
-        return self._old.manifest.inputs[self._old_numbers[input]].crc32
-
-    def _totals_of(self, info: TokenSetInfo) -> KeyTotals:
-        totals = KeyTotals(counts=info.counts, causes=set(info.causes))
-        totals.lists_drops = bool(info.dropped_table) or not info.counts.dropped
-        for place, source in zip(self._old.places, info.sources, strict=True):
-            totals.sources[place] = replace(source, path=without_secrets(self._files[place].path))
-        return totals
-
-    def _arrays(self, key: int) -> range:
-        """Returns the numbers of a key's backing arrays."""
-        count = len(_arrays_of(self._old.token_sets[key]))
-        return range(key * count, (key + 1) * count)
-
-    def _whole_corpus(self, key: int) -> Corpus:
-        token_set = self._old.token_sets[key]
-        arrays = []
-        for number in self._arrays(key):
-            backing = self._layout.backing_arrays[number]
-            arrays.append(token_set.with_eos_last(backing.part(len(backing) - len(token_set.tokens), len(backing))))
-        return Corpus(
-            tokens=arrays[0],
-            mask=arrays[1] if token_set.has_mask else None,
-            sequence_lengths=token_set.sequence_lengths,
-            documents=len(token_set),
-            rows=token_set.rows,
-            scratch=self._layout.scratch,
+    def _refuse_to_lose_deleted(self) -> None:
+        """The job cannot take the deleted inputs' tokens from the old output. It can only finish what has them."""
+        output = self.output
+        old = output.manifest()
+        if (not old and work_folder.has_plan(output.work)) or output.finished():
+            return
+        problem = "An earlier extension is unfinished. Finish it first, with the inputs that it had."
+        if old:
+            causes = manifests.missing_or_resized(old, output.folder) + input_changes(old, output.job).changed
+            problem = f"It cannot be extended: {some_of(causes) or 'its files cannot be taken apart'}."
+        raise UserError(
+            f"{output.folder} holds the only tokens of {self._deleted_names()}. {problem} "
+            "The new inputs can go to an output_dir of their own, and export_tokens.py joins the two."
         )
 
-    def _corpus_of_each_input(self, key: int) -> Iterator[Corpus]:
-        """Yields the documents of each old input in the order of their lines, also if the output was shuffled."""
-        token_set = self._old.token_sets[key]
-        sources = token_set.info.sources
-        whole = self._whole_corpus(key)
-        bounds = list(accumulate((source.documents for source in sources), initial=0))
-        if not _is_sorted(map(_input_order, whole.rows())):
-            key_bounds = (0, len(sources) << _LINE_BITS)
-            ordered = sorted_rows(whole.rows(), whole.documents, _input_order, whole.scratch, key_bounds)
-            for rows in regrouped(ordered, bounds):
-                yield selection(whole, self._renumbered(rows))
-            return
-        first_token = 0
-        first_sequence = 0
-        for number, source in enumerate(sources):
-            documents = range(bounds[number], bounds[number + 1])
-            tokens = range(first_token, first_token + source.tokens)
-            corpus = self._stretch_of(whole, token_set, documents, tokens, first_sequence)
-            yield corpus
-            first_token = tokens.stop
-            first_sequence += len(corpus.sequence_lengths)
-
-    def _stretch_of(
-        self, whole: Corpus, token_set: OwnTokenSet, documents: range, tokens: range, first_sequence: int
-    ) -> Corpus:
-        def rows() -> Iterator[np.ndarray]:
-            return with_offsets(self._renumbered(token_set.table_rows(documents.start, documents.stop)))
-
-        sequences = sum(int(block["sequences"].sum(dtype=np.int64)) for block in rows())
-        return Corpus(
-            tokens=whole.tokens.part(tokens.start, tokens.stop),
-            mask=None if whole.mask is None else whole.mask.part(tokens.start, tokens.stop),
-            sequence_lengths=whole.sequence_lengths.part(first_sequence, first_sequence + sequences),
-            documents=len(documents),
-            rows=rows,
-        )
-
-    def _renumbered(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        """Gives the rows of one input the number that it has now."""
-        for rows in blocks:
-            rows["source"] = self._old.places[rows["source"][0]]
-            yield rows
+    def _deleted_names(self) -> str:
+        return some_of([file.path for file in self._deleted], 2)
 
 
-def _arrays_of(token_set: OwnTokenSet) -> list[DiskArray]:
-    if token_set.has_mask:
-        return [token_set.tokens, token_set.loss_mask]
-    return [token_set.tokens]
-
-
-def _bad_records_by_path(old: OldOutput) -> dict[str, list[bytes]]:
-    lines = defaultdict(list)
-    for file in old.manifest.outputs:
-        if file.name.endswith(manifests.BAD_RECORDS):
-            for line in (old.folder / file.name).read_bytes().splitlines():
-                lines[json.loads(line)["file"]].append(line)
-    return lines
-
-
-def _way_of(recipe: Recipe) -> str:
-    """Returns a text that is equal for recipes that treat a document alike."""
-    return json.dumps(replace(recipe, edited_by_script=False), default=vars, sort_keys=True)
-
-
-def _input_order(rows: np.ndarray) -> np.ndarray:
-    return rows["source"].astype(np.uint64) << np.uint64(_LINE_BITS) | rows["line"]
-
-
-def _is_sorted(blocks: Iterable[np.ndarray]) -> bool:
-    last = np.uint64(0)
-    for keys in blocks:
-        if (np.append(last, keys[:-1]) > keys).any():
-            return False
-        last = keys[-1]
-    return True
+def _can_be_taken_apart(old: Manifest, format: Format) -> bool:
+    recipe = old.recipes[0]
+    if not format.holds_tokens and not isinstance(format, SelfEncoding):
+        return False  # files of text are named after archives' members, which no table records
+    if recipe.chunking and recipe.sentences:
+        return False  # retmmap's index does not say which sentences make up a document
+    return recipe.own_encoding is not None  # or its script may have changed the ids as it wrote them

@@ -92,8 +92,8 @@ class OutputFolder:
         old = self.manifest()
         if not old or identity.changes(old, self.job, self._settings):
             return None
-        changed, added, _ = input_changes(old, self.job)
-        if changed or not added or manifests.missing_or_resized(old, self.folder):
+        inputs = input_changes(old, self.job)
+        if inputs.changed or not inputs.added or manifests.missing_or_resized(old, self.folder):
             return None
         return old
 
@@ -110,13 +110,6 @@ class OutputFolder:
         if old is None or identity.changes(old, self.job, self._settings):
             return None
         return old
-
-    def why_not_extendable(self) -> str:
-        """What is wrong with the finished output's files or old inputs. It is empty if nothing is."""
-        old = self.manifest()
-        if not old:
-            return ""
-        return some_of(manifests.missing_or_resized(old, self.folder) + input_changes(old, self.job).changed)
 
     def wait_if_published(self) -> Manifest | None:
         """Like `finished`, but if a listing shows a manifest and no work, waits for this node's cache to expire."""
@@ -209,8 +202,8 @@ class OutputFolder:
             self._refuse("unfinished work", changes, old=old)
 
     def _changes(self, old: Manifest) -> list[str]:
-        changed, added, _ = input_changes(old, self.job)
-        return identity.changes(old, self.job, self._settings) + changed + added
+        inputs = input_changes(old, self.job)
+        return identity.changes(old, self.job, self._settings) + inputs.changed + inputs.added
 
     def _refuse(self, what: str, changes: list[str], hint: str = "", old: Manifest | None = None) -> NoReturn:
         if old:

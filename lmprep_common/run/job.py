@@ -10,7 +10,6 @@ from lmprep_common import UserError
 from lmprep_common.formats.format import Format
 from lmprep_common.reading.files import InputFile
 from lmprep_common.run.claims import TaskClaims
-from lmprep_common.run.copy_plan import DamagedInputError
 from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.layout import Layout
@@ -56,13 +55,6 @@ class Job(ABC):
     def describe(self, manifest: Manifest, folder: Path) -> None:
         """Adds to the manifest what is known before any work. It may refuse the folder."""
 
-    def inputs_to_record(self, output: OutputFolder) -> list[InputFile]:
-        """Returns `inputs`, with any others that the job takes from what is in its folder."""
-        return self.inputs
-
-    def build_on(self, output: OutputFolder) -> None:  # noqa: B027  # optional
-        """Lets the job use a finished output that is in its folder."""
-
     @abstractmethod
     def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:
         """Says what to expect of the job, and writes nothing to its folder."""
@@ -81,13 +73,6 @@ class Job(ABC):
     @abstractmethod
     def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:
         """Opens the layout's backing arrays again, in any rank, from the layout's `state`."""
-
-    def check_can_start_over(self, output: OutputFolder) -> None:  # noqa: B027  # optional
-        """Refuses to have a damaged plan thrown away, if the job could not make its files again."""
-
-    def give_up_input(self, error: DamagedInputError, settings: RunSettings) -> None:
-        """Refuses to go on, unless the job can be laid out anew without the damaged file."""
-        raise UnresumableError(f"An input is damaged: {error.problem}. Restore that file, or make its output again.")
 
     def check_finished(self, manifest: Manifest, folder: Path) -> None:  # noqa: B027  # optional
         """May refuse a finished output that has this job's identity, but that these settings would not have given."""

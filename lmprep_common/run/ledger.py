@@ -10,7 +10,7 @@ import json
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -22,6 +22,8 @@ from lmprep_common.storage.files import CorruptDataError, Writer, checksum_of, c
 
 _WORD = np.dtype("<u4")  # the columns in a notes file are stored as these
 _EMPTY = np.empty(0, _WORD)
+
+Value = TypeVar("Value")
 
 
 class Entry(NamedTuple):
@@ -55,11 +57,37 @@ class Entry(NamedTuple):
 
 
 class LedgerShape(NamedTuple):
-    """What two runs must have in common to share batches. Each ledger's name states it."""
+    """What two runs must have in common to share batches. Each ledger's name states it.
+
+    A job's arrays are numbered here alone: the ids of each key, each followed by its mask if there is one.
+    """
 
     keys: int
     arrays: int  # of all keys together
     batch_bytes: int
+
+    @classmethod
+    def of(cls, keys: int, has_mask: bool, batch_bytes: int) -> "LedgerShape":
+        return cls(keys, 2 * keys if has_mask else keys, batch_bytes)
+
+    def ids_of(self, key: int) -> int:
+        return key * self.arrays // self.keys
+
+    def mask_of(self, key: int) -> int | None:
+        return self.ids_of(key) + 1 if self.arrays > self.keys else None
+
+    def in_order(self, of_keys: Iterable[tuple[Value, Value | None]]) -> list[Value]:
+        """Returns a value for each array, from those for the ids and the mask of each key."""
+        values = []
+        for key, (of_ids, of_mask) in enumerate(of_keys):
+            values.append(of_ids)
+            if self.mask_of(key) is not None:
+                assert of_mask is not None
+                values.append(of_mask)
+        return values
+
+    def for_each_array(self, of_ids: Value, of_mask: Value) -> list[Value]:
+        return self.in_order([(of_ids, of_mask)] * self.keys)
 
     @property
     def suffix(self) -> str:
@@ -115,7 +143,7 @@ class Parts:
     def __init__(self, folder: Path, shape: LedgerShape) -> None:
         self.folder = folder
         self.entry_type = shape.entry_type
-        self._shape = shape
+        self.shape = shape
         self._run = secrets.token_hex(8)
         self._ledger_size = 0
         self._file = functools.cache(RawFile)
@@ -140,13 +168,13 @@ class Parts:
         records = np.array(entries, self.entry_type)
         records["crc"] = _checksums(records)
         with Writer() as writer:
-            writer.write(self.folder / f"{owner}.{self._run}{self._shape.suffix}", self._ledger_size, records)
+            writer.write(self.folder / f"{owner}.{self._run}{self.shape.suffix}", self._ledger_size, records)
         self._ledger_size += records.nbytes
         return records
 
     def ledgers(self) -> list[str]:
         """Returns the names of the ledgers that this job can use."""
-        return [name for name in fresh_listing(self.folder) if name.endswith(self._shape.suffix)]
+        return [name for name in fresh_listing(self.folder) if name.endswith(self.shape.suffix)]
 
     def committed(self, ledgers: Iterable[str], verify_all: bool = False) -> np.ndarray:
         """Returns the entries whose files are still there, in input order, and each batch once.
@@ -199,7 +227,7 @@ class Parts:
     def _files_exist(self, entries: np.ndarray) -> np.ndarray:
         names = set(fresh_listing(self.folder))
         exist = _for_each(entries["notes"], lambda notes: self.notes_path(notes).name in names)
-        for array in range(self._shape.arrays):
+        for array in range(self.shape.arrays):
             has_file = _for_each(entries["part"], lambda part: self.path(part, array).name in names)  # noqa: B023
             exist &= has_file | (entries["sizes"][:, array] == 0)
         return exist
@@ -211,7 +239,7 @@ class Parts:
             raise CorruptDataError(f"{path} does not match its checksum.")
         words = data[: len(data) - len(data) % _WORD.itemsize].view(_WORD)
         width = len(_StoredRows._fields)
-        position = width * self._shape.keys
+        position = width * self.shape.keys
         columns = []
         for size in words[:position].tolist():
             columns.append(words[position : position + size])
@@ -223,7 +251,7 @@ class Parts:
         entry = Entry(*record.tolist())
         if checksum_of(self.notes_path(entry.notes), entry.notes_offset, entry.notes_size) != entry.notes_crc:
             return False
-        for array in range(self._shape.arrays):
+        for array in range(self.shape.arrays):
             size = int(entry.sizes[array])
             if size and checksum_of(self.path(entry.part, array), int(entry.offsets[array]), size) != entry.crcs[array]:
                 return False

@@ -43,7 +43,6 @@ class LedgerResults(InputResults):
         self._backing_arrays = backing_arrays
         self._columns = columns
         self._verify_all = verify_all
-        self._key_count = entries["documents"].shape[1]
         self._first_batches = np.searchsorted(entries["input"], np.arange(max(files) + 2)).tolist()  # of each input
         self._lines_before = sums_before(entries["lines"], entries["input"]).astype(np.uint64)
         # Where each batch starts in each backing array. The last row is where they all end.
@@ -119,7 +118,7 @@ class LedgerResults(InputResults):
         return range(self._first_batches[input], self._first_batches[input + 1])
 
     def _sum_up(self) -> list[KeyTotals]:
-        totals = [KeyTotals() for _ in range(self._key_count)]
+        totals = [KeyTotals() for _ in range(self._parts.shape.keys)]
         for input, file in self._files.items():
             digests = [SourceDigest() for _ in totals]
             for key, total in enumerate(totals):
@@ -183,10 +182,10 @@ class LedgerResults(InputResults):
             starts = self._starts[:, array]
             return self._backing_arrays[array].part(int(starts[batches.start]), int(starts[batches.stop]))
 
-        arrays_of_key = len(self._backing_arrays) // self._key_count
+        mask = self._parts.shape.mask_of(key)
         return Corpus(
-            tokens=values(key * arrays_of_key),
-            mask=values(key * arrays_of_key + 1) if arrays_of_key > 1 else None,
+            tokens=values(self._parts.shape.ids_of(key)),
+            mask=None if mask is None else values(mask),
             sequence_lengths=DiskArray("<i4", entries["sequences"][:, key], sequence_lengths),
             documents=int(entries["documents"][:, key].sum(dtype=np.int64)),
             rows=lambda: with_offsets(rows()),

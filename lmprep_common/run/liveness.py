@@ -2,8 +2,10 @@
 
 import os
 import subprocess
+import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -14,6 +16,25 @@ _SLURM_SECONDS = 30
 # Places in /proc/PID/stat, counted from the field after the program's name.
 _STATE_FIELD = 0
 _START_FIELD = 19
+
+
+@contextmanager
+def heartbeat(beat: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Calls `beat` every so often, in a thread. A beat that cannot be written is skipped."""
+    stopped = threading.Event()
+
+    def repeat() -> None:
+        while not stopped.wait(seconds):
+            with suppress(OSError):
+                beat()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()
 
 
 @dataclass(kw_only=True)

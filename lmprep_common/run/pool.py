@@ -74,6 +74,18 @@ def tune_allocators() -> None:
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
 
 
+def exit_with_parent() -> None:
+    """Has this forked process end as soon as the one that started it does."""
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        if parent:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def yielding(work: Callable[[Task], Iterable[Any]]) -> Session[Task]:
     """The session of a function that yields its results."""
 
@@ -261,7 +273,7 @@ def _serve(session: Session[Any], queue: _TaskQueue, connection: Connection) -> 
     for number in _IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent()
     gc.freeze()  # collecting inherited objects would copy every page that holds one
     send = _one_at_a_time(connection.send)
     with suppress(BrokenPipeError):
@@ -273,13 +285,6 @@ def _serve(session: Session[Any], queue: _TaskQueue, connection: Connection) -> 
             send(_Message(_Outcome.ERROR, _portable(error)))
         else:
             send(_Message(_Outcome.DONE))
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    if parent:
-        parent.join()
-        os._exit(1)
 
 
 def _portable(error: Exception) -> Exception:

@@ -4,7 +4,6 @@ import logging
 import sys
 import time
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any
 
 from lmprep_common.storage.manifest import Counts
@@ -74,10 +73,18 @@ class Progress:
 
     def _status(self) -> str:
         seconds = self.seconds_left()
-        time_left = "?" if seconds is None else str(timedelta(seconds=round(seconds)))
+        time_left = "?" if seconds is None else format_seconds(seconds)
         counts = self.totals.counts
         written = f"{counts.tokens:,} tokens" if self._counts_tokens else f"{counts.written:,} kept"
         return f"{self.text_bytes_per_second() / 1e6:.1f} MB/s, {written}, ETA {time_left}"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds > 5400:
+        return f"{seconds / 3600:.1f} h"
+    if seconds > 90:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds:.1f} s"
 
 
 def _new_bar(total_bytes: int, done_bytes: int) -> Any:

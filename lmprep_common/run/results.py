@@ -74,7 +74,10 @@ class InputResults(ABC):
 
 
 class _RowsInInputOrder:
-    """A corpus's `rows`. It remembers what it gave, to tell whether a format hands just that back as its order."""
+    """A corpus's `rows`. It remembers what it gave, to tell whether a format hands just that back as its order.
+
+    The format cannot be asked: a script's subclass may shuffle the corpus, and then have its base class write that.
+    """
 
     def __init__(self, corpus: Corpus) -> None:
         self._rows = corpus.rows

@@ -17,6 +17,7 @@ from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.segments import expected_text_bytes, read_segment
 from lmprep_common.run.estimate import ORDERING_BYTES, Effort, Estimate
 from lmprep_common.run.pool import usable_cpus
+from lmprep_common.run.progress import format_seconds
 from lmprep_common.run.summary import Line, Summary, TokenSetSummary
 from lmprep_common.run.work_plan import WorkPlan
 from lmprep_common.settings import RunSettings
@@ -179,17 +180,9 @@ def _summary_of(sample: _Sample, pipeline: Pipeline, dtype: np.dtype, workers: i
         summary.after += _first_document(sample.example, tokenizer)
     elif explanation := pipeline.explain_no_tokens(sample.metas):
         summary.after.append(Line("none kept", explanation.strip()))
-    duration = _format_seconds(sample.busy_seconds * sample.scale / workers)
+    duration = format_seconds(sample.busy_seconds * sample.scale / workers)
     summary.after.append(Line("time", f"{duration} on {counted(workers, 'core')}"))
     return summary
-
-
-def _format_seconds(seconds: float) -> str:
-    if seconds > 5400:
-        return f"{seconds / 3600:.1f} h"
-    if seconds > 90:
-        return f"{seconds / 60:.1f} min"
-    return f"{seconds:.1f} s"
 
 
 def _first_document(batch: EncodedBatch, tokenizer: Tokenizer | None) -> Iterator[Line]:

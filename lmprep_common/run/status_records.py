@@ -13,8 +13,7 @@ import logging
 import os
 import secrets
 import shutil
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -25,7 +24,7 @@ import msgspec
 
 from lmprep_common import UserError
 from lmprep_common.run.folder import OutputFolder
-from lmprep_common.run.liveness import BEAT_SECONDS, Process
+from lmprep_common.run.liveness import BEAT_SECONDS, Process, heartbeat
 from lmprep_common.run.pool import WorkerError
 from lmprep_common.run.work_folder import STATUS_FOLDER, hidden_name, prefix_of
 from lmprep_common.storage import manifest as manifests
@@ -99,7 +98,7 @@ def keeping_queued(outputs: Sequence[OutputFolder]) -> Iterator[None]:
             with suppress(OSError):  # it is finished
                 os.utime(output.status_folder / LAUNCH_FILE)
 
-    with _repeated(touch_all, 5 * BEAT_SECONDS):
+    with heartbeat(touch_all, 5 * BEAT_SECONDS):
         yield
 
 
@@ -153,7 +152,7 @@ class TaskRecorder:
             self._begin()
         self._save()
         try:
-            with _repeated(self._save, BEAT_SECONDS):
+            with heartbeat(self._save, BEAT_SECONDS):
                 yield
             self._record.state = TaskState.DONE
         except Exception as error:
@@ -256,20 +255,3 @@ def _write(path: Path, record: LaunchRecord | TaskRecord) -> None:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def _repeated(action: Callable[[], None], seconds: float) -> Iterator[None]:
-    stopped = threading.Event()
-
-    def repeat() -> None:
-        while not stopped.wait(seconds):
-            action()
-
-    thread = threading.Thread(target=repeat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stopped.set()
-        thread.join()

@@ -11,6 +11,7 @@ from typing import Any
 from lmprep_common.formats.registry import FORMATS
 from lmprep_common.keys import flatten
 from lmprep_common.messages import counted, format_bytes, printable
+from lmprep_common.run.progress import format_seconds
 from lmprep_common.status.jobs import JobStatus, State
 
 _NUMBER_COLUMNS = ("documents", "tokens")
@@ -42,7 +43,7 @@ class StatusRow:
         if self.text_bytes_per_second is not None:
             clauses.append(f"{format_bytes(self.text_bytes_per_second)}/s")
         if self.seconds_left is not None:
-            clauses.append(f"{_duration(self.seconds_left)} left")
+            clauses.append(f"{format_seconds(self.seconds_left)} left")
         return ", ".join(clauses)
 
 
@@ -167,11 +168,3 @@ def _from_here(path: str) -> str:
 
 def _in_one_line(text: str) -> str:
     return printable(text).replace("\n", r"\n").replace("\t", r"\t")
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    if seconds < 7200:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:.1f} h"

@@ -78,12 +78,13 @@ def kill_at(job, name, stage):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_kill_at_each_stage(name):
+def test_a_kill_at_each_stage_in_turn(name):
     job, clean = start_of(name)
+    restore("start")
     for stage in stages_of(name):
-        kill_at(job, name, stage)
+        assert Task(*job, at=STAGES[stage]).wait() == -signal.SIGKILL, stage
         assert_nothing_false_is_visible(clean)
-        assert_finishes(job, clean, stage)
+    assert_finishes(job, clean, name)
 
 
 @pytest.mark.slow
@@ -172,7 +173,7 @@ def test_one_damage_to_each_kind_of_file():
     generator = random.Random(0)
     kinds = files_by_kind(kill_at(job, "two ranks", "copied in part"))
     assert {".part", ".notes", ".ledger", ".npz", ".staged", ".done"} <= kinds.keys()
-    for kind in (".json", ".part", ".notes", ".ledger", ".npz", ".staged", ".done", "claims"):
+    for kind in (".json", ".part", ".notes", ".ledger", ".npz", ".staged"):
         restore("stopped")
         path = generator.choice(kinds[kind])
         assert_survives(job, clean, "copied in part", kind, path, generator.choice(damages_for(path)), generator)

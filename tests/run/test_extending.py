@@ -1,6 +1,7 @@
 """New inputs for a finished output: only those are tokenized, and the result is a fresh run's."""
 
 import gzip
+import json
 import os
 import shutil
 from pathlib import Path
@@ -169,3 +170,15 @@ def test_the_only_copy_of_tokens_survives_a_kill_while_one_pair_replaces_another
     Path("in/c.jsonl").unlink()
     Task(*job, "output_dir=out").succeeds()
     assert data_of("out") == data_of("fresh")
+
+
+def test_an_output_of_another_version_of_a_library_is_not_extended():
+    add_input("in/a.jsonl", 0)
+    job = *SHARDS, "normalizer=NFC", "output_dir=out", "extend=true"
+    run(*job)
+    manifest = manifest_of("out")
+    manifest["versions"] = dict.fromkeys(manifest["versions"], "0.1")
+    Path("out/corpus.manifest.json").write_text(json.dumps(manifest))
+    add_input("in/b.jsonl", 1)
+    assert "made with unicode 0.1" in run(*job, fails=True)  # the tokenizer's library, which sorts first, is exempt
+    assert "Keeping the tokens" not in run(*job, "overwrite=true")

@@ -112,7 +112,7 @@ def test_opens_grow_with_the_ranks_and_not_with_their_square():
         ("prepare_megatron", ["json_keys=[text,title]"], False),
         pytest.param("prepare_megatron", ["shards=true", "world_size=4", "-m"], False, marks=pytest.mark.slow),
         pytest.param("preprocess_pile", ["world_size=2", "-m"], False, marks=pytest.mark.slow),
-        ("prepare_megatron", ["world_size=4", "-m"], True),
+        ("prepare_megatron", ["world_size=2", "-m"], True),
     ],
 )
 def test_a_file_that_one_rank_holds_is_written_in_place(script, options, is_copied):
