@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
-from lmprep_common.formats.format import FileUnit, Format
+from lmprep_common.formats.format import FileUnit, Format, Holds
 from lmprep_common.messages import counted, format_bytes
 from lmprep_common.run.batch_writer import BatchWriter, OffsetTable, Synced
 from lmprep_common.run.input_checksums import checksum_of_range
@@ -130,7 +130,8 @@ class BatchRunner:
         part_bytes = work_bytes // (_PARTS_PER_WORKER * max(1, workers))
         part_bytes = min(_MOST_PART_BYTES, max(_LEAST_PART_BYTES, part_bytes))
         log_interval = run.settings.log_interval if isinstance(run.settings, JobSettings) else None
-        progress = Progress(pending.total_bytes, pending.done_bytes, log_interval, self._format.holds_tokens)
+        counts_tokens = self._format.holds is Holds.TOKENS
+        progress = Progress(pending.total_bytes, pending.done_bytes, log_interval, counts_tokens)
         job_bytes = max(1, sum(file.size for file in plan.inputs))
         done = []
 

@@ -4,20 +4,17 @@ import logging
 from collections.abc import Callable
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Format
+from lmprep_common.formats.format import Format, Holds
 from lmprep_common.identity.inputs import input_changes
 from lmprep_common.messages import counted, some_of
 from lmprep_common.reading.files import InputFile
-from lmprep_common.run import work_folder
+from lmprep_common.run import older_rules, work_folder
 from lmprep_common.run.copy_plan import DamagedInputError
 from lmprep_common.run.deleted_inputs import deleted_inputs
 from lmprep_common.run.folder import OutputFolder
-from lmprep_common.run.job import UnresumableError
+from lmprep_common.run.job import Job, UnresumableError
 from lmprep_common.run.kept_results import OldOutput
 from lmprep_common.run.results import KeyTotals
-from lmprep_common.steps.pipeline import Pipeline
-from lmprep_common.steps.source import Reading
-from lmprep_common.steps.step import SelfEncoding
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.manifest import Manifest
 from lmprep_common.tokens.finding import token_sets_of
@@ -28,21 +25,21 @@ log = logging.getLogger(__name__)
 class Extension:
     """`describe` gives the job's folder, with the job described as having these inputs."""
 
-    def __init__(self, pipeline: Pipeline, format: Format, describe: Callable[[list[InputFile]], OutputFolder]) -> None:
-        self.output = describe(pipeline.inputs)
-        self.inputs = pipeline.inputs  # with those that are deleted
+    def __init__(self, job: Job, describe: Callable[[list[InputFile]], OutputFolder]) -> None:
+        self.output = describe(job.inputs)
+        self.inputs = job.inputs  # with those that are deleted
         self.old: OldOutput | None = None  # None if every input is read
         earlier = self.output.same_job_but_for_inputs()
         self._deleted = deleted_inputs(earlier, self.output.job) if earlier else []
         if earlier and self._deleted:
-            self.inputs = sorted([*pipeline.inputs, *self._deleted], key=lambda file: file.path)
+            self.inputs = sorted([*job.inputs, *self._deleted], key=lambda file: file.path)
             self.output = describe(self.inputs)
             lineage = self.output.job.lineage
-            lineage[:0] = [job for job in earlier.lineage if job not in lineage]
+            lineage[:0] = [each for each in earlier.lineage if each not in lineage]
 
         manifest = self.output.extendable()
-        if manifest and _can_be_taken_apart(manifest, format):
-            self._keep(manifest, pipeline)
+        if manifest and _can_be_taken_apart(manifest, job.format):
+            self._keep(manifest, job)
         elif self._deleted:
             self._refuse_to_lose_deleted()
         elif manifest:
@@ -76,14 +73,14 @@ class Extension:
             raise UserError(f"{problem} Add overwrite=true to read all inputs again.")
         self.old = None
 
-    def _keep(self, manifest: Manifest, pipeline: Pipeline) -> None:
+    def _keep(self, manifest: Manifest, job: Job) -> None:
         """Keeps the old tokens, unless their inputs might no longer give them."""
         places = input_changes(manifest, self.output.job).kept
         try:
             self._require_same_libraries(manifest)
             if not self._deleted:
-                old_inputs = Reading([self.inputs[place] for place in places], pipeline.options)
-                Pipeline(old_inputs, pipeline.steps).check_finished(manifest, self.output.folder)
+                old_inputs = [self.inputs[place] for place in places]
+                older_rules.require_same_bytes(job, old_inputs, manifest, self.output.folder)
         except UserError:
             if self._deleted or not self.output.overwrite:
                 raise
@@ -126,7 +123,7 @@ class Extension:
 
 def _can_be_taken_apart(old: Manifest, format: Format) -> bool:
     recipe = old.recipes[0]
-    if not format.holds_tokens and not isinstance(format, SelfEncoding):
+    if format.holds is Holds.TEXT:
         return False  # files of text are named after archives' members, which no table records
     if recipe.chunking and recipe.sentences:
         return False  # retmmap's index does not say which sentences make up a document

@@ -20,7 +20,7 @@ from lmprep_common import UserError
 from lmprep_common.identity import same_job as identity
 from lmprep_common.identity.inputs import input_changes
 from lmprep_common.messages import some_of
-from lmprep_common.run import work_folder
+from lmprep_common.run import older_rules, work_folder
 from lmprep_common.run.deleted_inputs import deleted_inputs, last_place
 from lmprep_common.run.work_folder import STATUS_FOLDER, fresh_listing, hidden_name
 from lmprep_common.settings import JobSettings, RunSettings
@@ -207,7 +207,7 @@ class OutputFolder:
 
     def _refuse(self, what: str, changes: list[str], hint: str = "", old: Manifest | None = None) -> NoReturn:
         if old:
-            hint += identity.advice(old, self.job, self._settings)
+            hint += older_rules.advice(old, self.job, self._settings)
         way_out = "Choose another output_dir, or add overwrite=true to replace it."
         if old and old.kind is not JobKind.EXPORT and deleted_inputs(old, self.job):
             way_out += " Some of its inputs are deleted, so it may be the only copy of their tokens."

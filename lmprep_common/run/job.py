@@ -16,7 +16,7 @@ from lmprep_common.run.layout import Layout
 from lmprep_common.run.status_records import TaskRecorder
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.disk_array import DiskArray
-from lmprep_common.storage.manifest import Manifest
+from lmprep_common.storage.manifest import JobKind, Manifest
 
 
 class UnresumableError(UserError):
@@ -43,6 +43,7 @@ class Job(ABC):
 
     inputs: list[InputFile]
     format: Format
+    kind: JobKind
 
     def configure(self, settings: RunSettings) -> None:  # noqa: B027  # optional
         """Applies the keys that hold for every job of this kind, whatever its script does."""

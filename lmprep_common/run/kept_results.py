@@ -12,7 +12,6 @@ import numpy as np
 
 from lmprep_common.formats import npy
 from lmprep_common.reading.files import InputFile
-from lmprep_common.urls import without_secrets
 from lmprep_common.run.layout import Layout, TokenRange
 from lmprep_common.run.ledger import LedgerShape
 from lmprep_common.run.results import Cause, InputResults, KeyTotals
@@ -22,6 +21,7 @@ from lmprep_common.storage.disk_array import DiskArray, as_backing_array
 from lmprep_common.storage.manifest import Manifest, Recipe, TokenSetInfo
 from lmprep_common.storage.row_order import selection, sorted_rows
 from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.urls import without_secrets
 
 _LINE_BITS = 40  # in the key by which rows are put back in input order
 

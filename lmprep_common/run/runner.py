@@ -12,6 +12,7 @@ from lmprep_common.identity.same_job import describe_job
 from lmprep_common.identity.script import Script
 from lmprep_common.messages import format_bytes, warn
 from lmprep_common.reading.files import InputFile
+from lmprep_common.run import older_rules
 from lmprep_common.run.assembler import Assembler
 from lmprep_common.run.claims import TaskClaims
 from lmprep_common.run.copier import Copier, check_stored_bytes
@@ -29,6 +30,7 @@ from lmprep_common.run.work_folder import CLAIMS, DRAFT_PREFIX, current_plan
 from lmprep_common.settings import JobSettings, RunSettings
 from lmprep_common.storage.disk_array import close_files
 from lmprep_common.storage.files import CorruptDataError
+from lmprep_common.storage.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ def output_of(job: Job, settings: RunSettings, script: Script) -> OutputFolder:
 
     job.configure(settings)
     if isinstance(job, TextJob) and isinstance(settings, JobSettings) and settings.extend:
-        job.extension = Extension(job.pipeline, job.format, described_with)
+        job.extension = Extension(job, described_with)
         output = job.extension.output
     else:
         output = described_with(job.inputs)
@@ -56,12 +58,17 @@ def output_of(job: Job, settings: RunSettings, script: Script) -> OutputFolder:
     return output
 
 
+def _check_finished(job: Job, manifest: Manifest, folder: Path) -> None:
+    job.check_finished(manifest, folder)
+    older_rules.require_same_bytes(job, job.inputs, manifest, folder)
+
+
 def _reject_if_refused(job: Job, output: OutputFolder) -> None:
     """A finished output that has this job's identity, but that the job refuses, is replaced like another job's."""
     manifest = output.finished()
     if manifest:
         try:
-            job.check_finished(manifest, output.folder)
+            _check_finished(job, manifest, output.folder)
         except UserError:
             output.rejected = manifest
 
@@ -79,7 +86,7 @@ def run_job(job: Job, settings: RunSettings, output: OutputFolder) -> None:
         heading = f"Finished. This run took {_time_and_rate(time.monotonic() - started, text_bytes)}."
     output.note_where_inputs_are(manifest)
     output.clean_up()
-    job.check_finished(manifest, output.folder)
+    _check_finished(job, manifest, output.folder)
     summary = Summary.of_output(manifest, output.folder, job.format)
     log.info("%s\n%s", heading, as_text(summary.lines(), indent="  "))
     job.warn_about(manifest, output.folder, settings)

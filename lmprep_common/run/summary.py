@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from lmprep_common.formats.format import Format
+from lmprep_common.formats.format import Format, Holds
 from lmprep_common.messages import counted, format_bytes, printable, some_of
 from lmprep_common.storage.manifest import (
     Counts,
@@ -98,7 +98,7 @@ class Summary:
                 dtype=info.dtype,
                 files=info.files,
                 size_bytes=sum(sizes[name] for name in info.files),
-                holds_tokens=bool(manifest.tokenizer) or format.holds_tokens,
+                holds_tokens=bool(manifest.tokenizer) or format.holds is Holds.TOKENS,
                 tokenizer=manifest.tokenizer.name if manifest.tokenizer else None,
                 markers=info.markers,
                 packing=info.packing,

@@ -9,7 +9,7 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.documents import manifests_behind
-from lmprep_common.formats.format import FileUnit, Format
+from lmprep_common.formats.format import FileUnit, Format, Holds
 from lmprep_common.messages import counted, warn
 from lmprep_common.reading.docs import Docs
 from lmprep_common.run import work_folder
@@ -29,7 +29,6 @@ from lmprep_common.settings import JobSettings, RunSettings
 from lmprep_common.steps.decontamination import decontaminate
 from lmprep_common.steps.pipeline import Pipeline
 from lmprep_common.steps.source import Reading
-from lmprep_common.steps.step import SelfEncoding
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.disk_array import DiskArray
 from lmprep_common.storage.lineage import lineage_of
@@ -46,10 +45,11 @@ class TextJob(Job):
         self.inputs = reading.inputs
         self.pipeline = Pipeline(reading, steps, format)
         tokenizer = self.pipeline.tokenizer
-        if not tokenizer and format.holds_tokens:
+        if not tokenizer and format.holds is Holds.TOKENS:
             raise UserError(f"Give lm.encode_with the tokenizer, whose size decides the dtype of {format.name}.")
         self.format = format.check(self.pipeline.contents())
         self.dtype = self.format.dtype(tokenizer.vocab_size, tokenizer.max_id) if tokenizer else self.format.dtype(0, 0)
+        self.kind = JobKind.FILTER if format.holds is Holds.RECORDS else JobKind.PREPARE
         self.extension: Extension | None = None  # with extend=true
 
     # Before any work.
@@ -74,10 +74,11 @@ class TextJob(Job):
             manifest.versions[tokenizer.library] = version(tokenizer.library)
             manifest.tokenizer = tokenizer.facts()
         manifest.markers = self.format.stored_markers(self.pipeline.encoder.markers)
-        if isinstance(self.format, SelfEncoding):
-            manifest.kind = JobKind.FILTER
+        manifest.kind = self.kind
         manifest.lineage = lineage_of(manifests_behind(file.path for file in self.inputs))
-        manifest.user_steps = self.pipeline.user_steps
+        decontaminated = self.pipeline.recipe(self.pipeline.options.keys[0]).decontaminated
+        if decontaminated and decontaminated.rule:
+            manifest.derived["the reading of the evaluation items"] = decontaminated.rule
 
     def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:
         return estimate_from_sample(self.pipeline, self.dtype, self.format, settings, effort)
@@ -114,7 +115,8 @@ class TextJob(Job):
             layout.manifest.recipes.append(self.pipeline.recipe(key, total.counts.edited_by_script > 0))
         if kept:
             kept.add_recipes_to(layout.manifest.recipes)
-        results.lay_out(self.format)
+        old = self._old
+        results.lay_out(self.format.extending(old.token_sets[0].info, old.folder, old.places) if old else self.format)
         if self.pipeline.tokenizer:
             layout.add_tokenizer(self.format.prefix, self.pipeline.tokenizer.saved)
 
@@ -127,7 +129,6 @@ class TextJob(Job):
     def check_finished(self, manifest: Manifest, folder: Path) -> None:
         if not self.pipeline.options.skip_bad and any(info.counts.bad_records for info in manifest.streams):
             raise UserError(f"{folder} is finished, but was made with on_bad_record=skip and left bad records out.")
-        self.pipeline.check_finished(manifest, folder)
 
     def warn_about(self, manifest: Manifest, folder: Path, settings: RunSettings) -> None:
         counts = manifests.Counts()
@@ -176,7 +177,7 @@ class TextJob(Job):
         """Refuses results that must not become an output."""
         for key, total in zip(self.pipeline.options.keys, results.totals, strict=True):
             if not total.counts.tokens:
-                nothing = "no tokens" if self.format.holds_tokens else "no documents"
+                nothing = "no tokens" if self.format.holds is Holds.TOKENS else "no documents"
                 message = f"The job gave {nothing} for {key!r}: {total.counts.read:,} records read"
                 message += f"{total.counts.drops()}.{self.pipeline.explain_no_tokens(read.metas())}"
                 if results.has_bad_records:

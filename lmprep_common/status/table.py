@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lmprep_common.formats.format import Holds
 from lmprep_common.formats.registry import FORMATS
 from lmprep_common.keys import flatten
 from lmprep_common.messages import counted, format_bytes, printable
@@ -114,7 +115,7 @@ def _differing_settings(statuses: Sequence[JobStatus]) -> list[dict[str, Any]]:
 
 def _holds_tokens(status: JobStatus) -> bool:
     names = [info.format for info in status.manifest.streams] if status.manifest else []
-    return all(FORMATS[name].holds_tokens for name in names if name in FORMATS)
+    return all(FORMATS[name].holds is Holds.TOKENS for name in names if name in FORMATS)
 
 
 def _command_to_finish(status: JobStatus) -> str | None:
