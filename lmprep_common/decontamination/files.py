@@ -110,7 +110,7 @@ def _records_in(file: InputFile, name: str, options: ItemOptions) -> Iterator[It
         place = record.place(name)
         value = record.value
         if isinstance(value, BadRecord):
-            raise UserError(f"{place}: {value.reason}: {value.detail.partition('; for plain')[0]}.")
+            raise UserError(f"{place}: {value.reason}: {value.detail}.")
         if record.is_csv_row:
             rows.append(_Row(place, value))
         else:

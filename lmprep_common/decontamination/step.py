@@ -48,8 +48,6 @@ def decontamination_step(settings: JobSettings) -> Step:
         recipe.decontaminated = index.facts
 
     tracked = {f"decontaminate={name}": digest for name, digest in index.digests.items()}
-    if index.facts.rule:
-        tracked["decontaminate_as=published"] = index.facts.rule
     versions = {"unicode": unicodedata.unidata_version}
     return Step(apply=apply, fill_recipe=fill_recipe, versions=versions, tracked=tracked)
 

@@ -281,7 +281,7 @@ def test_a_job_drops_the_page_and_notices_another_reading():
     keys = "prepare_megatron", TINY, "workers=0", "input=in.jsonl", "decontaminate=items.jsonl", "output_dir=out"
     assert "1 dropped: contaminated" in run(*keys)
     assert [ids[:-1] for ids in megatron_documents("out/corpus_text_document")] == [ids_of("Clean.", TINY_FILE)]
-    assert "decontaminate_as" in run(*keys, "decontaminate_as=strings", fails=True)
+    assert "the reading of the evaluation items changed" in run(*keys, "decontaminate_as=strings", fails=True)
     assert manifest_of("out")["streams"][0]["causes"] == [["contaminated", "items.jsonl, line 1"]]
     write_lines([LONG])
     assert "decontaminate=items.jsonl changed" in run(*keys, fails=True)
