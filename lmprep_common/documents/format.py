@@ -1,24 +1,24 @@
 """The format `lm.Documents`."""
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Self
 
-import numpy as np
 from zlib_ng import gzip_ng
 
 from lmprep_common import UserError
 from lmprep_common.formats.contents import Contents
 from lmprep_common.formats.documents import STEM, DocumentFiles
 from lmprep_common.formats.format import FileUnit
-from lmprep_common.reading.batches import ReadOptions
 from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.whole_records import json_lines
-from lmprep_common.steps.step import EncodeStep, SelfEncoding
+from lmprep_common.steps.step import SelfEncoding
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import OutputFile
-from lmprep_common.storage.manifest import MarkerIds
+from lmprep_common.storage.manifest import TokenSetInfo
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -31,7 +31,7 @@ _MOST_DIGITS = 7
 
 
 @dataclass
-class Documents(DocumentFiles, SelfEncoding):
+class Documents(DocumentFiles, SelfEncoding):  # REMOVE SelfEncoding
     """The kept records with all their fields, in `data/train-00000.jsonl.zst` and so on. Its job needs no encoder.
 
     `format` is jsonl or parquet, and `compression` is zstd, gzip or none. Each input that has a record left gives a
@@ -41,6 +41,8 @@ class Documents(DocumentFiles, SelfEncoding):
     format: str = "jsonl"
     compression: str = "zstd"
     bytes_per_file: float = 1e9
+    # `extending` sets this: by input, the Parquet files that hold its records already.
+    finished_files: dict[int, list[Path]] = field(default_factory=dict, kw_only=True)
 
     def check(self, contents: Contents) -> Self:
         if self.format not in ("jsonl", "parquet"):
@@ -59,31 +61,26 @@ class Documents(DocumentFiles, SelfEncoding):
     def unit(self) -> FileUnit | None:
         return FileUnit.INPUT if self.format == "jsonl" else None
 
-    def encoder(self, options: ReadOptions) -> EncodeStep:
-        def apply(docs: Docs) -> Docs:
-            frame = self._frame(docs) if len(docs) else b""
-            docs.ids = np.frombuffer(frame, np.uint8)
-            docs.lengths = np.zeros(len(docs), np.int64)
-            docs.lengths[-1:] = len(frame)
-            return docs
+    def extending(self, info: TokenSetInfo, folder: Path, places: Sequence[int]) -> Self:
+        if self.format != "parquet":
+            return self
+        from lmprep_common.documents import parquet
 
-        return EncodeStep(apply=apply, takes_utf8=True, markers=MarkerIds([], []), versions=self._versions())
+        return replace(self, finished_files=dict(zip(places, parquet.files_by_source(info, folder), strict=True)))
 
     def write(self, corpus: Corpus) -> Written:
-        inputs = [one for one in corpus.by_input() if one.documents]
-        slices = [piece for one in inputs for piece in one.slices(self.bytes_per_file)]
-        digits = max(_LEAST_DIGITS, len(str(len(slices) - 1)))  # so that the names sort as the records do
-        stems = [f"{STEM}{number:0{digits}}" for number in range(len(slices))]
         if self.format == "parquet":
             from lmprep_common.documents import parquet  # pyarrow is slow to import
 
-            files = parquet.files_of(corpus, slices, stems, self.compression)
+            parts = parquet.parts_of(corpus, self.bytes_per_file, self.finished_files)
+            files = parquet.files_of(parts, _names(len(parts), ".parquet"), self.compression)
         else:
-            suffix = _JSONL_SUFFIXES[self.compression]
-            files = (OutputFile(stem + suffix, [piece.tokens]) for stem, piece in zip(stems, slices, strict=True))
+            slices = [piece for one in corpus.by_input() for piece in one.slices(self.bytes_per_file)]
+            names = _names(len(slices), _JSONL_SUFFIXES[self.compression])
+            files = (OutputFile(name, [piece.tokens]) for name, piece in zip(names, slices, strict=True))
         return Written(self.name, files, corpus.rows())
 
-    def _frame(self, docs: Docs) -> bytes:
+    def frame_of(self, docs: Docs) -> bytes:
         if self.format == "parquet":
             from lmprep_common.documents import parquet
 
@@ -95,8 +92,7 @@ class Documents(DocumentFiles, SelfEncoding):
             return bytes(gzip_ng.compress(lines, compresslevel=6, mtime=0))
         return lines
 
-    def _versions(self) -> dict[str, str]:
-        """Returns the version of the library that makes the frames, since another may give other bytes."""
+    def frame_versions(self) -> dict[str, str]:
         if self.format == "parquet":
             return {"pyarrow": version("pyarrow")}
         if self.compression == "zstd":
@@ -104,3 +100,8 @@ class Documents(DocumentFiles, SelfEncoding):
         if self.compression == "gzip":
             return {"zlib-ng": version("zlib-ng")}
         return {}
+
+
+def _names(count: int, suffix: str) -> list[str]:
+    digits = max(_LEAST_DIGITS, len(str(count - 1)))  # so that the names sort as the records do
+    return [f"{STEM}{number:0{digits}}{suffix}" for number in range(count)]

@@ -1,11 +1,13 @@
 """The finished files of filter_documents.py, as other jobs and tools see them. documents/ writes them.
 
-Such a job stores each batch of records as one compressed *frame*, and its "tokens" are the bytes of those frames. In
-its document table, the last record of a batch has the frame's size for its length, and the others have 0.
+Such a job stores each batch of records as one compressed *frame*, where another job stores the batch's tokens. So its
+`Counts.tokens` are stored bytes. In its document table, the last record of a batch has the frame's size for its length,
+and the others have 0.
 """
 
 import os
 import shlex
+from abc import abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.format import Format, Holds, Separator
+from lmprep_common.reading.docs import Docs
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.disk_array import DiskArray, from_file
 from lmprep_common.storage.manifest import Manifest, TokenSetInfo
@@ -21,8 +24,6 @@ from lmprep_common.storage.manifest import Manifest, TokenSetInfo
 FOLDER = "data"
 STEM = f"{FOLDER}/train-"
 FRAME_BYTES_KEY = b"lmprep.frame_bytes"  # in a Parquet file's footer: the size of the frames that it was made from
-FINISHED_FILE = b"FILE"
-LEAST_PARQUET_FRAME_BYTES = len(FINISHED_FILE) + 4096  # so that any path fits
 
 
 class DocumentFiles(Format):
@@ -36,13 +37,17 @@ class DocumentFiles(Format):
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
         return np.dtype(np.uint8)
 
+    @abstractmethod
+    def frame_of(self, docs: Docs) -> bytes:
+        """Returns the stored form of one batch's records, of which there is at least one."""
+
+    @abstractmethod
+    def frame_versions(self) -> dict[str, str]:
+        """Returns the version of the library that makes the frames, since another may give other bytes."""
+
     @classmethod
     def read(cls, path: Path, dtype: str | None) -> DiskArray:
-        """Returns a file's frames. A file of JSONL is those frames, end to end.
-
-        A Parquet file no longer holds them. It gives as many bytes, which are FINISHED_FILE, its path and zeros, so
-        that the document table still fits, and a job that extends the output knows where the records are.
-        """
+        """Returns a file's frames. A file of JSONL is those frames; one of Parquet has only their size."""
         if path.suffix != ".parquet":
             return from_file(path, "u1")
         import pyarrow.parquet
@@ -51,12 +56,11 @@ class DocumentFiles(Format):
             size = int(pyarrow.parquet.read_metadata(path).metadata[FRAME_BYTES_KEY])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged: {error}") from None
-        head = FINISHED_FILE + os.fsencode(path.absolute())
 
-        def read(_: int, start: int, stop: int) -> np.ndarray:
-            return np.frombuffer(head[start:stop].ljust(stop - start, b"\0"), np.uint8)
+        def refuse(_: int, start: int, stop: int) -> np.ndarray:
+            raise UserError(f"{path} holds records, not tokens. Read it as Parquet, or give it to a preparing script.")
 
-        return DiskArray("u1", [size], read)
+        return DiskArray("u1", [size], refuse)
 
     @classmethod
     def path_of(cls, files: list[Path]) -> str:

@@ -114,23 +114,6 @@ class Index:
     sequence_starts: DiskArray  # as the index states them: in tokens, times `start_unit`
     start_unit: int
 
-    def index_problem(self) -> str | None:
-        """Reads the whole index. Returns what is wrong with it, as words to follow its name, or None."""
-        position = 0
-        for starts in running_totals(self.sequence_lengths.blocks()):
-            stop = position + len(starts)
-            if (self.sequence_lengths.read(position, stop) < 0).any():
-                return "has a negative length"
-            if not np.array_equal(starts * self.start_unit, self.sequence_starts.read(position, stop)):
-                return "has offsets that do not follow from its lengths"
-            position = stop
-        last = 0
-        for bounds in self.document_bounds.blocks():
-            if (np.diff(bounds, prepend=last) < 0).any():
-                return "has documents that are out of order"
-            last = int(bounds[-1])
-        return None
-
 
 @dataclass(kw_only=True)
 class Pair(Index):

@@ -24,7 +24,7 @@ def clean(settings: CleaningSettings) -> Step:
         if docs.ids is not None:
             raise UserError("lm.clean would change no token after the step that encodes. Put it before that step.")
         cleaned = cleaner.fix_batch(docs.raw_texts)
-        docs.counts["cleaned"] += sum(map(operator.ne, docs.raw_texts, cleaned))
+        docs.totals.cleaned += sum(map(operator.ne, docs.raw_texts, cleaned))
         docs.raw_texts = cleaned
         return docs
 

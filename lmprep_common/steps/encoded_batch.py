@@ -4,7 +4,7 @@ Lines count from 1 within the batch. `BatchMeta` is stored as JSON, so it holds 
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +15,6 @@ from lmprep_common.reading.digest import BatchDigest
 from lmprep_common.reading.docs import BadLine, Docs
 from lmprep_common.steps.absent_fields import FieldUse, field_use_of
 from lmprep_common.storage.manifest import Counts
-
-# A step's count of one of these names goes into that field of `Counts`, and any other into `Counts.noted`.
-_COUNTED_BY_STEPS = ("cleaned", "edited_by_script", "special_tokens_in_text", "documents_with_special_tokens")
 
 
 @dataclass(kw_only=True)
@@ -151,7 +148,8 @@ def counts_of(docs: Docs, bad: list[BadLine]) -> KeyCounts:
     for same_reason in drops:
         dropped[same_reason.reason] += len(same_reason.lines)
 
-    counts = Counts(
+    counts = replace(
+        docs.totals,
         read=docs.as_read.record_count,
         written=len(docs),
         dropped=dict(dropped),
@@ -161,9 +159,6 @@ def counts_of(docs: Docs, bad: list[BadLine]) -> KeyCounts:
         bad_records=len(bad),
         surrogates_replaced=docs.as_read.surrogates_replaced,
     )
-    for name, count in docs.counts.items():
-        if name in _COUNTED_BY_STEPS:
-            setattr(counts, name, int(count))
-        elif count:
-            counts.noted[name] = int(count)
+    counts.special_tokens_in_text += docs.counts.pop("special_tokens_in_text", 0)  # REMOVE
+    counts.noted = {name: int(count) for name, count in docs.counts.items() if count}
     return KeyCounts(counts=counts, digest=docs.as_read.digest(), drops=drops, fields=field_use_of(docs))

@@ -40,7 +40,7 @@ def _checked(step: Step, docs: Docs, given: Docs) -> Docs:
     edited = sum(map(operator.ne, given.texts, result.texts))
     if edited and given.ids is not None:
         raise UserError("A step of the script changes texts that are encoded already. Put it before lm.encode.")
-    result.counts["edited_by_script"] += edited
+    result.totals.edited_by_script += edited
     return result
 
 

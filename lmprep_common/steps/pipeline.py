@@ -8,6 +8,7 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.formats.chunking import Chunking
 from lmprep_common.formats.contents import Contents, Vocabulary
+from lmprep_common.formats.documents import DocumentFiles
 from lmprep_common.formats.format import Format
 from lmprep_common.reading.batches import Batch, RawTexts
 from lmprep_common.reading.docs import Docs
@@ -23,9 +24,10 @@ from lmprep_common.steps.encoded_batch import (
     counts_of,
     tokens_of,
 )
+from lmprep_common.steps.encoding import store_records
 from lmprep_common.steps.guard import run_step
 from lmprep_common.steps.source import Reading
-from lmprep_common.steps.step import EncodeStep, SelfEncoding, Step
+from lmprep_common.steps.step import EncodeStep, Step
 from lmprep_common.steps.where import WhereSettings, WhereStep, conditions_of
 from lmprep_common.storage.manifest import Counts, Manifest, Recipe
 from lmprep_common.text.advice import warn_of_lost_text
@@ -35,16 +37,16 @@ _LONGEST_SAMPLE_TEXT = 1 << 16
 
 
 class Pipeline:
-    """The steps are `Step`s or a script's bare functions. Exactly one encodes, unless `format` does that itself."""
+    """The steps are `Step`s or a script's bare functions. Exactly one encodes, unless `format` holds records."""
 
     def __init__(self, reading: Reading, steps: Sequence[Callable[[Docs], Docs]], format: Format | None = None) -> None:
         self.inputs = reading.inputs
         self.options = reading.options
         self.steps = [step if isinstance(step, Step) else Step(apply=step, is_user_code=True) for step in steps]
-        if isinstance(format, SelfEncoding):
+        if isinstance(format, DocumentFiles):
             if self._encoders():
                 raise UserError(f"format={format.name} holds no tokens. Take the step that encodes out of the job.")
-            self.steps.append(format.encoder(self.options))
+            self.steps.append(store_records(format))
         encoders = self._encoders()
         if len(encoders) != 1:
             raise UserError(f"A job needs exactly one step that encodes, such as lm.encode, but has {len(encoders)}.")

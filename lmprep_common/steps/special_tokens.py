@@ -17,9 +17,9 @@ _CLEAR_SHARE = 0.25
 def count_spelled_tokens(docs: Docs, tokenizer: Tokenizer) -> None:
     """Counts under every value of `special_tokens`, so that work can be continued under another."""
     spelled = tokenizer.count_special_tokens(docs.raw_texts)
-    docs.counts["documents_with_special_tokens"] += int(np.count_nonzero(spelled))
+    docs.totals.documents_with_special_tokens += int(np.count_nonzero(spelled))
     if tokenizer.special_tokens == "match":
-        docs.counts["special_tokens_in_text"] += int(spelled.sum())
+        docs.totals.special_tokens_in_text += int(spelled.sum())
 
 
 def refuse_if_often_spelled(counts: Counts, share_done: float) -> None:

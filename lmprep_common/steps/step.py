@@ -1,12 +1,10 @@
 """What a step is: a function over a batch of documents, with what the manifest and `verify` need to know of it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lmprep_common.reading.batches import ReadOptions
 from lmprep_common.reading.docs import Docs
 from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Recipe
 from lmprep_common.text.tokenizer import Tokenizer
@@ -50,12 +48,8 @@ class EncodeStep(Step):
     check_finished: Callable[["Pipeline", Manifest, Path], None] = _do_nothing
 
 
-class SelfEncoding(ABC):
-    """A mix-in for a format that turns documents into its bytes itself, so that its jobs list no encoder."""
-
-    @abstractmethod
-    def encoder(self, options: ReadOptions) -> EncodeStep:
-        """Returns the step that runs after all of the script's."""
+class SelfEncoding:  # REMOVE
+    pass
 
 
 # What a built-in step becomes if its keys turn it off.

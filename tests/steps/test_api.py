@@ -126,6 +126,27 @@ def test_a_field_that_no_record_has_is_named_with_those_that_there_are():
     assert "No record has" not in str(refusal.value)
 
 
+def test_cleaning_after_encoding_is_refused():
+    write_jsonl("in.jsonl", ["ﬁne"])
+
+    def build_job(settings):
+        return lm.job(lm.read(settings), [lm.encode(lm.tokenizer(settings)), lm.clean(settings)], lm.Megatron())
+
+    with pytest.raises(lm.UserError, match="lm.clean would change no token"):
+        run_here(build_job, normalizer="NFKC")
+
+
+def test_a_scripts_count_is_its_own_whatever_its_name():
+    write_jsonl("in.jsonl", ["text"])
+
+    def counting(docs):
+        docs.counts["cleaned"] += 7
+        return docs
+
+    run_here(job_with(counting))
+    assert (counts_of()["cleaned"], counts_of()["noted"]) == (0, {"cleaned": 7})
+
+
 def test_a_scripts_own_encoding_may_end_documents_itself():
     write_jsonl("in.jsonl", ["ab", "", "c"])
 
