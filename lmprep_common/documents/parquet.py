@@ -22,6 +22,7 @@ from lmprep_common.reading.readers.arrow_values import is_json
 from lmprep_common.reading.whole_records import arrow_table
 from lmprep_common.storage.corpus import Corpus
 from lmprep_common.storage.disk_array import DiskArray, OutputFile
+from lmprep_common.storage.manifest import TokenSetInfo
 
 _GROUP_BYTES = 32 << 20  # of a row group, before it is compressed
 _PREFIX_BYTES = 8  # of an Arrow stream: a marker, and the size of the schema that follows

@@ -116,7 +116,7 @@ def test_parquet_files_share_one_schema_and_keep_types():
 @pytest.mark.parametrize("format", ["jsonl", pytest.param("parquet", marks=pytest.mark.slow)])
 def test_the_same_bytes_in_parallel_after_a_kill_and_extended(format):
     kept = corpus(0, 1, 2)
-    keys = *KEYS, f"format={format}", f"bytes_per_file={1500 if format == 'jsonl' else 12000}"
+    keys = *KEYS, f"format={format}", f"bytes_per_file={1500 if format == 'jsonl' else 6000}"
     run("filter_documents", *keys, "output_dir=clean")
     assert len(files_in("clean")) >= 6 and records_in(*files_in("clean")) == kept
     assert "already finished" in run("filter_documents", *keys, "output_dir=clean")
@@ -158,6 +158,18 @@ def test_lineage_drops_and_the_way_back_pass_through(format):
     assert "ok" in run("inspect_tokens", "input=first", "action=verify", "workers=0")
     files_in("first")[0].write_bytes(files_in("first")[0].read_bytes()[::-1])
     assert "checksum" in run("inspect_tokens", "input=first", "action=verify", "workers=0", fails=True)
+
+
+def test_parquet_keeps_the_records_of_a_deleted_input_when_a_new_one_brings_a_column():
+    kept = corpus(0)
+    write_jsonl("in/1.jsonl", [{"text": "Poor.", "meta": {"score": 0}}])
+    keys = *KEYS, "format=parquet", "bytes_per_file=6000", "output_dir=out"
+    run("filter_documents", *keys)
+    Path("in/0.jsonl").unlink()
+    new = {"id": "new", "text": "New.", "meta": {"score": 3}, "url": "u"}
+    write_jsonl("in/2.jsonl", [new])
+    run("filter_documents", *keys, "extend=true")
+    assert records_in(*files_in("out")) == [*(record | {"url": None} for record in kept), new]
 
 
 def test_mistakes():

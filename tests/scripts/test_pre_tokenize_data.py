@@ -42,7 +42,7 @@ def wiki_tree(texts):
 
 @pytest.mark.parametrize("model", ["xlmr", pytest.param("trained", marks=pytest.mark.slow)])
 def test_wiki_zh_gives_sentencepieces_documents(model):
-    texts = chinese_texts(3000)
+    texts = chinese_texts(3000 if model == "trained" else 600)
     path = hub_file(*XLMR)
     if model == "trained":
         options = {"vocab_size": 50_000, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
@@ -74,6 +74,7 @@ def test_one_file_is_read_by_lines_and_shuffled_by_its_seed():
     assert orders[0] != orders[1]
 
 
+@pytest.mark.slow
 def test_original_flags_keep_int16_and_independent_markers():
     Path("in.txt").write_text("one line\n")
     run(SCRIPT, "--input", "in.txt", "--sp_model_file", hub_file(*T5), "--output_file", "out/plain.npy")

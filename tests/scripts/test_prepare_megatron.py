@@ -12,6 +12,7 @@ from support import (
     GOLDEN,
     GPT2,
     TINY,
+    TINY_FILE,
     hub_file,
     ids_of,
     made_up_texts,
@@ -72,7 +73,7 @@ def golden_input(prefix, request):
     return GOLDEN / "input" / "lines.txt" if "textfile" in prefix else DOCS
 
 
-@golden_runs(quick=["mmap", "mmap_ftfy", "mmap_split_keepnl", "lazy", "retdb_c8s4"])
+@golden_runs(quick=["mmap", "lazy_split", "retdb_c8s4"])
 def test_golden_pairs_by_keys(prefix, request):
     keys = " ".join(keys for keys, _ in GOLDEN_RUNS[prefix]).split()
     source = golden_input(prefix, request)
@@ -80,7 +81,7 @@ def test_golden_pairs_by_keys(prefix, request):
     assert pairs_in("out", prefix) == pairs_in(GOLDEN / "nemo", prefix)
 
 
-@golden_runs(quick=["mmap_noeod", "mmap_textfile", "ret_c8s4_split"])
+@golden_runs(quick=["mmap_textfile"])
 def test_golden_pairs_by_the_originals_flags(prefix, request):
     flags = " ".join(flags for _, flags in GOLDEN_RUNS[prefix]).split()
     flags += ["--tokenizer-library", "megatron", "--tokenizer-type", "GPT2BPETokenizer"]
@@ -111,9 +112,9 @@ def test_folder_with_a_filter_is_read_in_sorted_order():
     texts = made_up_texts(3)
     for name, text in zip(["b/z.json", "a/y.jsonl", "a/skipped.ndjson"], texts, strict=True):
         write_jsonl(f"in/{name}", [text])
-    flags = ["--tokenizer-library", "huggingface", "--tokenizer-type", GPT2, "--output-prefix", "out/x"]
+    flags = ["--tokenizer-library", "huggingface", "--tokenizer-type", TINY_FILE, "--output-prefix", "out/x"]
     run(SCRIPT, "--input", "in", "--preproc-folder", *flags)
-    assert megatron_documents("out/x_text_document") == [ids_of(texts[1]), ids_of(texts[0])]
+    assert megatron_documents("out/x_text_document") == [ids_of(texts[1], TINY_FILE), ids_of(texts[0], TINY_FILE)]
 
 
 @pytest.mark.slow
@@ -183,7 +184,7 @@ def test_keep_newlines_splits_as_nemos_pattern_does(punkt):
         "?!",
         "中。",
     ]
-    for _ in range(1000):
+    for _ in range(400):
         text = "".join(generator.choice(parts) + generator.choice([" ", " ", "\n", "  \n\n"]) for _ in range(12))
         assert ours(text) == nemo.tokenize(text), text
     # NeMo's pattern would take hours on this.

@@ -56,8 +56,9 @@ def test_reference_engine_and_no_workers_give_the_same_bytes():
 
 
 def test_normalizer_applies_without_ftfy():
-    run(SCRIPT, f"input={DOCS}", "output_dir=out", "special_tokens=match", "ftfy=false", "normalizer=NFKC")
-    assert h5_ids("out") == [i for t in texts_of(DOCS) for i in [*ids_of(unicodedata.normalize("NFKC", t)), EOS]]
+    run(SCRIPT, f"input={DOCS}", TINY, "output_dir=out", "special_tokens=match", "ftfy=false", "normalizer=NFKC")
+    texts = [unicodedata.normalize("NFKC", text) for text in texts_of(DOCS)]
+    assert h5_ids("out") == [i for text in texts for i in [*ids_of(text, TINY_FILE), TINY_EOS]]
 
 
 def test_names_sort_in_input_order_past_100_files():

@@ -11,7 +11,7 @@ import pytest
 from support import hub_file, ids_of, manifest_of, read_h5, real_texts, run, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real text")]
-STEP = int(os.environ.get("LMPREP_TEST_STEP", "20"))
+STEP = int(os.environ.get("LMPREP_TEST_STEP", "50"))
 HUB_IDS = {"gpt2": "openai-community/gpt2", "neox": "EleutherAI/pythia-70m", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
 
 

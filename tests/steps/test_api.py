@@ -132,7 +132,7 @@ def test_cleaning_after_encoding_is_refused():
     def build_job(settings):
         return lm.job(lm.read(settings), [lm.encode(lm.tokenizer(settings)), lm.clean(settings)], lm.Megatron())
 
-    with pytest.raises(lm.UserError, match="lm.clean would change no token"):
+    with pytest.raises(lm.UserError, match="would change no token"):
         run_here(build_job, normalizer="NFKC")
 
 

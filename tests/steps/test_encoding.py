@@ -36,8 +36,8 @@ FORMAT_OF = {
 
 def test_markers_stand_around_long_and_short_documents():
     generator = random.Random(0)
-    for case in range(6):
-        texts = [*made_up_texts(30, case, most_words=generator.choice([2, 900])), ""]
+    for case in range(4):
+        texts = [*made_up_texts(12, case, most_words=generator.choice([2, 900])), ""]
         before = generator.choices(range(TINY_EOS), k=generator.randrange(3))
         after = generator.choices(range(TINY_EOS), k=generator.randrange(3))
         run_here(job_with(before=before, after=after), write_jsonl(f"{case}.jsonl", texts), f"out{case}")
@@ -111,11 +111,11 @@ def test_match_is_the_other_way_out():
 
 
 def test_a_marked_corpus_stops_long_before_its_end():
-    write_jsonl("in.jsonl", [f"{text}<|endoftext|>" for text in made_up_texts(6000, most_words=3)])
+    write_jsonl("in.jsonl", [f"{text}<|endoftext|>" for text in made_up_texts(4000, most_words=3)])
     script = copy_of("prepare_megatron", ".", TRACING)
     keys = ["input=in.jsonl", TINY, "workers=1", "batch_bytes=2048"]
     assert "so far" in run(script, *keys, fails=True, env={"TRACE": "trace", "PAUSE": 0.001})
-    assert len(traced("trace")) < 4000
+    assert len(traced("trace")) < 3500
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,15 @@ from collections import Counter
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from steps.jobs import counts_of, job_with, run_here, tiny_documents, written
+from steps.jobs import Settings, counts_of, job_with, run_here, tiny_documents, written
 
 import lmprep_common.api as lm
-from support import TINY, TINY_EOS, documents_in, made_up_texts, run, write_jsonl
+from lmprep_common.reading.segments import read_segment
+from support import TINY, TINY_EOS, TINY_FILE, documents_in, made_up_texts, run, write_jsonl
 
 
 def scored_records(count):
@@ -47,8 +49,14 @@ def kept_of(values, **keys):
     else:
         name = "in.parquet"
         pq.write_table(pa.table({"text": texts, "x": values}), name)
-    tokens = run_here(job_with(), name, **keys)
-    return [int(tokens.text(number)) for number in range(len(tokens))]
+    # One batch goes through the job's steps, which is many times quicker than running it.
+    settings = Settings(input=str(name), output_dir="out", tokenizer=lm.TokenizerSettings(path=str(TINY_FILE)))
+    for key, value in keys.items():
+        group, _, path = key.partition(".")
+        getattr(settings, group)[path] = value
+    pipeline = job_with()(settings).pipeline
+    (batch,) = read_segment(pipeline.inputs[0], 0, pipeline.options)
+    return [line - 1 for line in pipeline.encode(batch, np.dtype("<u2")).keys[0].rows.lines.tolist()]
 
 
 @pytest.mark.parametrize("name", ["in.jsonl", "in.parquet", "in.csv"])
@@ -124,7 +132,6 @@ def test_values_compare_as_a_person_would_expect(values, keys, kept):
         ([1, 2], {"where.x": "en"}, "cannot be compared with 1, 2"),
         ([1], {"where.x": True}, "cannot be compared with 1"),
         ([{"y": 1}], {"where.x": 1}, r"as in where\.x\.y"),
-        ([1], {"where.x": 5, "where_min.y": 1}, "No record has the field 'y'. The fields are: text, x"),
         ([1], {"where_min.x": "high"}, "needs one number"),
         ([1], {"where_min.x": [1, 2]}, "where_min.x=2,3,4 -m"),
     ],
@@ -132,6 +139,12 @@ def test_values_compare_as_a_person_would_expect(values, keys, kept):
 def test_what_cannot_be_compared_stops_the_job(values, keys, message):
     with pytest.raises(lm.UserError, match=message):
         kept_of(values, **keys)
+
+
+def test_a_field_that_no_record_has_is_named_even_if_another_condition_drops_them_all():
+    write_jsonl("in.jsonl", [{"text": "one", "x": 1}])
+    with pytest.raises(lm.UserError, match=r"No record has the field 'y'\. The fields are: text, x"):
+        run_here(job_with(), **{"where.x": 5, "where_min.y": 1})
     assert not list(Path().glob("out/*.bin"))
 
 
