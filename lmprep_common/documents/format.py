@@ -15,7 +15,6 @@ from lmprep_common.formats.documents import STEM, DocumentFiles
 from lmprep_common.formats.format import FileUnit
 from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.whole_records import json_lines
-from lmprep_common.steps.step import SelfEncoding
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import OutputFile
 from lmprep_common.storage.manifest import TokenSetInfo
@@ -31,7 +30,7 @@ _MOST_DIGITS = 7
 
 
 @dataclass
-class Documents(DocumentFiles, SelfEncoding):  # REMOVE SelfEncoding
+class Documents(DocumentFiles):
     """The kept records with all their fields, in `data/train-00000.jsonl.zst` and so on. Its job needs no encoder.
 
     `format` is jsonl or parquet, and `compression` is zstd, gzip or none. Each input that has a record left gives a

@@ -1,7 +1,6 @@
 """A job's source and steps, and the way of one batch through them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from lmprep_common.formats.documents import DocumentFiles
 from lmprep_common.formats.format import Format
 from lmprep_common.reading.batches import Batch, RawTexts
 from lmprep_common.reading.docs import Docs
-from lmprep_common.reading.misread import require_read_as_today
 from lmprep_common.reading.records import ParsedBatch
 from lmprep_common.settings import RunSettings
 from lmprep_common.steps.absent_fields import describe_absent_fields
@@ -54,11 +52,6 @@ class Pipeline:
         self.tokenizer = self.encoder.tokenizer
 
     # Before any work.
-
-    @property
-    def user_steps(self) -> int:
-        """How many of the steps run the script's own code."""
-        return sum(step.is_user_code for step in self.steps)
 
     @property
     def is_decontaminating(self) -> bool:
@@ -157,11 +150,6 @@ class Pipeline:
     def explain_no_tokens(self, metas: Iterable[BatchMeta]) -> str:
         """Returns sentences to add to the message of a job that gave no tokens, or none."""
         return describe_absent_fields(key.fields for meta in metas for key in meta.keys)
-
-    def check_finished(self, manifest: Manifest, folder: Path) -> None:
-        """Refuses a finished output that has this job's identity, but that was read or encoded otherwise."""
-        require_read_as_today(manifest, folder, self.inputs, self.options)
-        self.encoder.check_finished(self, manifest, folder)
 
     def warn_about(self, manifest: Manifest) -> None:
         """Lets each step warn of what may surprise in the finished output."""

@@ -48,9 +48,5 @@ class EncodeStep(Step):
     check_finished: Callable[["Pipeline", Manifest, Path], None] = _do_nothing
 
 
-class SelfEncoding:  # REMOVE
-    pass
-
-
 # What a built-in step becomes if its keys turn it off.
 NO_STEP = Step(apply=lambda docs: docs, takes_utf8=True)
