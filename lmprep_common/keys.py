@@ -16,7 +16,7 @@ class Role(Enum):
 
     DATA = auto()  # Its value counts. If a script declares the key and the value names files, those count.
     RUN = auto()  # It says how or where the job runs, and does not count.
-    LOCATION = auto()  # It says where an input or the tokenizer is. The job describes what it finds there.
+    INDIRECT = auto()  # It counts by what it leads to, such as the inputs or the tokenizer, which the job describes.
     TRACKED = auto()  # It names files, whose contents count.
     PLAIN = auto()  # Its value counts, and is never taken for the name of a file.
     MARKERS = auto()  # It counts only through the ids that it puts around each document.
@@ -54,7 +54,12 @@ def run_key(default: Any = MISSING) -> Any:
 
 def location(default: Any = MISSING, *, replaces_preset: str | None = None) -> Any:
     """Declares a key that says where the job's inputs or tokenizer are. They count by themselves, wherever they are."""
-    return _declared(default, role=Role.LOCATION, replaces_preset=replaces_preset)
+    return _declared(default, role=Role.INDIRECT, replaces_preset=replaces_preset)
+
+
+def indirect_key(default: Any = MISSING) -> Any:
+    """Declares a key that counts only through what the job derives with it, such as the tokenizer's contents."""
+    return _declared(default, role=Role.INDIRECT)
 
 
 def tracked_file(default: Any = MISSING) -> Any:

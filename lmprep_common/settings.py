@@ -9,6 +9,7 @@ from lmprep_common.keys import (
     Role,
     at_least,
     changed_default,
+    indirect_key,
     location,
     marker_key,
     one_of,
@@ -47,7 +48,7 @@ class TokenizerSettings:
     # End documents with the EOS that the tokenizer declares, even where that ends a chat's turn, as <|im_end|> does.
     declared_eos: bool = changed_default(marker_key(False))
     # Add the tokens that only the tokenizer_config.json beside the tokenizer lists.
-    added_tokens: bool = changed_default(location(True))
+    added_tokens: bool = changed_default(indirect_key(True))
 
 
 @dataclass(kw_only=True)
@@ -152,7 +153,7 @@ class JobSettings(RunSettings):
     min_item_words: int = at_least(1, 8)
     # published finds the question, choices and examples in an item. strings takes all the strings of a record, in
     # order, and matches only runs of ngram words.
-    decontaminate_as: str = changed_default(location(one_of("published", "strings", default="published")))
+    decontaminate_as: str = changed_default(indirect_key(one_of("published", "strings", default="published")))
     # fail stops at a record that cannot be read. skip counts it and lists its file, line and reason.
     on_bad_record: str = run_key(one_of("fail", "skip", default="fail"))
     max_record_bytes: int = at_least(1, 256 << 20)  # A larger record is a bad record.

@@ -5,8 +5,6 @@ hydra:
     dir: ${logs:}/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
     dir: ${logs:}/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
-  job:
-    chdir: false
   job_logging:
     version: 1
     disable_existing_loggers: false

@@ -28,7 +28,13 @@ class Point:
     config: DictConfig  # Hydra saves it beside the log, and takes the log's place from it.
     settings: Any
     script: Script  # It has the command for this point alone.
+    other_folders: list[str]  # Where the same job may have been made.
     label: str = ""  # The words that tell it from the other points.
+
+    def choose_folder(self, build_job: BuildJob) -> None:
+        """Moves output_dir to one of the other folders, if the job is there."""
+        folder = folder_in_use(build_job, self.settings, self.script, self.other_folders)
+        self.settings = with_values(self.settings, output_dir=folder)
 
 
 @dataclass(kw_only=True)
@@ -38,7 +44,6 @@ class PointMaker:
     config_name: str
     settings_class: type
     script: Script
-    build_job: BuildJob | None  # None for a script that writes no output.
     implied_keys: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
@@ -52,11 +57,8 @@ class PointMaker:
         configs.require_values(config)
         other_folders = self._set_folder(config, swept) if issubclass(self.settings_class, RunSettings) else []
         settings = configs.to_settings(config, self.settings_class)
-        script = self.script.with_computed_imports(settings)
-        script = dataclasses.replace(script, command=command, arguments=tuple(words))
-        if other_folders and self.build_job:
-            settings = with_values(settings, output_dir=folder_in_use(self.build_job, settings, script, other_folders))
-        return Point(config=config, settings=settings, script=script)
+        script = dataclasses.replace(self.script, command=command, arguments=tuple(words))
+        return Point(config=config, settings=settings, script=script, other_folders=other_folders)
 
     def choices(self, assignment: Assignment) -> list[Assignment] | None:
         """Returns an assignment for each value of a sweep, or None if this assignment is no sweep."""

@@ -23,7 +23,7 @@ from lmprep_common import UserError
 from lmprep_common.command import hidden_urls
 from lmprep_common.command.config import register_resolvers
 from lmprep_common.command.errors import as_messages
-from lmprep_common.command.tasks import SweptJob, Task
+from lmprep_common.command.tasks import SweepTask, SweptJob
 from lmprep_common.identity.loading import only_code_of
 from lmprep_common.identity.script import Script
 from lmprep_common.run.liveness import slurm_states
@@ -61,7 +61,7 @@ def require_room_for(task_count: int) -> None:
             )
 
 
-def submit(tasks: Sequence[Task], config: DictConfig) -> list[QueuedJob]:
+def submit(tasks: Sequence[SweepTask], config: DictConfig) -> list[QueuedJob]:
     """Queues the tasks, with the resources that `hydra.launcher` asks for."""
     import submitit  # on use, for start-up time
 

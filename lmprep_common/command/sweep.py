@@ -12,7 +12,7 @@ from lmprep_common.command import slurm
 from lmprep_common.command.points import Point
 from lmprep_common.command.start import BuildJob
 from lmprep_common.command.sweep_checks import check_points
-from lmprep_common.command.tasks import SweptJob, Task, run_locally
+from lmprep_common.command.tasks import SweepTask, SweptJob, run_locally
 from lmprep_common.identity.code import is_installed
 from lmprep_common.messages import counted, printable, some_of
 from lmprep_common.run.folder import OutputFolder
@@ -31,12 +31,14 @@ def run_sweep(points: Sequence[Point], ranks: Sequence[int | None], build_job: B
         slurm.require_room_for(len(ranks))
     sweep = check_points(points, build_job)
     pending = _without_those_under_way(sweep.pending) if config.detach and has_all_ranks else sweep.pending
-    tasks = [Task(job, rank) for job in pending for rank in ranks]
+    tasks = [SweepTask(job, rank) for job in pending for rank in ranks]
     if is_on_slurm:
         slurm.require_room_for(len(tasks))
 
     # The other points only report: a dry run, that they are finished, or what the script raised.
-    failed = _run_here([Task(job, None) for job in sweep.jobs if job not in sweep.pending], first_number=len(tasks))
+    failed = _run_here(
+        [SweepTask(job, None) for job in sweep.jobs if job not in sweep.pending], first_number=len(tasks)
+    )
     for output in pending.values():
         record_queued(output)
     details = ""
@@ -63,7 +65,7 @@ def run_sweep(points: Sequence[Point], ranks: Sequence[int | None], build_job: B
         )
 
 
-def _run_here(tasks: Sequence[Task], first_number: int) -> set[SweptJob]:
+def _run_here(tasks: Sequence[SweepTask], first_number: int) -> set[SweptJob]:
     """Returns the jobs of the tasks that failed."""
     failed = set()
     for number, task in enumerate(tasks, first_number):
@@ -73,7 +75,9 @@ def _run_here(tasks: Sequence[Task], first_number: int) -> set[SweptJob]:
     return failed
 
 
-def _queue(tasks: Sequence[Task], outputs: dict[SweptJob, OutputFolder], config: DictConfig) -> list[slurm.QueuedJob]:
+def _queue(
+    tasks: Sequence[SweepTask], outputs: dict[SweptJob, OutputFolder], config: DictConfig
+) -> list[slurm.QueuedJob]:
     for job, output in outputs.items():
         output.claim()  # This records the tokenizer's commit for all ranks.
         job.work_name = output.work.name
@@ -100,7 +104,7 @@ def _wait(queued: Sequence[slurm.QueuedJob]) -> dict[int, str]:
         raise
 
 
-def _describe_failures(tasks: Sequence[Task], queued: Sequence[slurm.QueuedJob], causes: dict[int, str]) -> str:
+def _describe_failures(tasks: Sequence[SweepTask], queued: Sequence[slurm.QueuedJob], causes: dict[int, str]) -> str:
     if not causes:
         return ""
     lines = ["", f"{len(causes)} of {counted(len(tasks), 'task')} failed."]

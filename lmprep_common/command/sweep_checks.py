@@ -35,6 +35,7 @@ def check_points(points: Sequence[Point], build_job: BuildJob) -> CheckedSweep:
         swept = SweptJob(point=point, build_job=build_job)
         sweep.jobs.append(swept)
         try:
+            point.choose_folder(build_job)
             with only_code_of(point.script):
                 _check(swept, sweep)
         except UserError as error:

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from hydra._internal.callbacks import Callbacks
-from hydra.core import utils as hydra_utils
-from hydra.types import HydraContext
-from omegaconf import DictConfig, open_dict, read_write
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import configure_log
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from lmprep_common import UserError
+from lmprep_common.command.config import without_hydra
 from lmprep_common.command.errors import INTERRUPTED, as_messages
 from lmprep_common.command.points import Point
 from lmprep_common.command.start import BuildJob, prepare, start, with_values
-from lmprep_common.identity import same_job as identity
+from lmprep_common.identity import same_job
 from lmprep_common.identity.inputs import input_changes
 from lmprep_common.identity.loading import only_code_of
 from lmprep_common.messages import some_of
@@ -31,26 +31,21 @@ from lmprep_common.run.status_records import cause_of, record_failure
 from lmprep_common.settings import RunSettings
 
 
-def run_logged(config: DictConfig, work: Callable[[], object], number: int | None = None) -> None:
-    """Does `work` as a job of Hydra's, which sets up the log and saves the config. `number` counts a sweep's tasks."""
-
-    def task_function(_: DictConfig) -> None:
+def run_logged(config: DictConfig, work: Callable[[], object], folder: str) -> None:
+    """Does `work` with the logging that the config asks for. `folder` gets the log, and a copy of the config."""
+    with read_write(config.hydra), open_dict(config.hydra):
+        config.hydra.runtime.output_dir = os.path.abspath(folder).replace("${", r"\${")
+    HydraConfig.instance().set_config(config)
+    with as_messages():  # On Slurm, only an exit makes the task FAILED.
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        if config.hydra.output_subdir:
+            saved = Path(folder, config.hydra.output_subdir)
+            saved.mkdir(exist_ok=True)
+            OmegaConf.save(without_hydra(config), saved / "config.yaml")
+            OmegaConf.save(config.hydra.overrides.task, saved / "overrides.yaml")
+        configure_log(config.hydra.job_logging, config.hydra.verbose)
         logging.raiseExceptions = False  # A full disk is reported once, by the job.
-        with as_messages():  # Hydra would swallow an exception, and Slurm would call the task COMPLETED.
-            work()
-
-    folder_key = "hydra.run.dir"
-    subfolder_key = None
-    if number is not None:
-        folder_key = "hydra.sweep.dir"
-        subfolder_key = "hydra.sweep.subdir"
-        with read_write(config.hydra), open_dict(config.hydra.job):
-            config.hydra.job.num = number
-            config.hydra.job.id = str(number)
-    context = HydraContext(config_loader=None, callbacks=Callbacks())  # type: ignore[arg-type]  # It goes unused.
-    result = hydra_utils.run_job(task_function, config, folder_key, subfolder_key, context)
-    if result.status is hydra_utils.JobStatus.FAILED:
-        _ = result.return_value  # It raises the exception, which only a debugger lets through.
+        work()
 
 
 @dataclass(kw_only=True, eq=False)
@@ -71,7 +66,7 @@ class SweptJob:
         """Runs one rank. If it fails, the process exits."""
         config = copy.deepcopy(self.point.config)
         config.rank = rank
-        run_logged(config, lambda: self._run_and_record(rank), number)
+        run_logged(config, lambda: self._run_and_record(rank), f"{config.hydra.sweep.dir}/{number}")
 
     def _run_and_record(self, rank: int | None) -> None:
         settings = with_values(self.point.settings, rank=rank)
@@ -105,7 +100,7 @@ class SweptJob:
             run_job(job, settings, output)
 
 
-class Task(NamedTuple):
+class SweepTask(NamedTuple):
     """One rank of a point. With a rank of None, it does all of the point's work."""
 
     job: SweptJob
@@ -118,7 +113,7 @@ class Task(NamedTuple):
         return f"{self.job.point.label} rank={self.rank}".strip()
 
 
-def run_locally(task: Task, number: int) -> bool:
+def run_locally(task: SweepTask, number: int) -> bool:
     """Runs a task in a process of its own, so that not even its death ends the sweep. Tells whether it went well."""
     job, rank = task
     if job.point.settings.workers == 0:  # A debugger needs this process's terminal.
@@ -164,6 +159,6 @@ def _changes(output: OutputFolder, work_name: str, settings: RunSettings) -> str
     found = []
     if launched:
         inputs = input_changes(launched.job, output.job)
-        found = identity.changes(launched.job, output.job, settings) + inputs.changed + inputs.added
-        found += identity.differences(launched.job.versions, output.job.versions)
+        found = same_job.changes(launched.job, output.job, settings) + inputs.changed + inputs.added
+        found += same_job.differences(launched.job.versions, output.job.versions)
     return some_of(found) or "an input, a file that a key names, or a library is not what it was"

@@ -60,12 +60,19 @@ def syntax_tree(text: str) -> ast.Module | None:
         return None
 
 
-def imports_of_script(path: Path, text: str, more: Iterable[str] = ()) -> Imports:
-    """Returns what the script at `path`, whose source is `text`, imports, and those modules of `more` that exist."""
+def imports_of_script(path: Path, text: str) -> Imports:
+    """Returns what the script at `path`, whose source is `text`, imports.
+
+    If it computes a module's name, all the modules beside it count, and those in the folders that it names.
+    """
     search = _Search([str(path.resolve().parent)], skipped=path.resolve())
     search.add_imports_of(text, path.name, package="")
-    for name in more:
-        search.add_module(name)
+    if search.has_computed_import():
+        folder = path.resolve().parent
+        named_folders = [each for each in folder.iterdir() if each.name.isidentifier() and each.name in text]
+        for each in [folder, *named_folders]:
+            for file in sorted(each.glob("*.py")):
+                search.add_module(".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__"))
     return search.result()
 
 
@@ -111,6 +118,9 @@ class _Search:
         self._found = Imports()
         self._seen: set[str] = set()
         self._installed: set[str] = set()
+
+    def has_computed_import(self) -> bool:
+        return bool(self._found.computed)
 
     def result(self) -> Imports:
         self._found.packages = _versions_of(self._installed)

@@ -95,9 +95,11 @@ def _change(old: Manifest, was: Input, new: Manifest, now: Input) -> str | None:
         return "has another size"
     if was.format is not None and was.format != now.format:
         return f"was read as {was.format}, is {now.format}"
-    is_version_unknown = old.kind is JobKind.EXPORT and not was.version
-    if was.version != now.version and not is_version_unknown:
-        return "has another version"
+    if was.version != now.version:
+        if old.kind is not JobKind.EXPORT:
+            return "has another version"
+        if was.version:  # Not every manifest records one for finished tokens.
+            return "has another loss mask, document table, split or source"
 
     is_touched = was.mtime_ns != now.mtime_ns
     is_moved = (was.seen_at or _path(old, was)) != _path(new, now)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import lmprep_common
 from lmprep_common import UserError
-from lmprep_common.identity.code import OUR_PACKAGE, code_digest, is_installed
+from lmprep_common.identity.code import OUR_PACKAGE, is_installed
 from lmprep_common.identity.script import Script, module_name
 
 _OUR_FOLDER = os.path.dirname(lmprep_common.__file__)
@@ -29,18 +29,6 @@ def only_code_of(script: Script) -> Iterator[None]:
         yield
     finally:
         sys.meta_path.remove(finder)
-
-
-def require_unchanged_helpers(script: Script) -> None:
-    """Refuses to go on if a helper's file no longer holds the code that was recorded."""
-    for name, text in script.imports.helpers.items():
-        path = Path(script.imports.origins[name])
-        if code_digest(importlib.util.decode_source(path.read_bytes())) != code_digest(text):
-            raise _changed_since_launch(path)
-
-
-def _changed_since_launch(path: Path | str) -> UserError:
-    return UserError(f"{path} has changed since the job was launched. Run the command again.")
 
 
 class _RecordedLoader(importlib.machinery.SourceFileLoader):
@@ -74,7 +62,7 @@ class _Finder:
             loader = _RecordedLoader(name, origin, imports.helpers[helper])
             return importlib.util.spec_from_file_location(name, origin, loader=loader)
         if hashlib.sha256(Path(origin).read_bytes()).hexdigest() != imports.compiled[helper]:
-            raise _changed_since_launch(origin)
+            raise UserError(f"{origin} has changed since the job was launched. Run the command again.")
         return None
 
     def _refuse_if_users(self, name: str, path: Sequence[str] | None) -> None:

@@ -1,6 +1,9 @@
-"""The files that a job's keys name, such as a list of words or a classifier. They count by their contents."""
+"""The files that a job's keys name, such as a list of words or a classifier.
 
-import ast
+If a key that the script adds names a file, a folder or a glob, those files count by their contents, the job's own
+inputs and output aside. `plain_value` says that a key is only a name, and `tracked_file` that its files must exist.
+"""
+
 import dataclasses
 import functools
 import glob
@@ -8,26 +11,28 @@ import hashlib
 import itertools
 import os
 import re
-import stat
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from lmprep_common import UserError
-from lmprep_common.identity.code import OUR_PACKAGE, syntax_tree
-from lmprep_common.identity.script import Script
+from lmprep_common import OUTPUTS_DIR, UserError
+from lmprep_common.identity.code import OUR_PACKAGE
 from lmprep_common.keys import Key, Role, keys_of, texts_of
 from lmprep_common.messages import format_bytes
 from lmprep_common.reading.inputs import expand, patterns_of
 from lmprep_common.settings import RunSettings
-from lmprep_common.storage.manifest import MANIFEST
 
-_SMALL_FILE_BYTES = 1 << 20  # The manifest keeps the text of such files, up to this much in all.
+_SMALL_FILE_BYTES = 1 << 20  # The manifest keeps the text of declared files, up to this much in all.
 # A folder that is larger is not read unasked, since a word such as source=web may name one by chance.
 _MOST_FILES_UNASKED = 10_000
 _MOST_BYTES_UNASKED = 20 * 10**9
 _NEVER_ENTERED = ("__pycache__", ".git", ".cache", ".ipynb_checkpoints")
-_PATH_LIKE = re.compile(r"/|\w\.\w+$|\*\.\w+$")
+_GLOB_OF_FILES = re.compile(
+    r"\*.*(/|\.\w+$)|/.*\*"
+)  # Not every text with a star is one: it may be a regular expression.
+# Users' copies of our scripts have these keys without a declaration, and only hand them back to us.
+_PLAIN_IN_COPIES = ("prefix", "files_filter", "json_keys", "messages_key")
 
 
 class NamedFile(NamedTuple):
@@ -41,7 +46,7 @@ class NamedFile(NamedTuple):
         return f"{self.key}={self.path}"
 
 
-def named_files(settings: RunSettings, script: Script, inputs: Collection[str]) -> list[NamedFile]:
+def named_files(settings: RunSettings, inputs: Collection[str]) -> list[NamedFile]:
     """Returns the files of each `tracked_file`, and those that any other key of the script's own happens to name."""
     found = []
     own_keys = _own_keys(type(settings))
@@ -49,7 +54,7 @@ def named_files(settings: RunSettings, script: Script, inputs: Collection[str]) 
         if key.rules.role is Role.TRACKED and key.value:
             found += [NamedFile(key.name, path, is_declared=True) for path in _declared_files(key)]
         elif key.rules.role is Role.DATA and not key.rules.choices and key.name.partition(".")[0] in own_keys:
-            paths = _undeclared_files(key, script, settings.output_dir, inputs)
+            paths = _undeclared_files(key, settings.output_dir, inputs)
             found += [NamedFile(key.name, path, is_declared=False) for path in paths]
     return found
 
@@ -62,20 +67,16 @@ def digest_of(path: str) -> str:
     return _remembered_digest(os.path.abspath(path), status.st_size, status.st_ctime_ns)
 
 
-def small_texts(files: Sequence[NamedFile]) -> dict[str, str]:
-    """Returns the texts to store with the output. A file that only its owner may read could be a credential."""
+def declared_texts(files: Sequence[NamedFile]) -> dict[str, str]:
+    """Returns the texts to store with the output. A file that was not declared could be a credential."""
     texts = {}
     room = _SMALL_FILE_BYTES
     for file in files:
-        status = os.stat(file.path)
-        is_private = not status.st_mode & (stat.S_IRGRP | stat.S_IROTH)
-        if status.st_size > room or (is_private and not file.is_declared):
-            continue
-        try:
-            texts[file.entry] = Path(file.path).read_bytes().decode()
-        except UnicodeDecodeError:
-            continue
-        room -= status.st_size
+        size = os.path.getsize(file.path)
+        if file.is_declared and size <= room:
+            with suppress(UnicodeDecodeError):
+                texts[file.entry] = Path(file.path).read_bytes().decode()
+                room -= size
     return texts
 
 
@@ -103,7 +104,7 @@ def _remembered_digest(path: str, size: int, changed_ns: int) -> str:
 
 def _own_keys(settings_class: type) -> set[str]:
     """Returns the keys that the script adds. The library knows what its own keys mean."""
-    keys = {key.name for key in dataclasses.fields(settings_class)}
+    keys = {key.name for key in dataclasses.fields(settings_class)} - set(_PLAIN_IN_COPIES)
     for base in settings_class.__mro__:
         is_library = base.__module__.startswith(f"{OUR_PACKAGE}.") and ".scripts." not in base.__module__
         if is_library and dataclasses.is_dataclass(base):
@@ -125,65 +126,32 @@ def _declared_files(key: Key) -> list[str]:
     return files
 
 
-def _undeclared_files(key: Key, script: Script, output_dir: str, inputs: Collection[str]) -> list[str]:
+def _undeclared_files(key: Key, output_dir: str, inputs: Collection[str]) -> list[str]:
+    own_folders = (Path(output_dir).expanduser().absolute(), (OUTPUTS_DIR / "logs").absolute())
+
+    def counts(path: str) -> bool:
+        place = Path(os.path.abspath(path))
+        return str(place) not in inputs and not any(map(place.is_relative_to, own_folders)) and place.is_file()
+
     files = []
     for text in texts_of(key.value):
-        if not re.search(r"\w", text):  # A separator such as "~" or "*" is no path.
-            continue
-        path = os.path.expanduser(text)
-        if os.path.isfile(path):
-            if os.path.abspath(path) not in inputs:
+        if re.search(r"\w", text):  # A separator such as "/" or "~" is no path.
+            path = os.path.expanduser(text)
+            if os.path.isfile(path) and os.path.abspath(path) not in inputs:
                 files.append(path)
-        elif os.path.isdir(path):
-            if _may_be_opened(key, script) and not _is_data_folder(path, output_dir, inputs):
-                files += _within_limits(key, _files_below(path))
-        elif glob.has_magic(path) and _PATH_LIKE.search(path) and _may_be_opened(key, script):
-            files += _within_limits(key, filter(os.path.isfile, glob.iglob(path, recursive=True)))
+            files += _within_limits(key, filter(counts, _paths_below(path)))
     return files
 
 
-def _may_be_opened(key: Key, script: Script) -> bool:
-    """Tells whether the code may take a key's value for a path. One that it only compares or gives to us is a name."""
-    name = key.name.rpartition(".")[2]
-    uses = set()
-    harmless = set()
-    for text in [script.text, *script.imports.helpers.values()]:
-        tree = syntax_tree(text)
-        for node in ast.walk(tree) if tree else []:
-            if isinstance(node, ast.Attribute) and node.attr == name:
-                uses.add(node)
-            harmless.update(_operands_taken_as_names(node))
-    return not uses or not uses <= harmless
-
-
-def _operands_taken_as_names(node: ast.AST) -> list[ast.expr]:
-    if isinstance(node, ast.Compare):
-        return [node.left, *node.comparators]
-    if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("lm."):
-        if ast.unparse(node.func) == "lm.each":  # It hands its arguments on to the script's function.
-            return []
-        operands = [*node.args, *(keyword.value for keyword in node.keywords)]
-        for operand in list(operands):
-            if isinstance(operand, ast.List):
-                operands += operand.elts
-        return operands
-    return []
-
-
-def _is_data_folder(folder: str, output_dir: str, inputs: Collection[str]) -> bool:
-    """Tells whether a folder holds this job's input or output, the working directory, or another job's output."""
-    inside = os.path.join(os.path.abspath(folder), "")
-    places = [os.path.abspath(os.path.expanduser(output_dir)), os.getcwd(), *inputs]
-    if any(os.path.join(place, "").startswith(inside) for place in places):
-        return True
-    return any(Path(folder).glob("*documents.table")) and any(Path(folder).glob(f"*{MANIFEST}"))
-
-
-def _files_below(folder: str) -> Iterator[str]:
-    for parent, folders, names in os.walk(folder):
+def _paths_below(path: str) -> Iterator[str]:
+    """Yields what a folder holds, or what a glob matches."""
+    if not os.path.exists(path):
+        if _GLOB_OF_FILES.search(path) and "\0" not in path:
+            yield from glob.iglob(path, recursive=True)
+        return
+    for parent, folders, names in os.walk(path):
         folders[:] = [name for name in folders if name not in _NEVER_ENTERED]
-        paths = [os.path.join(parent, name) for name in names]
-        yield from filter(os.path.isfile, paths)
+        yield from (os.path.join(parent, name) for name in names)
 
 
 def _within_limits(key: Key, paths: Iterator[str]) -> list[str]:

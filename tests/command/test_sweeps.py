@@ -6,7 +6,6 @@ import shlex
 import signal
 from pathlib import Path
 
-import pytest
 from command import sweeping
 
 from support import TINY, copy_of, data_of, kill, manifest_of, run, start, wait_until, write_jsonl
@@ -105,9 +104,5 @@ def test_a_dry_run_reports_each_point_and_writes_nothing():
     assert printed.count("Dry run") == 2 and not Path("outputs/prepare_megatron").exists()
 
 
-@pytest.mark.slow
-def test_another_launcher_of_hydras_runs_the_points():
-    run("prepare_megatron", TINY, "workers=0", "output_dir=local", "ftfy=true")
-    run("prepare_megatron", TINY, "workers=0", "ftfy=true,false", "hydra/launcher=submitit_local", "-m")
-    (folder,) = Path("outputs/prepare_megatron").glob("*ftfy-true*")
-    assert data_of(folder) == data_of("local") and len(os.listdir(folder.parent)) == 2
+def test_another_launcher_of_hydras_is_refused():
+    assert "cluster=slurm" in run("prepare_megatron", "hydra/launcher=submitit_local", "-m", fails=True)

@@ -1,5 +1,6 @@
 """What a job is made of, through whole jobs: its helpers, the files that its keys name, and its inputs' contents."""
 
+import copy
 import importlib.metadata
 import json
 import os
@@ -9,9 +10,13 @@ import time
 from pathlib import Path
 
 import pytest
+from identity import list_scripts
 
 import lmprep_common.api as lm
 from lmprep_common.identity import inputs as identity_inputs
+from lmprep_common.identity import same_job
+from lmprep_common.identity.allowances import SHIPPED_SCRIPTS
+from lmprep_common.storage import manifest as manifests
 from support import TINY, TINY_FILE, copy_of, data_of, manifest_of, run, write_jsonl
 
 JOB = ["input=in", "output_dir=out", TINY, "workers=0"]
@@ -56,17 +61,19 @@ def test_a_helper_counts_by_what_it_does_and_is_stored():
 
 def test_a_module_that_a_key_chooses_counts_and_one_that_cannot_be_known_is_refused():
     Path("filters").mkdir()
-    for name in ("filters/upper.py", "filters/other.py", "hidden.py"):
+    Path("faraway").mkdir()
+    for name in ("filters/upper.py", "faraway/hidden.py"):
         Path(name).write_text("def apply(text):\n    return text.upper()\n")
     body = ["import importlib", "name = os.environ.get('MODULE') or f'filters.{settings.filter}'"]
+    body += ["os.sys.path.append(os.environ.get('FOLDER', ''))"]
     body += ["text = importlib.import_module(name).apply(text)"]
     script = copy_of("prepare_megatron", ".", body, "filter: str = 'upper'")
     run(script, *JOB)
-    edit("filters/other.py", "upper", "lower")
-    assert FINISHED in run(script, *JOB)
     edit("filters/upper.py", "upper", "lower")
     assert "filters/upper.py changed" in run(script, *JOB, fails=True)
-    assert "Write `import hidden`" in run(script, *JOB, "overwrite=true", env={"MODULE": "hidden"}, fails=True)
+    assert "Write `import hidden`" in run(
+        script, *JOB, "overwrite=true", env={"MODULE": "hidden", "FOLDER": "faraway"}, fails=True
+    )
 
 
 @pytest.mark.parametrize("value", ["lists/words.txt", "lists", "lists/*.txt"])
@@ -75,24 +82,23 @@ def test_a_plain_key_that_names_files_tracks_their_contents_but_not_their_place(
     Path("lists/words.txt").write_text("spam")
     script = copy_of("prepare_megatron", ".", ["os.path.exists(settings.words)"], "words: str = ''")
     run(script, *JOB, f"words={value}")
-    assert manifest_of("out")["script"]["files"] == {"words=lists/words.txt": "spam"}
     shutil.copytree("lists", "moved", copy_function=shutil.copy)
     assert FINISHED in run(script, *JOB, f"words={value.replace('lists', 'moved')}")
     Path("lists/words.txt").write_text("eggs")
     assert "words=lists/words.txt changed" in run(script, *JOB, f"words={value}", fails=True)
 
 
-def test_names_that_are_no_paths_are_not_tracked_and_a_private_file_is_not_stored():
-    for name in ("corpus/big.jsonl", "web/page.jsonl"):
-        write_jsonl(name, ["unrelated"])
-    Path("token").write_text("hunter2")
-    Path("token").chmod(0o600)
-    Path("notes.log").touch()
-    fields = "source: str = 'web'\n    token: str = 'token'\n    notes: str = lm.plain_value('notes.log')"
-    body = ["assert settings.source == 'web'", "print(text, file=open(settings.notes, 'a'))"]
-    script = copy_of("prepare_megatron", ".", body, fields)
+def test_only_a_declared_files_text_is_stored_and_a_plain_value_or_the_jobs_own_files_are_not_tracked():
+    write_jsonl("corpus/big.jsonl", ["named by prefix=corpus"])
+    for name in ("token.txt", "words.txt", "notes.log", "in/README.md"):
+        Path(name).write_text(f"in {name}")
+    fields = ["token: str = 'token.txt'", "words: str = lm.tracked_file('words.txt')", "source: str = 'out'"]
+    fields += ["notes: str = lm.plain_value('notes.log')", "beside: str = 'in'"]
+    script = copy_of("prepare_megatron", ".", ["print(text, file=open(settings.notes, 'a'))"], "\n    ".join(fields))
     run(script, *JOB)
-    assert list(manifest_of("out")["tracked"]) == ["token=token"] and "hunter2" not in str(manifest_of("out"))
+    manifest = manifest_of("out")
+    assert sorted(manifest["tracked"]) == ["beside=in/README.md", "token=token.txt", "words=words.txt"]
+    assert manifest["script"]["files"] == {"words=words.txt": "in words.txt"} and "in token.txt" not in str(manifest)
     assert FINISHED in run(script, *JOB)
 
 
@@ -234,10 +240,84 @@ def test_an_output_whose_input_is_now_read_otherwise_is_kept_by_the_key_that_the
     assert FINISHED in run(*job, f"input_format={as_read}")
 
 
-def test_a_program_that_imports_a_script_and_changes_it_counts_too():
+def test_the_program_that_was_started_is_the_script_whichever_file_calls_main():
     copy_of("prepare_megatron", ".")
     wrapper = Path("wrapper.py").absolute()
     wrapper.write_text("import mine\nmine.process_document = lambda text, *_: text.upper()\nmine.main()\n")
     run(wrapper, *JOB)
     edit(wrapper, "upper", "lower")
-    assert "wrapper.py changed" in run(wrapper, *JOB, fails=True)
+    assert "the script text changed" in run(wrapper, *JOB, fails=True)
+
+
+@pytest.fixture
+def module(monkeypatch):
+    """A script, imported. It ends each text with a constant."""
+    constant = {"def process_document": "END = '.'\n\n\ndef process_document"}
+    copy_of("prepare_megatron", ".", ["text += END"], replace=constant)
+    monkeypatch.syspath_prepend(os.getcwd())
+    yield importlib.import_module("mine")
+    del sys.modules["mine"]
+
+
+def run_module(module, **keys):
+    keys = {"input": "in", "output_dir": "out", "workers": 0, "tokenizer": {"path": TINY_FILE}} | keys
+    return lm.run(module.Settings, module.build_job, **keys)
+
+
+@pytest.mark.parametrize(("name", "value"), [("END", "!"), ("process_document", lambda text, *_: text)])
+def test_a_patched_script_does_not_get_the_command_lines_output(module, name, value):
+    run(Path(module.__file__), *JOB)
+    assert run_module(module).text(0) == "short."
+    setattr(module, name, value)
+    with pytest.raises(lm.UserError, match="a different job"):
+        run_module(module)
+
+
+def test_work_that_other_values_began_is_never_resumed(module):
+    module.END = "".join([".", "."])
+    assert run_module(module, rank=0, world_size=2) is None
+    module.END = "!"
+    tokens = run_module(module, overwrite=True)
+    assert [tokens.text(number)[-1] for number in range(3)] == ["!"] * 3
+
+
+def test_the_fingerprint_and_the_list_of_changes_notice_the_same():
+    run_cell(NOTEBOOK)
+    job = manifests.load(Path("out/corpus.manifest.json"))
+    job.script.values = "a"
+    job.variant = "a"
+    settings = lm.TokenSettings(output_dir="out")
+    edits = [
+        "job.script.text = 'x = 1'",
+        "job.script.helpers = {'a.py': 'x = 1'}",
+        "job.script.compiled = {'a.so': 'b'}",
+        "job.script.values = 'b'",
+        "job.tokenizer.sha256 = 'b'",
+        "job.markers.before = [1]",
+        "job.variant = 'b'",
+        "job.derived = {'a thing': 'b'}",
+        "job.tracked = {'words=a': 'b'}",
+        "job.settings['ngram'] = 5",
+        "job.settings['tokenizer']['eos_id'] = 5",
+    ]
+    harmless = ["job.command = 'b'", "job.settings['input'] = 'b'", "job.script.text += ' # b'", "job.code_time_ns = 5"]
+    for statement in edits + harmless:
+        other = copy.deepcopy(job)
+        exec(statement, {"job": other})
+        noticed = same_job.fingerprint(other) != same_job.fingerprint(job), bool(same_job.changes(job, other, settings))
+        assert noticed == (statement in edits,) * 2, statement
+
+
+def test_the_shipped_scripts_are_listed():
+    assert SHIPPED_SCRIPTS.read_text() == list_scripts.listing(), "run `python tests/identity/list_scripts.py`"
+
+
+def test_only_an_unedited_script_succeeds_its_predecessor():
+    job = "output_dir=out", "workers=0"
+    run("prepare_openwebtext", *job)
+    manifest = manifest_of("out")
+    manifest["script"] |= {"text": "older = True", "is_superseded": True}
+    Path("out/manifest.json").write_text(json.dumps(manifest))
+    assert FINISHED in run("prepare_openwebtext", *job)
+    edited = copy_of("prepare_openwebtext", ".", replace={"text.encode()": "text.upper().encode()"})
+    assert "the script text changed" in run(edited, *job, fails=True)
