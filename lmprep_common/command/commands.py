@@ -25,8 +25,8 @@ from lmprep_common.command.points import Point, PointMaker, command_line, in_poi
 from lmprep_common.command.start import BuildJob, start
 from lmprep_common.command.tasks import run_logged
 from lmprep_common.identity.script import Script
-from lmprep_common.reading.urls import word_without_secrets
 from lmprep_common.run.pool import tune_allocators
+from lmprep_common.urls import word_without_secrets
 
 log = logging.getLogger(__name__)
 

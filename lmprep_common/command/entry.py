@@ -20,7 +20,6 @@ from lmprep_common.settings import RunSettings
 from lmprep_common.storage.manifest import JobKind
 from lmprep_common.tokens.finding import token_sets_of
 from lmprep_common.tokens.token_set import TokenSet
-from lmprep_common.urls import word_without_secrets
 
 Settings = TypeVar("Settings")
 JobSettings = TypeVar("JobSettings", bound=RunSettings)

@@ -5,7 +5,6 @@ import logging
 import multiprocessing
 import os
 import sys
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +25,7 @@ from lmprep_common.identity.loading import only_code_of
 from lmprep_common.messages import some_of
 from lmprep_common.run import work_folder
 from lmprep_common.run.folder import OutputFolder
+from lmprep_common.run.pool import exit_with_parent
 from lmprep_common.run.runner import run_job
 from lmprep_common.run.status_records import cause_of, record_failure
 from lmprep_common.settings import RunSettings
@@ -144,13 +144,7 @@ def _exit_status(work: Callable[[], None]) -> object:
 
 
 def _run_in_child(job: SweptJob, rank: int | None, number: int) -> None:
-    def exit_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        if parent:
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    exit_with_parent()
     job.run(rank, number)
 
 

@@ -134,7 +134,3 @@ def _file_change(key: str, old: Manifest, new: Manifest) -> str:
     if key not in new.indirect_keys and key in new.settings and not old.tracked.keys() >= set(changed):
         change += " (if the job does not read it, give the key the default lm.plain_value(...))"
     return change
-
-
-def advice(old: Manifest, new: Manifest, settings: RunSettings) -> str:  # REMOVE
-    return ""

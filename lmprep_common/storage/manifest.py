@@ -297,7 +297,6 @@ class Manifest:
     script: ScriptText
     # When a helper or a file that a key names was last modified. If those were not recorded, when the job finished.
     code_time_ns: int = 0
-    user_steps: int = 0  # how many of the steps over a corpus run the script's own code
     input_root: str
     inputs: list[Input]
     lineage: list[Upstream] = field(default_factory=list)  # every earlier job once, after those that it read

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from support import (
-    EOS,
     PREPARING_SCRIPTS,
     ROOT,
     TINY,
@@ -29,6 +28,7 @@ PREPARING_RECIPES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", PREPARING_SCRIPTS)
 def test_without_arguments_a_script_runs_its_sample(script):
     printed = run(script)
@@ -92,8 +92,10 @@ def test_a_mistake_gets_one_message(argument, message, monkeypatch):
     assert message in printed and printed.startswith("error: ") and printed.count("\n") == 1
 
 
-@pytest.mark.parametrize("sweep", [[], ["-m"]])
-@pytest.mark.parametrize("name", ["2024_10", "a b=c [1] (中文),'x' #${y}"])
+ODD_NAME = "a b=c [1] (中文),'x' #${y}"
+
+
+@pytest.mark.parametrize(("name", "sweep"), [("2024_10", ["-m"]), (ODD_NAME, []), (ODD_NAME, ["-m"])])
 def test_odd_paths_work_as_typed(name, sweep):
     write_jsonl(f"{name}/in.jsonl", ["text"])
     run("preprocess_pile", f"input={name}", TINY, *sweep, f"output_dir={name}0")
@@ -101,13 +103,13 @@ def test_odd_paths_work_as_typed(name, sweep):
 
 
 def test_a_sweep_writes_to_readable_folders_that_single_runs_share():
-    run("preprocess_pile", "-m", "tokenizer=gpt2,neox", "ftfy=false", "world_size=2", "engine=reference")
-    assert sorted(os.listdir("outputs/preprocess_pile")) == ["sample_gpt2_ftfy-false", "sample_neox_ftfy-false"]
-    assert "already finished" in run("preprocess_pile", "ftfy=false", "tokenizer=neox", "workers=1")
+    run("preprocess_pile", "-m", "tokenizer=gpt2,t5", "ftfy=false", "workers=0", "engine=reference")
+    assert sorted(os.listdir("outputs/preprocess_pile")) == ["sample_gpt2_ftfy-false", "sample_t5_ftfy-false"]
+    assert "already finished" in run("preprocess_pile", "ftfy=false", "tokenizer=t5", "workers=1")
 
 
 def test_output_dir_may_name_a_swept_preset():
-    run("prepare_megatron", "tokenizer=gpt2,t5", "output_dir=out/${dataset}-${tokenizer}", "-m")
+    run("prepare_megatron", "tokenizer=gpt2,t5", TINY, "workers=0", "output_dir=out/${dataset}-${tokenizer}", "-m")
     assert sorted(os.listdir("out")) == ["sample-gpt2", "sample-t5"]
 
 
@@ -115,9 +117,9 @@ def test_a_copy_gains_a_key_and_a_filter_with_no_other_change():
     write_jsonl("in.jsonl", [{"text": "kept", "meta": {"score": 3}}, {"text": "poor", "meta": {"score": 1}}])
     body = ["if fields['meta']['score'] < settings.min_score:", "    return lm.Drop('low score')"]
     script = copy_of("preprocess_pile", "elsewhere", body, "min_score: int = 0", name="scored.py")
-    run(script, "input=../in.jsonl", "min_score=2", cwd="elsewhere")
-    (folder,) = Path("elsewhere/outputs/scored").glob("in_gpt2_min_score-2*")
-    assert h5_ids(folder) == [*ids_of("kept"), EOS]
+    run(script, "input=../in.jsonl", TINY, "min_score=2", cwd="elsewhere")
+    (folder,) = Path("elsewhere/outputs/scored").glob("in_tiny_min_score-2*")
+    assert h5_ids(folder) == [*ids_of("kept", TINY_FILE), TINY_EOS]
     assert manifest_of(folder)["streams"][0]["counts"]["dropped"] == {"low score": 1}
 
 

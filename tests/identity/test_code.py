@@ -36,13 +36,14 @@ def test_helpers_are_found_however_they_are_imported():
             import late, not_there
             from rules import a_function
             importlib.import_module("named")
-            importlib.import_module(name)
     """
     write({f"code/{name}": text for name, text in (used | {"script.py": script, "rules/unused.py": ""}).items()})
     found = imports_of_script(Path("code/script.py"), Path("code/script.py").read_text())
     assert found.helpers == used
     assert found.packages == {name: importlib.metadata.version(name) for name in ("numpy", "PyYAML")}
-    assert found.computed == ["script.py, line 9"]
+
+    computing = textwrap.dedent(script) + "importlib.import_module(name)"
+    assert imports_of_script(Path("code/script.py"), computing).helpers == used | {"rules/unused.py": ""}
 
 
 def test_only_what_code_does_counts():

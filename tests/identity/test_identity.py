@@ -236,6 +236,7 @@ def test_an_output_whose_input_is_now_read_otherwise_is_kept_by_the_key_that_the
     run(*job, f"input_format={as_read}")
     (path,) = Path("out").glob("*manifest.json")
     edit(path, f'"input_format": "{as_read}"', '"input_format": "auto"')  # which is how release 0.2 read it
+    edit(path, '"has_older_rules": false', '"has_older_rules": true')
     assert f"input_format={as_read} keeps it" in run(*job, fails=True)
     assert FINISHED in run(*job, f"input_format={as_read}")
 
@@ -284,6 +285,7 @@ def test_work_that_other_values_began_is_never_resumed(module):
 def test_the_fingerprint_and_the_list_of_changes_notice_the_same():
     run_cell(NOTEBOOK)
     job = manifests.load(Path("out/corpus.manifest.json"))
+    job.script.text = "x = 0"
     job.script.values = "a"
     job.variant = "a"
     settings = lm.TokenSettings(output_dir="out")
