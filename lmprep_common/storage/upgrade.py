@@ -14,7 +14,6 @@ Json = dict[str, Any]
 
 # The SHA-256 of each script's text as releases 0.1 and 0.2 shipped it. The table is history, and never changes.
 _RELEASED_SCRIPTS = Path(__file__).with_name("released_scripts.json")
-_SCRIPT_WITH_A_FILTER = "filter_example"
 
 
 def upgrade(manifest: Json, path: Path) -> None:
@@ -38,7 +37,6 @@ def _upgrade_from_0_2(manifest: Json) -> None:
     # Only a job that read a corpus had markers of its own. An export has them for each token set.
     manifest["kind"] = "prepare" if manifest.get("markers") else "export"
     _mark_if_shipped(manifest["script"])
-    manifest["user_steps"] = int(manifest["script"]["shipped_as"] == _SCRIPT_WITH_A_FILTER)
     if not manifest.get("streams"):  # Unfinished work is done again, so the default that it began with binds nobody.
         manifest["indirect_keys"] = ["special_tokens"]
     for job in manifest.get("lineage", []):
