@@ -7,9 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lmprep_common.api as lm
+from lmprep_common.formats import registry
+from lmprep_common.scripts import export_tokens
 from support import ROOT, documents_in, ids_of, manifest_of, snippet, snippets, write_jsonl
 
 PAGES = sorted(str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -60,6 +63,20 @@ def test_every_link_leads_to_a_page_and_heading():
 def test_only_the_changelog_and_one_paragraph_speak_of_earlier_releases():
     speaking = [page for page in PAGES if re.search(r"(?i)release 0\.\d", (ROOT / page).read_text())]
     assert set(speaking) <= {"CHANGELOG.md", "docs/formats.md"}
+
+
+def test_the_format_that_the_development_page_shows(prepared, monkeypatch):
+    names = {"__name__": __name__}
+    exec(snippet("docs/development.md", "class Bare"), names)
+    monkeypatch.setitem(registry.FORMATS, "bare", names["Bare"])
+    monkeypatch.setattr(registry, "_CLASSES", list(registry.FORMATS.values()))
+    keys = {"format": "bare", "val_fraction": 0.2, "output_dir": "out", "workers": 0}
+    lm.run(export_tokens.Settings, export_tokens.build_job, input=prepared.folder / "prepare_megatron", **keys)
+    documents = []
+    for split in ("train", "val"):
+        ends = np.fromfile(f"out/{split}/corpus.lengths", "<u4").cumsum()
+        documents += [ids.tolist() for ids in np.split(np.fromfile(f"out/{split}/corpus.ids", "<u2"), ends[:-1])]
+    assert sorted(documents) == sorted(prepared.documents)
 
 
 def test_the_readmes_first_commands():
@@ -124,7 +141,7 @@ def test_a_pages_commands_on_the_sample(page):
 
 @pytest.mark.slow
 def test_the_page_on_copying():
-    Path("my_filter.py").write_text(snippet("docs/copying.md", "def long_enough"))
+    Path("my_filter.py").write_text(snippet("docs/copying.md", "lm.each("))
     Path("batches.py").write_text(snippet("docs/copying.md", "lm.run("))
     shell("".join(snippets("docs/copying.md", "sh")) + "python batches.py; python batches.py")
     assert "too few words" in Path("sweep.html").read_text() and Path("scored/scored_slice_0.npy").is_file()

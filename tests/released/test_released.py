@@ -162,14 +162,15 @@ def test_the_newer_kinds_of_output_export():
     """Each is converted to Megatron's format, and must hold the documents of the output that it was made from."""
     SECOND.restore(*SECOND.finished)
     plain = sorted(documents_in("hdf5", "hdf5", eos=TINY_EOS))
+    uncleaned = sorted(megatron_documents("megatron/corpus_text_document"))
     cases = {
         "export-olmo": plain,
         "packed-npy": plain,
         "export-parquet": plain,
         "packed-chat": sorted(documents_in("chat", "megatron")),
         "mix": sorted(documents_in("mix", "megatron") + documents_in("mix", "megatron", "val")),
-        "lazy": plain,
-        "shards": plain,
+        "lazy": uncleaned,
+        "shards": uncleaned,
     }
     for name, expected in cases.items():
         run("export_tokens", f"input={name}", "format=megatron", f"output_dir=from-{name}")
