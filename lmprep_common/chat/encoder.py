@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,11 @@ ConversationFilter = Callable[[Conversation], Drop | None]
 _NOTHING_TO_TRAIN_ON = "nothing to train on"
 _LOST_REASONING = "earlier replies written without their reasoning"
 _NO_OFFSETS = "the tokenizer rewrites the text, and gives no offsets. Try `pip install 'tokenizers<1'`"
+
+
+def prompt_column_count(key: str) -> str:
+    """The name under which the summary counts the records that have this column of the prompt."""
+    return f"prompt column: {key}"
 
 
 class _Item(NamedTuple):
@@ -79,14 +85,14 @@ class ChatEncoder:
         docs = self._tokenize(docs, list(items.values()))
         written = [items[number] for number in docs.numbers.tolist()]
         docs.counts.update(f"layout: {item.layout}" for item in written)
-        docs.counts["special_tokens_in_text"] += sum(item.special_tokens for item in written)
+        docs.totals.special_tokens_in_text += sum(item.special_tokens for item in written)
         docs.counts[_LOST_REASONING] += sum(item.rendered.lost_reasoning for item in written)
         return docs
 
     def _render(self, text: str, counts: Counter[str]) -> _Item | Drop:
         record = record_in(text)
         for key in self.reader.prompt_keys:
-            counts[f"prompt column: {key}"] += value_at(record, key) is not None
+            counts[prompt_column_count(key)] += value_at(record, key) is not None
         conversation = self.reader.read(record)
         if isinstance(conversation, Drop):
             return conversation
@@ -122,7 +128,7 @@ class ChatEncoder:
         places = _Places(items)
         found = self._locator.locate(texts, places.by_text, ids, lengths)
         mask = mask_of(found.ended[places.span_starts], found.started[places.span_ends], len(ids))
-        roles = places.role_of_each_token(found.ended, lengths)
+        turn_bounds = places.turn_bounds(found.ended, len(ids))
 
         limit = self.max_length or len(ids)
         is_too_long = lengths > limit
@@ -130,7 +136,7 @@ class ChatEncoder:
             is_kept = np.arange(len(ids)) - np.repeat(lengths.cumsum() - lengths, lengths) < limit
             ids = ids[is_kept]
             mask = mask[is_kept]
-            roles = roles[is_kept]
+            turn_bounds = np.append(0, is_kept.cumsum())[turn_bounds]
             lengths = lengths.clip(max=limit)
         trained_before = np.append(0, mask.cumsum(dtype=np.int64))
         is_untrained = np.diff(trained_before[np.append(0, lengths.cumsum())]) == 0
@@ -146,8 +152,13 @@ class ChatEncoder:
 
         is_written = np.isin(numbers, docs.numbers)
         docs.counts["truncated"] += int(np.count_nonzero(is_too_long & is_written))
-        of_written = np.repeat(is_written, lengths)
-        _count_by_role(docs.counts, roles[of_written], mask[of_written], list(places.role_numbers))
+        trained = np.diff(trained_before[turn_bounds])
+        untrained = np.diff(turn_bounds) - trained
+        is_turn_written = np.repeat(is_written, [1 + len(item.roles) for item in items])
+        for role, number in places.role_numbers.items():
+            is_counted = is_turn_written & (places.turn_roles == number)
+            docs.counts[f"trained tokens: {role}"] += int(trained[is_counted].sum())
+            docs.counts[f"untrained tokens: {role}"] += int(untrained[is_counted].sum())
         return docs
 
 
@@ -155,36 +166,21 @@ class _Places:
     """The places in a batch's texts whose tokens are wanted: where spans start and end, and where turns start."""
 
     def __init__(self, items: list[_Item]) -> None:
-        self.by_text: list[list[int]] = []
-        # What stands before the first turn, such as a template's own system prompt, counts as "system".
-        self.role_numbers = {"system": 0}
+        # Each text has the start and end of each span, then 0, then the start of each turn. What stands between the
+        # last two, such as a template's own system prompt, counts as a turn of "system".
+        self.by_text = [[*chain.from_iterable(item.rendered.spans), 0, *item.rendered.starts] for item in items]
+        roles = [role for item in items for role in ("system", *item.roles)]
+        self.role_numbers = {role: number for number, role in enumerate(dict.fromkeys(["system", *roles]))}
+        self.turn_roles = np.array([self.role_numbers[role] for role in roles])
+        sizes = np.array([(2 * len(item.rendered.spans), 1 + len(item.roles)) for item in items], np.int64)
+        is_of_span = np.repeat(np.tile([True, False], len(items)), sizes.ravel())
         # These three count among all places of the batch.
-        self.span_starts: list[int] = []
-        self.span_ends: list[int] = []
-        self._turn_starts: list[int] = []
-        self._turn_roles: list[int] = []
-        count = 0
-        for item in items:
-            spans = item.rendered.spans
-            own = [start for start, _ in spans] + [end for _, end in spans] + [0] + item.rendered.starts
-            self.by_text.append(own)
-            self.span_starts += range(count, count + len(spans))
-            self.span_ends += range(count + len(spans), count + 2 * len(spans))
-            self._turn_starts += range(count + 2 * len(spans), count + len(own))
-            count += len(own)
-            self._turn_roles.append(0)
-            for role in item.roles:
-                self._turn_roles.append(self.role_numbers.setdefault(role, len(self.role_numbers)))
+        self.span_starts = np.flatnonzero(is_of_span)[::2]
+        self.span_ends = self.span_starts + 1
+        self._turn_starts = np.flatnonzero(~is_of_span)
 
-    def role_of_each_token(self, token_places: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Returns numbers of `role_numbers`. `token_places` has the place among the tokens of each place here."""
+    def turn_bounds(self, token_places: np.ndarray, token_count: int) -> np.ndarray:
+        """The first token of each turn, and the end of the last. `token_places` has the token at each place here."""
         firsts = np.maximum.accumulate(token_places[self._turn_starts])
         firsts[:1] = 0
-        return np.repeat(np.array(self._turn_roles, np.int16), np.diff(firsts, append=lengths.sum()))
-
-
-def _count_by_role(counts: Counter[str], roles: np.ndarray, mask: np.ndarray, names: list[str]) -> None:
-    table = np.bincount(2 * roles + mask, minlength=2 * len(names)).reshape(-1, 2)
-    for name, (untrained, trained) in zip(names, table.tolist(), strict=True):
-        counts[f"trained tokens: {name}"] += trained
-        counts[f"untrained tokens: {name}"] += untrained
+        return np.append(firsts, token_count)

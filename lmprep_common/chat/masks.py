@@ -29,9 +29,12 @@ class TokenLocator:
 
     def locate(self, texts: list[str], places: list[list[int]], ids: np.ndarray, lengths: np.ndarray) -> TokenPlaces:
         """`places` holds some indexes of characters for each text. `ids` and `lengths` are those of all texts."""
-        self._learn(ids)
+        sizes = self._sizes.take(ids)
+        if sizes.min(initial=0) < 0:
+            self._learn(np.unique(ids[sizes < 0]))
+            sizes = self._sizes.take(ids)
         spelling = "".join(self._bytes.take(ids).tolist()).encode("latin-1")
-        byte_bounds = np.append(0, self._sizes.take(ids).cumsum())  # of the tokens in `spelling`
+        byte_bounds = np.append(0, sizes.cumsum())  # of the tokens in `spelling`
         token_bounds = np.append(0, lengths.cumsum())  # of the texts among the tokens
         text_bounds = byte_bounds[token_bounds].tolist()
 
@@ -64,9 +67,7 @@ class TokenLocator:
         return found
 
     def _learn(self, ids: np.ndarray) -> None:
-        is_met = np.zeros(len(self._sizes), bool)
-        is_met[ids] = True
-        for token_id in np.flatnonzero(is_met & (self._sizes < 0)).tolist():
+        for token_id in ids.tolist():
             self._bytes[token_id] = self._tokenizer.token_bytes(token_id).decode("latin-1")
             self._sizes[token_id] = len(self._bytes[token_id])
 

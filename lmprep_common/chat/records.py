@@ -130,7 +130,7 @@ class RecordReader:
             turns = objects_of(record.get(key) or [], key)
             if turns:
                 layout = "ShareGPT" if turns[0].get("from") else "messages"
-                return Conversation(messages=self._turns.messages(turns, key), layout=layout)
+                return Conversation(messages=self._turns.messages(turns), layout=layout)
         return None
 
     def _from_pair(self, record: Json) -> Conversation:
@@ -182,8 +182,9 @@ class RecordReader:
     def _history(self, record: Json) -> list[Message]:
         """Reads Alpaca's earlier exchanges, each of which is a question and its reply."""
         history = parsed(record.get("history")) or []
-        if turns_in(history):
-            return self._turns.messages(history, "history")
+        turns = turns_in(history)
+        if turns:
+            return self._turns.messages(turns)
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise BadConversation("bad message", f"history is not a list of [question, reply]: {history!r:.100}")
         messages = []

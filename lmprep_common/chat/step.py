@@ -8,8 +8,7 @@ from typing import Any
 import orjson
 
 from lmprep_common import UserError
-from lmprep_common.chat.earlier_rules import RULES, require_same_tokens
-from lmprep_common.chat.encoder import ChatEncoder, ConversationFilter
+from lmprep_common.chat.encoder import ChatEncoder, ConversationFilter, prompt_column_count
 from lmprep_common.chat.records import RecordReader
 from lmprep_common.chat.replies import Renderer
 from lmprep_common.chat.template import Template
@@ -33,7 +32,7 @@ def chat(
     step = chat_from_recipe(tokenizer, filter_by=filter_by, **templates, **keys)
 
     def fill_recipe(recipe: Recipe) -> None:
-        recipe.chat = templates | keys | {"rules": RULES}
+        recipe.chat = templates | keys
 
     step.fill_recipe = fill_recipe
     step.tracked = {"chat_template": hashlib.sha256(orjson.dumps(templates)).hexdigest()}
@@ -55,9 +54,8 @@ def chat_from_recipe(
     max_length: int | None = None,
     on_too_long: str = "drop",
     filter_by: ConversationFilter | None = None,
-    rules: int = RULES,
 ) -> EncodeStep:
-    """Builds the step from a manifest's `Recipe.chat`. It always follows today's `rules`."""
+    """Builds the step from a manifest's `Recipe.chat`. It always follows today's rules."""
     assert isinstance(tokenizer, HuggingFaceTokenizer)
     reader = RecordReader(
         messages_key=messages_key,
@@ -88,12 +86,11 @@ def chat_from_recipe(
         has_mask=True,
         to_prose=reader.prose,
         check_counts=functools.partial(_require_columns, reader.prompt_keys),
-        check_finished=require_same_tokens,
     )
 
 
 def _require_columns(prompt_keys: Sequence[str], counts: Counts, share_done: float) -> None:
     """One record may lack a column of its prompt. If all do, the name is misspelt, and every prompt lacks a part."""
-    missing = [key for key in prompt_keys if f"prompt column: {key}" not in counts.noted]
+    missing = [key for key in prompt_keys if prompt_column_count(key) not in counts.noted]
     if share_done >= 1 and missing and len(missing) < len(prompt_keys):
         raise UserError(f"No record has the column {missing[0]!r}. Mend its name, or take it out of prompt_key.")

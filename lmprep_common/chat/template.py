@@ -51,9 +51,10 @@ class Template:
         given["messages"] = messages
         given["add_generation_prompt"] = add_generation_prompt
         given["_trace"] = trace
+        add_piece = trace.pieces.append
         try:
             for piece in self._compiled.root_render_func(self._compiled.new_context(given, shared=True)):
-                trace.pieces.append(piece)
+                add_piece(piece)
         except Exception as error:  # a template is a program, and fails in any way on what it does not expect
             raise BadConversation("refused by the template", str(error)) from None
         return trace.rendering()
@@ -72,9 +73,11 @@ class _Trace:
     def at(self, loop: int, item: object) -> None:
         """Notes that a loop has come to `item`, which ends its turn at the item before."""
         number, start = self._loops.get(loop, (None, 0))
-        if number is not None and any(map(str.strip, self.pieces[start:])):
-            self._turns[number] = (start, len(self.pieces))
-        self._loops[loop] = (self._numbers.get(id(item)), len(self.pieces))
+        end = len(self.pieces)
+        # A turn of only white space is none. Its first piece nearly always settles that.
+        if number is not None and start < end and (self.pieces[start].strip() or "".join(self.pieces[start:]).strip()):
+            self._turns[number] = (start, end)
+        self._loops[loop] = (self._numbers.get(id(item)), end)
 
     def at_index(self, loop: int, items: object, index: int) -> None:
         """Does the same for a loop over the indexes of `items`."""

@@ -45,15 +45,14 @@ class TurnReader:
                     f"To hand the name to the template as it is, and not train on it, give roles.{speaker}={speaker}."
                 )
 
-    def messages(self, value: Any, key: str) -> list[Message]:
-        """Reads the list of turns that a record has at `key`."""
-        return [self._message(turn) for turn in objects_of(value, key)]
+    def messages(self, turns: list[Json]) -> list[Message]:
+        return [self._message(turn) for turn in turns]
 
     def text_or_messages(self, value: Any, key: str, role: str) -> list[Message]:
         """Reads a column that holds either turns, or the words of one message of this role."""
         turns = turns_in(value)
         if turns:
-            return [self._message(turn) for turn in turns]
+            return self.messages(turns)
         return [Message(role, text_of(value, role, key))]
 
     def _message(self, turn: Json) -> Message:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.formats.format import Holds
 from lmprep_common.messages import some_of, warn
 from lmprep_common.reading.inputs import patterns_of
 from lmprep_common.settings import TokenizerSettings
@@ -94,7 +95,7 @@ def require_compatible(inputs: Sequence[ExportInput]) -> None:
     """Refuses what can be seen to be unfit without reading a token. merge.py checks the rest."""
     token_sets = [each.token_set for each in inputs]
     for token_set in token_sets:
-        if not token_set.format.holds_tokens:
+        if token_set.format.holds is not Holds.TOKENS:
             raise UserError(f"{token_set.path} holds text, not tokens. Give it as input to a preparing script first.")
         if token_set.index.is_retrieval:
             raise UserError(f"{token_set.path} is retmmap, whose padding would become data. Prepare it as mmap.")
@@ -106,7 +107,7 @@ def require_compatible(inputs: Sequence[ExportInput]) -> None:
         return
     if len({piece.dtype for token_set in token_sets for piece in token_set.pieces}) > 1:
         raise UserError("The inputs differ in dtype, so perhaps in tokenizer. If they share one, give tokenizer.path.")
-    is_one_output = len({id(token_set.manifest) for token_set in token_sets}) == 1 and token_sets[0].is_ours
+    is_one_output = len({id(token_set.manifest) for token_set in token_sets}) == 1 and token_sets[0].manifest
     if not is_one_output and (len(token_sets) > 1 or len(token_sets[0].index.pairs) > 1):
         warn("files without a manifest do not name their tokenizer. They are taken to share one.")
 
@@ -160,7 +161,7 @@ def _version_of(each: ExportInput, checksums: dict[Path, str]) -> str:
     """A digest of all that decides the job and is not in the token files: the mask, the table, and the set's part."""
     token_set = each.token_set
     facts: list[object] = [each.validation_name, each.mix_source]
-    if token_set.is_ours:
+    if token_set.manifest:
         facts += [checksums[path] for path in [token_set.folder / token_set.info.table, *token_set.mask_files]]
     else:
         facts += [checksum_of(path, 0, path.stat().st_size) for path in token_set.mask_files]

@@ -11,7 +11,6 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.export import inputs as export_inputs
 from lmprep_common.export.drops import DropLedger
-from lmprep_common.export.earlier_exports import may_have_missed_copies, require_same_counts, require_same_separator
 from lmprep_common.export.estimate import Size, disk_estimate, input_size, megatron_blend
 from lmprep_common.export.hold_out import TRAIN, VAL, HoldOut
 from lmprep_common.export.inputs import ExportInput
@@ -22,12 +21,12 @@ from lmprep_common.export.quotas import MixRequest, warn_about_shares
 from lmprep_common.export.rows import Rows, RowStep, StepWithHooks, Workplace
 from lmprep_common.export.selection import without_copies_of_validation
 from lmprep_common.export.separator import separator_of
-from lmprep_common.export.spelt_hashes import SpeltHashes, hashes_spelling
+from lmprep_common.export.spelt_hashes import SpeltHashes
 from lmprep_common.export.split_files import SplitWriter
 from lmprep_common.export.splits import Split, splits_of, with_validation_sizes
 from lmprep_common.export.text_hashes import TextHashes
 from lmprep_common.formats.contents import Contents, Vocabulary
-from lmprep_common.formats.format import Format, RowStyle, Separator
+from lmprep_common.formats.format import Format, RowStyle
 from lmprep_common.formats.registry import export_format
 from lmprep_common.reading.files import describe
 from lmprep_common.run.copy_plan import DamagedInputError
@@ -41,8 +40,7 @@ from lmprep_common.storage.corpus import constant
 from lmprep_common.storage.disk_array import DiskArray, close_files
 from lmprep_common.storage.files import CorruptDataError
 from lmprep_common.storage.lineage import lineage_of
-from lmprep_common.storage.manifest import Manifest, MarkerIds, Share
-from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.storage.manifest import JobKind, Manifest, MarkerIds, Share
 from lmprep_common.tokens.token_set import TokenSet
 
 _USUAL_LARGEST_ID = 2**15  # for an estimate of files that name no tokenizer, until they are read
@@ -79,6 +77,8 @@ class _Outcome(NamedTuple):
 class ExportJob(Job):
     """Merges the inputs, runs the steps over their rows, and writes each split. A mix also has a `MixRequest`."""
 
+    kind = JobKind.EXPORT
+
     def __init__(
         self,
         sources: Sequence[ExportInput],
@@ -99,7 +99,7 @@ class ExportJob(Job):
         export_inputs.require_compatible(sources)
         self._tokenizer_source = export_inputs.tokenizer_source(sources)
         self._facts = self._tokenizer_source.tokenizer_facts if self._tokenizer_source else None
-        self._eos = separator_of(sources, self.format)
+        self.eos = separator_of(sources, self.format)
         self.format = self.format.check(self._contents(largest_id=0))
 
     def patterns(self) -> list[str]:
@@ -112,10 +112,14 @@ class ExportJob(Job):
             manifest.tokenizer = replace(self._facts, file="")
         export_inputs.record_contents(self._sources, manifest.inputs)
         export_inputs.warn_of_unequal_checks(self._sources)
-        ours = [token_set for token_set in self._token_sets if isinstance(token_set, OwnTokenSet)]
-        manifest.lineage = lineage_of((token_set.manifest_path, token_set.manifest) for token_set in ours)
+        manifest.lineage = lineage_of(
+            (each.manifest_path, each.manifest) for each in self._token_sets if each.manifest_path and each.manifest
+        )
         if self._mix:
-            self._describe_mix(self._mix, manifest)
+            try:
+                self._mix.rough_quotas(self._sources)
+            except UserError:  # so a sweep stops before its first job
+                self._rehearse(workers=0)  # which refuses with the exact numbers
 
     def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:
         if effort is Effort.ROUGH:
@@ -189,11 +193,9 @@ class ExportJob(Job):
         return self._backing().arrays()
 
     def check_finished(self, manifest: Manifest, folder: Path) -> None:
-        if any(recipe.chat for recipe in manifest.recipes):
-            if self.format.separator is Separator.REQUIRED:
-                require_same_separator(manifest, folder, self._eos)
-            if may_have_missed_copies(manifest):
-                require_same_counts(manifest, folder, self._rehearse(workers=0).splits)
+        # Where the inputs have no version, only this shows that a file has gone over to another source.
+        if self._mix and [share.sources for share in manifest.mix] != [share.sources for share in self._mix.shares]:
+            raise UserError(f"{folder} holds a mix whose sources have other files. Choose another output_dir.")
 
     def warn_about(self, manifest: Manifest, folder: Path, settings: RunSettings) -> None:
         self.format.warn_about(manifest)
@@ -204,7 +206,7 @@ class ExportJob(Job):
     # Choosing the documents.
 
     def _run_steps(self, backing: Backing, workplace: Workplace) -> _Outcome:
-        merged = merge(self._token_sets, backing, self._eos, self.format.separator, workplace.scratch)
+        merged = merge(self._token_sets, backing, self.eos, self.format.separator, workplace.scratch)
         if self._facts and merged.largest_id > self._facts.max_id:
             raise UserError(f"An input holds the id {merged.largest_id}, which {self._facts.name} does not have.")
         text_hashes = _text_hashes_of(merged, self._tokenizer_source)
@@ -225,8 +227,12 @@ class ExportJob(Job):
             rows = step(rows)
         if self._mix and not rows.shares:
             raise UserError("The mix's weights and total_tokens would be ignored. Put mix.draw among its steps.")
-        splits = splits_of(rows, merged.sources, self._packing, pad_id=self._eos or 0)
+        splits = splits_of(rows, merged.sources, self._packing, pad_id=self.eos or 0)
         return _Outcome(merged, splits, with_validation_sizes(rows.shares, splits))
+
+    def rehearsed_splits(self) -> list[Split]:
+        """The splits that this job would write. Only their counts can be used."""
+        return self._rehearse(workers=0).splits
 
     def _rehearse(self, workers: int) -> _Outcome:
         """Runs the steps in a temporary folder. Only the counts of the outcome can be used."""
@@ -246,7 +252,7 @@ class ExportJob(Job):
         return 0
 
     def _backing(self) -> Backing:
-        padding = constant(self._eos or 0, self._padding_length) if self._padding_length else None
+        padding = constant(self.eos or 0, self._padding_length) if self._padding_length else None
         return Backing.of(self._token_sets, padding)
 
     def _padding_in(self, backing: Backing) -> Backing | None:
@@ -275,7 +281,7 @@ class ExportJob(Job):
         masked = [token_set for token_set in self._token_sets if token_set.has_mask]
         return Contents(
             vocabulary=self._vocabulary(largest_id),
-            markers=None if self._eos is None else MarkerIds(before=[], after=[self._eos]),
+            markers=None if self.eos is None else MarkerIds(before=[], after=[self.eos]),
             has_mask=bool(masked),
             sentences=has_sentences,
             row_length=self._packing.length if self._packing else None,
@@ -289,20 +295,10 @@ class ExportJob(Job):
         ours = folder.resolve()
         for token_set in self._token_sets:
             theirs = token_set.folder.resolve()
-            if _is_or_holds_as_split(ours, theirs) or (token_set.is_ours and _is_or_holds_as_split(theirs, ours)):
+            if _is_or_holds_as_split(ours, theirs) or (token_set.manifest and _is_or_holds_as_split(theirs, ours)):
                 raise UserError(
                     f"output_dir={folder} holds an input, or is part of one. Export to a folder of its own."
                 )
-
-    def _describe_mix(self, mix: MixRequest, manifest: Manifest) -> None:
-        # Where the inputs lie is no part of the job's identity, but whose they are is.
-        for share in mix.shares:
-            files = sum(len(each.token_set.files) for each in self._sources if each.mix_source == share.name)
-            manifest.settings.setdefault("sources", {}).setdefault(share.name, {})["files"] = files
-        try:
-            mix.rough_quotas(self._sources)
-        except UserError:  # so a sweep stops before its first job
-            self._rehearse(workers=0)  # which refuses with the exact numbers
 
     def _disk_estimate(self, output: Size, largest_id: int) -> Estimate:
         return disk_estimate(
@@ -332,7 +328,7 @@ class ExportJob(Job):
 
 
 def _text_hashes_of(merged: Merged, tokenizer_source: TokenSet | None) -> TextHashes:
-    if any(map(hashes_spelling, merged.recipes)):
+    if any(recipe.has_older_chat_rules for recipe in merged.recipes):
         return SpeltHashes(merged, tokenizer_source)
     return TextHashes(merged.recipes)
 

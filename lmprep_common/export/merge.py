@@ -151,7 +151,7 @@ class _Survey:
             is_filled = rows["length"] > 0
             self.has_empty_documents |= not is_filled.all()
             self._last_ids.update(np.unique(ids[ends[is_filled] - 1]).tolist())
-            if not token_set.is_ours:
+            if token_set.table is None:
                 documents = np.split(ids.astype("<u4"), ends[:-1])
                 rows["hash"] = np.fromiter((xxh3_64_intdigest(each.data) for each in documents), np.uint64, len(rows))
             yield rows

@@ -13,7 +13,6 @@ from lmprep_common import UserError
 from lmprep_common.export.digests import digests, without
 from lmprep_common.export.merge import Merged
 from lmprep_common.export.text_hashes import TextHashes
-from lmprep_common.storage.manifest import Recipe
 from lmprep_common.storage.row_order import sorted_rows
 from lmprep_common.tokens.rows import windows
 from lmprep_common.tokens.token_set import TokenSet
@@ -43,10 +42,10 @@ class SpeltHashes(TextHashes):
 
     def require_comparable(self) -> None:
         recipes = self._merged.recipes
-        renderings = [_rendering(recipe.chat) for recipe in recipes if recipe.chat and not hashes_spelling(recipe)]
+        renderings = [_rendering(recipe.chat) for recipe in recipes if recipe.chat and not recipe.has_older_chat_rules]
         for source in self._merged.sources:
             recipe = None if source.recipe is None else recipes[source.recipe]
-            if recipe is None or recipe.chat is None or not hashes_spelling(recipe):
+            if recipe is None or recipe.chat is None or not recipe.has_older_chat_rules:
                 continue
             if any(rendering != _rendering(recipe.chat) for rendering in renderings):
                 raise UserError(
@@ -80,7 +79,7 @@ class SpeltHashes(TextHashes):
         merged = self._merged
         recipes = [None if source.recipe is None else merged.recipes[source.recipe] for source in merged.sources]
         is_chat = np.array([bool(recipe and recipe.chat) for recipe in recipes])
-        is_spelt = np.array([bool(recipe and hashes_spelling(recipe)) for recipe in recipes])
+        is_spelt = np.array([bool(recipe and recipe.has_older_chat_rules) for recipe in recipes])
         tokenizer = self._tokenizer_source.tokenizer if self._tokenizer_source else None
         assert tokenizer
         special_ids = [number for number, token in tokenizer.added_tokens.items() if token.special]
@@ -93,10 +92,6 @@ class SpeltHashes(TextHashes):
                 found["key"] |= is_spelt[rows["source"]]
                 found["hash"] = rows["hash"]
                 yield found[is_chat[rows["source"]]]
-
-
-def hashes_spelling(recipe: Recipe) -> bool:
-    return recipe.chat is not None and recipe.chat.get("rules", 1) == 1
 
 
 def _rendering(chat: dict[str, Any]) -> list[Any]:

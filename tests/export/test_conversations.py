@@ -122,6 +122,7 @@ def test_a_conversation_longer_than_a_row_is_dropped_or_truncated(made, talks):
         export(made / "chat", "x", "parquet", on_too_long="drop")
 
 
+@pytest.mark.slow
 def test_a_mix_fills_its_quotas_with_the_conversations_that_fit(made, talks):
     size = sorted(len(ids) for ids, _ in talks)[len(talks) // 2]
     sources = {"chat": {"input": made / "chat", "weight": 1}, "prose": {"input": made / "prose", "weight": 1}}
@@ -152,19 +153,19 @@ def test_conversations_of_an_earlier_release_merge_with_new_ones_and_none_is_in_
 
 @pytest.fixture
 def earlier_export():
-    """Makes a finished export look as the earlier release left it, which gave its inputs no version."""
+    """Makes a finished export look as the earlier release left it."""
 
     def rewrite(folder, change):
         (path,) = Path(folder).glob("*manifest.json")
         stored = json.loads(path.read_text())
-        for file in stored["inputs"]:
-            file["version"] = ""
+        stored["has_older_rules"] = True
         change(stored["streams"][0])
         path.write_text(json.dumps(stored))
 
     return rewrite
 
 
+@pytest.mark.slow
 def test_a_finished_export_is_refused_only_if_todays_rules_would_change_it(made, earlier_export):
     export(made / "chat", "out", "olmo", val_fraction=0.3)
     earlier_export("out", lambda info: None)

@@ -94,6 +94,7 @@ def test_files_named_one_by_one_stay_one_output_and_none_is_overwritten_or_doubl
     assert "overlap" in run(SCRIPT, "input=[theirs,theirs/00-00.h5]", "format=npy", "tokenizer=gpt2", fails=True)
 
 
+@pytest.mark.slow
 def test_dedup_budget_and_shuffle(prepared):
     both = f"input=[{prepared.folder}/preprocess_pile,{prepared.folder}/pre_tokenize_data]"
     run(SCRIPT, both, "format=npy", "dedup=true", "output_dir=dedup")

@@ -117,6 +117,7 @@ def test_both_sides_of_sentences_have_one_name(punkt):
     assert [path.name for path in Path("out").glob("*/*.idx")] == ["corpus_text_sentence.idx"] * 2
 
 
+@pytest.mark.slow
 def test_what_llmc_and_nanogpt_would_miss_is_said(caplog):
     caplog.set_level(logging.INFO)
     ids = np.tile(np.array([70_000, 0], np.uint32), 600_100)
@@ -136,6 +137,7 @@ def test_what_llmc_and_nanogpt_would_miss_is_said(caplog):
         lm.open("shard.bin", dtype="uint32")
 
 
+@pytest.mark.slow
 def test_our_outputs_refuse_another_tokenizer_or_separator(made):
     with pytest.raises(UserError, match="carries its own tokenizer"):
         export(made / "plain", "x", "npy", tokenizer="neox")
@@ -160,6 +162,7 @@ def test_files_that_do_not_name_their_tokenizer_are_judged_by_how_their_document
         export(["a", "b"], "x")
 
 
+@pytest.mark.slow
 def test_a_tokenizer_and_a_manifest_are_loaded_once_for_many_files(made, monkeypatch):
     calls = []
 

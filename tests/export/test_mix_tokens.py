@@ -139,6 +139,7 @@ def test_shares_repeats_validation_and_dedup(tokens, format, caplog):
     assert all(each["read"] + each["repeated"] == each["written"] + sum(each["dropped"].values()) for each in counts)
 
 
+@pytest.mark.slow
 def test_a_packed_mix_has_the_same_documents_and_lists_the_rest(tokens):
     keys = {"sources": sources(tokens, code=1, web=1), "total_tokens": 60_000}
     job(mix_tokens, output_dir="plain", **keys)
@@ -181,7 +182,7 @@ def test_a_file_that_changes_source_is_another_job(tokens):
 
     books, code, web = (tokens / name for name in TEXTS)
     mix([books, code], web)
-    with pytest.raises(lm.UserError, match=r"sources\.a\.files was 4, is 2"):
+    with pytest.raises(lm.UserError, match=r"different job"):
         mix(books, [code, web])
     with pytest.raises(lm.UserError, match="is in 2 sources"):
         mix(books, [books, web])
@@ -294,7 +295,7 @@ def test_a_source_with_splits_keeps_its_validation(tokens):
 
 
 @pytest.mark.parametrize("dry_run", [False, True])
-@pytest.mark.parametrize("epochs", [10**9, 10**30])
+@pytest.mark.parametrize("epochs", [10**9, pytest.param(10**30, marks=pytest.mark.slow)])
 def test_a_mix_that_no_disk_would_hold_is_refused_with_its_size(tokens, epochs, dry_run):
     asked = epochs * sum(map(len, encoded(TEXTS["web"])))
     with pytest.raises(lm.UserError, match=rf"asks for {asked:,} tokens.* TB.* Set total_tokens"):

@@ -139,6 +139,7 @@ def test_distinct_documents_of_a_few_tokens_are_all_kept():
     }
 
 
+@pytest.mark.slow
 def test_case_and_spacing_do_not_count():
     (page,) = pages(1)
     prepare("in", [page, page.title().replace(" ", "  \n ")], tokenizer="gpt2")
@@ -255,6 +256,7 @@ def test_signatures_are_kept_when_a_job_stops_and_made_again_if_they_are_damaged
     assert [done.count(first) for first in done[:4]] == [2, 1, 1, 2]
 
 
+@pytest.mark.slow
 def test_other_formats_and_other_tools_files_give_the_same_documents(sites):
     expected = [ids.tolist() for ids in export(f"{sites[0]}/*/", "plain", near_dedup=0.8)]
     assert len(expected) == 160

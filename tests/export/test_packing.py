@@ -53,7 +53,9 @@ def test_fitting_by_counts_is_best_fit_decreasing(seed):
     assert not left and sorted(rooms) == plain_best_fit(lengths, size)
 
 
-@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.slow), 33, 500])
+@pytest.mark.parametrize(
+    "size", [pytest.param(2, marks=pytest.mark.slow), 33, pytest.param(500, marks=pytest.mark.slow)]
+)
 def test_packed_rows_hold_every_document_and_give_them_back(made, size, monkeypatch, caplog):
     expected = documents_in(made / "plain", "megatron")
     export(made / "plain", "roomy", "npy", pack=size, token_per_file=6000)

@@ -14,7 +14,6 @@ from lmprep_common.export.digests import runs_of
 from lmprep_common.export.near_duplicates.shingles import Shingler, Shingles
 from lmprep_common.storage.disk_array import DiskArray, spill
 from lmprep_common.storage.row_order import permutation, scramble
-from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.token_set import TokenSet
 
 NO_KEY = 0
@@ -122,6 +121,6 @@ def signature_tasks(token_sets: Sequence[TokenSet], bands: Bands, scratch: Path)
 
 
 def _document_lengths(token_set: TokenSet, scratch: Path) -> DiskArray:
-    if isinstance(token_set, OwnTokenSet):
+    if token_set.table is not None:
         return token_set.table.column("length", np.int64)
     return spill((rows["length"] for rows in token_set.rows()), np.int64, scratch)
