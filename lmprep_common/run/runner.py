@@ -42,7 +42,7 @@ def output_of(job: Job, settings: RunSettings, script: Script) -> OutputFolder:
     """Makes the job ready to run, and describes it to its folder. Nothing is written."""
 
     def described_with(inputs: list[InputFile]) -> OutputFolder:
-        description = describe_job(script, settings, inputs)
+        description = describe_job(script, settings, inputs, job.kind)
         description.variant = job.format.variant
         job.describe(description, Path(settings.output_dir).expanduser())
         return OutputFolder(settings, job.format.prefix, job.patterns(), description)

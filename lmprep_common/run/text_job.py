@@ -74,7 +74,6 @@ class TextJob(Job):
             manifest.versions[tokenizer.library] = version(tokenizer.library)
             manifest.tokenizer = tokenizer.facts()
         manifest.markers = self.format.stored_markers(self.pipeline.encoder.markers)
-        manifest.kind = self.kind
         manifest.lineage = lineage_of(manifests_behind(file.path for file in self.inputs))
         decontaminated = self.pipeline.recipe(self.pipeline.options.keys[0]).decontaminated
         if decontaminated and decontaminated.rule:
