@@ -28,6 +28,7 @@ from lmprep_common.export.text_hashes import TextHashes
 from lmprep_common.formats.contents import Contents, Vocabulary
 from lmprep_common.formats.format import Format, RowStyle
 from lmprep_common.formats.registry import export_format
+from lmprep_common.messages import warn
 from lmprep_common.reading.files import describe
 from lmprep_common.run.copy_plan import DamagedInputError
 from lmprep_common.run.estimate import Effort, Estimate
@@ -57,6 +58,8 @@ class Target:
 def format_of(settings: ExportSettings) -> Target:
     """The format and the packing that the keys of an export or mix describe. It is the last argument of the job."""
     format = export_format(settings.format, settings.prefix, settings.token_per_file)
+    if settings.token_per_file and not _takes_file_size(settings.format):
+        warn(f"token_per_file has no effect: format={format.name} does not cut its tokens into files by size.")
     if not settings.pack:
         if settings.on_too_long != "fail":
             raise UserError(f"on_too_long={settings.on_too_long} is for conversations longer than a row. Give pack.")
@@ -64,6 +67,11 @@ def format_of(settings: ExportSettings) -> Target:
     return Target(
         format, PackingRequest(length=settings.pack, seed=settings.random_seed, on_too_long=settings.on_too_long)
     )
+
+
+def _takes_file_size(name: str) -> bool:
+    """Whether the format turns out differently for different values of `token_per_file`."""
+    return vars(export_format(name, "", 1)) != vars(export_format(name, "", 2))
 
 
 class _Outcome(NamedTuple):

@@ -40,8 +40,10 @@ def test_every_output_exports_to_every_format(prepared, script):
     source = prepared.folder / script
     expected = documents_in(source, OWN_FORMATS[script])
     assert sorted(expected) == sorted(prepared.documents)
-    run(SCRIPT, f"input={source}", f"format={','.join(FORMATS)}", "output_dir=${format}", "token_per_file=5000", "-m")
+    keys = f"format={','.join(FORMATS)}", "output_dir=${format}", "token_per_file=5000"
+    printed = run(SCRIPT, f"input={source}", *keys, "-m")
     for format in FORMATS:
+        assert (f"no effect: format={format}" in printed) == (format in ("megatron", "nanogpt"))
         assert documents_in(format, format) == expected
     assert len(list(Path("llmc").glob("*.bin"))) == -(-sum(map(len, expected)) // 5000)
     if script == "prepare_megatron":
