@@ -30,11 +30,8 @@ class _Facts(NamedTuple):
     files: dict[str, list[str]]  # By the key that names them.
 
 
-def describe_job(
-    script: Script, settings: RunSettings, inputs: Sequence[InputFile], kind: JobKind | None = None
-) -> Manifest:
+def describe_job(script: Script, settings: RunSettings, inputs: Sequence[InputFile], kind: JobKind) -> Manifest:
     """Returns the part of the manifest that any job knows before any work."""
-    kind = kind or (JobKind.EXPORT if inputs[0].format == "tokens" else JobKind.PREPARE)  # REMOVE
     # An export learns its markers only from the work, so the keys that choose them must count by their values.
     indirect_roles = [Role.INDIRECT] if kind is JobKind.EXPORT else [Role.INDIRECT, Role.MARKERS]
     keys = list(keys_of(settings))
