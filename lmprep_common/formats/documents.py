@@ -32,7 +32,6 @@ class DocumentFiles(Format):
     name = "documents"
     separator = Separator.OPTIONAL
     holds = Holds.RECORDS
-    holds_tokens = False  # REMOVE
 
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
         return np.dtype(np.uint8)

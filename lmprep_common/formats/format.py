@@ -62,7 +62,6 @@ class Format(ABC):
     separator: ClassVar[Separator] = Separator.REQUIRED
     starts_with_separator: ClassVar[bool] = False  # whether the EOS is stored before each document
     holds: ClassVar[Holds] = Holds.TOKENS
-    holds_tokens: ClassVar[bool] = True  # REMOVE
     holds_rows: ClassVar[RowStyle | None] = None
     mask_bytes: ClassVar[int] = 0  # for each token; 0 if it cannot hold a loss mask
     index_bytes: ClassVar[int] = 0  # for each document

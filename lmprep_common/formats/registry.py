@@ -1,4 +1,7 @@
-"""The formats by name. A new format is one file in this folder, one entry here, and one import in api.py."""
+"""The formats by name. A new format is one file in this folder and one entry here.
+
+It needs an import in api.py only if scripts are to name its class.
+"""
 
 import shutil
 from pathlib import Path

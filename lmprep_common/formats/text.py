@@ -35,7 +35,6 @@ class Text(Format):
     name = "text"
     separator = Separator.OPTIONAL
     holds = Holds.TEXT
-    holds_tokens = False  # REMOVE
 
     def check(self, contents: Contents) -> Self:
         if contents.is_export or contents.vocabulary:

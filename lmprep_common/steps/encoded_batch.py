@@ -159,6 +159,5 @@ def counts_of(docs: Docs, bad: list[BadLine]) -> KeyCounts:
         bad_records=len(bad),
         surrogates_replaced=docs.as_read.surrogates_replaced,
     )
-    counts.special_tokens_in_text += docs.counts.pop("special_tokens_in_text", 0)  # REMOVE
     counts.noted = {name: int(count) for name, count in docs.counts.items() if count}
     return KeyCounts(counts=counts, digest=docs.as_read.digest(), drops=drops, fields=field_use_of(docs))

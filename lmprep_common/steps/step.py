@@ -2,15 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lmprep_common.reading.docs import Docs
 from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Recipe
 from lmprep_common.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from lmprep_common.steps.pipeline import Pipeline
 
 
 def _do_nothing(*arguments: object) -> None:
@@ -44,8 +39,6 @@ class EncodeStep(Step):
     tokenizer: Tokenizer | None = None  # without one, the ids are bytes
     has_mask: bool = False  # whether it sets `docs.mask` too
     to_prose: Callable[[str], str] | None = None  # gives what a text says, if the texts are records' JSON
-    # May refuse a finished output that has the job's identity, but whose tokens this step would no longer give.
-    check_finished: Callable[["Pipeline", Manifest, Path], None] = _do_nothing
 
 
 # What a built-in step becomes if its keys turn it off.
