@@ -20,7 +20,7 @@ def test_the_manuals_script_from_another_folder_alone_and_in_a_sweep():
     texts = [f"“{text}”" for text in made_up_texts(60)]
     write_jsonl("elsewhere/in.jsonl", texts)
     script = Path("my_filter.py").absolute()
-    script.write_text(snippet("docs/copying.md", "def long_enough"))
+    script.write_text(snippet("docs/copying.md", "def process_document"))
     run(script, "input=in.jsonl", TINY, "min_words=20", "output_dir=one", cwd="elsewhere")
     run(script, "input=in.jsonl", TINY, "min_words=5,20", "world_size=2", "-m", cwd="elsewhere")
     (swept,) = Path("elsewhere/outputs/my_filter").glob("*min_words-20*")
@@ -50,13 +50,15 @@ def test_run_and_open_with_a_step_that_takes_batches_and_reads_a_nested_field():
 
 @pytest.mark.slow
 def test_run_without_a_script_file():
-    code = snippet("docs/copying.md", "def long_enough").partition("if __name__")[0]
+    code = snippet("docs/copying.md", "def process_document").partition("if __name__")[0]
     code += "print(len(lm.run(Settings, build_job, tokenizer='neox', min_words=30)))"
     sample = (ROOT / "lmprep_common" / "sample" / "documents.jsonl").read_bytes().splitlines()
     expected = sum(len(json.loads(line)["text"].split()) >= 30 for line in sample)
     for _ in range(2):  # the second finds it finished
         assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{expected}\n"
-    changed = subprocess.run([sys.executable, "-c", code.replace(">=", ">")], text=True, capture_output=True)
+    changed = subprocess.run(
+        [sys.executable, "-c", code.replace(") < settings", ") <= settings")], text=True, capture_output=True
+    )
     assert changed.returncode and re.search("(script|code).* changed", changed.stderr)
 
 
