@@ -63,7 +63,7 @@ def test_a_wheel_beside_a_current_transformers_runs_every_command(checkout):
     assert "Token report" in Path("report.html").read_text()
     assert len(list(Path("env/bin").glob("lmprep-*"))) == len(COMMANDS) + 2
 
-    Path("my_filter.py").write_text(snippet("docs/copying.md", "def long_enough"))
+    Path("my_filter.py").write_text(snippet("docs/copying.md", "def process_document"))
     installed("python", "my_filter.py", "world_size=2", "-m")
     installed(
         "python", ROOT / "tests/released/0.2/scripts/export_tokens.py", "input=pile", "format=npy", "output_dir=old"

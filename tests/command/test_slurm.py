@@ -184,7 +184,7 @@ def test_the_manuals_step_of_whole_batches():
 
 
 def test_the_manuals_script_and_an_export_of_its_output():
-    Path("my_filter.py").write_text(snippet("docs/copying.md", "def long_enough"))
+    Path("my_filter.py").write_text(snippet("docs/copying.md", "def process_document"))
     run(Path("my_filter.py").absolute(), "output_dir=local")
     run(Path("my_filter.py").absolute(), "output_dir=out", *ON_SLURM, "world_size=2", "-m")
     export = "export_tokens", "input=out", "format=hdf5", "shuffle=true"
