@@ -70,7 +70,14 @@ def verify(settings: Settings) -> None:
 
 
 def show(settings: Settings) -> None:
-    tokens = inspecting.one_output(settings)
+    token_sets = [inspecting.one_output(settings)] if names_a_place(settings) else inspecting.token_sets_of(settings)
+    for tokens in token_sets:
+        if len(token_sets) > 1 and not settings.json:
+            print(inspecting.printable(f"{tokens.path}:"))
+        show_passages(tokens, settings)
+
+
+def show_passages(tokens: lm.Tokens, settings: Settings) -> None:
     passages = inspecting.show.passages_at(
         tokens,
         document=settings.document,
@@ -103,6 +110,10 @@ def recipe(settings: Settings) -> None:
     print(as_json(written) if settings.json else written)
 
 
+def names_a_place(settings: Settings) -> bool:
+    return any(place is not None for place in (settings.document, settings.token, settings.step))
+
+
 def as_json(result: Any) -> str:
     return json.dumps(result, indent=1, default=vars)
 
@@ -111,7 +122,7 @@ def inspect(settings: Settings) -> None:
     if settings.other is not None and settings.action != "compare":  # or exit status 0 would pass for "the same"
         raise lm.UserError("other= needs action=compare.")
     actions = {action.__name__: action for action in (summary, status, verify, show, dropped, compare, recipe)}
-    if any(place is not None for place in (settings.document, settings.token, settings.step)):
+    if names_a_place(settings):
         actions["summary"] = show
     elif settings.csv:
         actions["summary"] = status

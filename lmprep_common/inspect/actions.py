@@ -44,6 +44,7 @@ __all__ = [
     "statuses",
     "summaries",
     "table_text",
+    "token_sets_of",
     "verify",
 ]
 
@@ -136,7 +137,7 @@ def compare(settings: ToolSettings, other: str | None) -> Comparison:
     """Compares the input with another output, or with the checksums in a recipe's folder."""
     if other is None:
         raise UserError("action=compare needs other=, the folder of another output or of a recipe.")
-    ours = _of_one_input(settings)
+    ours = token_sets_of(settings)
     other_path = Path(other).expanduser()
     recipe_path = recipe_at(other_path)
     if recipe_path:
@@ -148,7 +149,7 @@ def recipe(settings: ToolSettings, output_dir: str | None) -> WrittenRecipe:
     """Writes all that is needed to make the input again into `output_dir`."""
     if output_dir is None:
         raise UserError("action=recipe needs output_dir=, the folder to write it to.")
-    return write_recipe(_with_manifest(_of_one_input(settings)), Path(output_dir).expanduser())
+    return write_recipe(_with_manifest(token_sets_of(settings)), Path(output_dir).expanduser())
 
 
 def one_output(settings: ToolSettings) -> TokenSet:
@@ -156,15 +157,16 @@ def one_output(settings: ToolSettings) -> TokenSet:
     return Finder(settings.tokenizer, settings.dtype).one_at(_one_path(settings))
 
 
+def token_sets_of(settings: ToolSettings) -> list[TokenSet]:
+    """Opens the input, which must be one output, and gives each of its token sets."""
+    return Finder(settings.tokenizer, settings.dtype).all_at(_one_path(settings))
+
+
 def _one_path(settings: ToolSettings) -> str:
     paths = _job_paths(settings.input)
     if len(paths) != 1:
         raise UserError(f"This action takes one output. Name one of: {some_of(paths)}.")
     return paths[0]
-
-
-def _of_one_input(settings: ToolSettings) -> list[TokenSet]:
-    return Finder(settings.tokenizer, settings.dtype).all_at(_one_path(settings))
 
 
 def _with_manifest(token_sets: list[TokenSet]) -> OwnTokenSet:
@@ -204,7 +206,8 @@ def _verify_output(token_sets: list[OwnTokenSet], options: SourceCheckOptions | 
             findings.unchecked.append("the contents of the damaged output")
         else:
             for token_set in token_sets:
-                check_contents(token_set, findings)
+                with findings.about(token_set):
+                    check_contents(token_set, findings)
             if options:
                 changed_sources = SourceCheck(token_sets, options, findings).run()
             else:

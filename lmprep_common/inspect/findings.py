@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from lmprep_common import UserError
 from lmprep_common.inspect.labelled import labelled
+from lmprep_common.tokens.token_set import TokenSet
 
 
 @dataclass
@@ -28,6 +29,14 @@ class Findings:
             self.problems += problems
         else:
             self.passed.append(check)
+
+    @contextmanager
+    def about(self, token_set: TokenSet) -> Iterator[None]:
+        """Adds a set's name to the checks that pass meanwhile, if its output has other sets."""
+        first = len(self.passed)
+        yield
+        if token_set.manifest and len(token_set.manifest.streams) > 1:
+            self.passed[first:] = [f"{check} ({token_set.info.name})" for check in self.passed[first:]]
 
     @contextmanager
     def catching_errors(self) -> Iterator[None]:

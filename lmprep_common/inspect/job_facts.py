@@ -60,7 +60,7 @@ def facts_of(job: Upstream) -> JobFacts:
 
 def names_files(job: Upstream, key: str) -> bool:
     """Tells whether the entries of `key` in `job.tracked` stand for files. A step may track other things there."""
-    return key != "decontaminate_as" and any(entry.startswith(f"{key}=") for entry in job.tracked)
+    return any(entry.startswith(f"{key}=") for entry in job.tracked)
 
 
 def differences(ours: list[JobFacts], theirs: list[JobFacts]) -> list[str]:

@@ -29,6 +29,7 @@ class Part(TypedDict):
 class Passage(TypedDict):
     """This is printed as JSON, and docs/tools.md describes its keys."""
 
+    output: str  # the path of its token set
     document: int | None  # None in files that do not say where documents end
     start: int
     tokens: int
@@ -52,15 +53,26 @@ def passage_of(token_set: TokenSet, document: Document | None, shown: list[Token
     if document is None:
         (span,) = shown
         return Passage(
-            document=None, start=span.start, tokens=span.stop - span.start, parts=[_part_of(token_set, span)]
+            output=token_set.path,
+            document=None,
+            start=span.start,
+            tokens=span.stop - span.start,
+            parts=[_part_of(token_set, span)],
         )
     place = place_of(token_set, document.source, document.line)
     records = record_files_of(token_set)
     if records:  # which have a text, but no tokens
         whole = Part(start=0, text=records.text(document.number), ids=[])
-        return Passage(document=document.number, start=0, tokens=0, **place, parts=[whole])
+        return Passage(output=token_set.path, document=document.number, start=0, tokens=0, **place, parts=[whole])
     parts = [_part_of(token_set, span) for span in shown]
-    return Passage(document=document.number, start=document.start, tokens=document.length, **place, parts=parts)
+    return Passage(
+        output=token_set.path,
+        document=document.number,
+        start=document.start,
+        tokens=document.length,
+        **place,
+        parts=parts,
+    )
 
 
 def ids_at(token_set: TokenSet, start: int, stop: int) -> list[int]:

@@ -81,8 +81,6 @@ class Inputs:
         for key, patterns in self._token_patterns(job).items():
             places = [self.outputs.place_of(pattern) for pattern in patterns]
             _set(recipe_job.settings, key, places if isinstance(values[key], list) else places[0])
-        for share in job.mix:  # a mix notes this count among its settings, but it is no key
-            recipe_job.settings["sources"][share.name].pop("files", None)
         by_folder = defaultdict(list)  # another tool's files are raw data
         for path, file in self._paths(job).items():
             if path not in self._made:

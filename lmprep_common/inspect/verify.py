@@ -126,14 +126,19 @@ def _check_counts(token_set: OwnTokenSet, findings: Findings) -> None:
         np.add.at(by_source, rows["source"], rows["length"].astype(np.int64))
 
     unbalanced = []
-    if counts.read + counts.repeated != counts.written + sum(counts.dropped.values()):
-        unbalanced.append("records read, and written or dropped")
+    taken = counts.read + counts.repeated
+    accounted = counts.written + sum(counts.dropped.values())
+    if taken != accounted:
+        unbalanced.append(f"{taken:,} records were read or repeated, but {accounted:,} written or dropped")
     if counts.written != row_count:
-        unbalanced.append("documents and table rows")
-    if not counts.tokens == len(token_set.tokens) == by_source.sum():
-        unbalanced.append("tokens and the files' contents")
-    if [source.tokens for source in sources] != by_source.tolist():
-        unbalanced.append("tokens by source")
+        unbalanced.append(f"it counts {counts.written:,} documents, but the table has {row_count:,}")
+    for place, tokens in [("the files have", len(token_set.tokens)), ("the table has", int(by_source.sum()))]:
+        if counts.tokens != tokens:
+            unbalanced.append(f"it counts {counts.tokens:,} tokens, but {place} {tokens:,}")
+    for source, tokens in zip(sources, by_source.tolist(), strict=True):
+        if source.tokens != tokens:
+            unbalanced.append(f"it counts {source.tokens:,} tokens from {source.path}, but the table has {tokens:,}")
+            break
     if unbalanced:
         raise UserError(f"{token_set.manifest_path} does not balance: {'; '.join(unbalanced)}")
     findings.passed.append("counts")

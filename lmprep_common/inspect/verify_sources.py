@@ -55,7 +55,8 @@ class SourceCheck:
             paths = {file.path for file in files.values()}
             self._findings.add(f"the text of {counted(len(paths), 'source')}", problems)
         for token_set, documents in self._samples.items():
-            self._compare(token_set, documents)
+            with self._findings.about(token_set):
+                self._compare(token_set, documents)
         return len(changed)
 
     def _sample_of(self, token_set: OwnTokenSet) -> list[Document]:

@@ -21,7 +21,6 @@ from lmprep_common.tokens.token_set import TokenSet
 class ForeignTokenSet(TokenSet):
     """Files whose documents are found from a Megatron index, or else from the separators between them."""
 
-    is_ours = False
     manifest = None
     manifest_path = None
 

@@ -29,7 +29,6 @@ from lmprep_common.tokens.token_set import TokenSet
 class OwnTokenSet(TokenSet):
     """One of the sets in a manifest. It has a document table and, as a rule, carries its tokenizer."""
 
-    is_ours = True
     manifest: Manifest
     manifest_path: Path
 

@@ -6,7 +6,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -61,7 +61,6 @@ class TokenSet(ABC):
     `len()` is the number of documents, `[i]` gives a document's ids with its markers, and `text(i)` its text.
     """
 
-    is_ours: ClassVar[bool]  # whether a manifest describes exactly these files
     manifest: Manifest | None  # None unless one describes exactly these files
     manifest_path: Path | None
 

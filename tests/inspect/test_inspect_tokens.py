@@ -133,6 +133,7 @@ def swap(first, second):
 def test_verify_catches_every_damage_to_every_format(outputs):
     printed = run(SCRIPT, f"input=[{','.join(map(str, outputs.values()))}]", "action=verify")
     assert "not checked" not in printed and printed.count("tokenized again") == 7
+    assert printed.count("counts (train)") == printed.count("reference libraries (val)") == 2
     damaged = []
     for format, folder in outputs.items():
         streams = manifest_of(folder)["streams"]
@@ -250,6 +251,19 @@ def test_show_names_the_source_line_of_a_token(outputs, prepared, format):
     printed = run(SCRIPT, f"input={path}", "action=show", f"token=[{start},{start - 1}]")
     for answer, number in zip(re.findall("^Token .*", printed, re.M), [170, 169], strict=True):
         assert f"document {number} " in answer and answer.endswith(prepared.lines[tuple(documents[number])])
+
+
+def test_show_draws_from_each_split_but_a_place_needs_one(outputs):
+    passages = json_lines(f"input={outputs['nanogpt']}", "action=show", "count=1")
+    assert [Path(passage["output"]).name for passage in passages] == ["train.bin", "val.bin"]
+    assert "Name one" in run(SCRIPT, f"input={outputs['nanogpt']}", "document=0", fails=True)
+
+
+def test_counts_that_do_not_balance_are_given(outputs):
+    manifest = manifest_of(shutil.copytree(outputs["hdf5"], "odd"))
+    manifest["streams"][0]["counts"]["read"] += 1
+    Path("odd/manifest.json").write_text(json.dumps(manifest))
+    assert "301 records were read or repeated, but 300 written" in problems_in("input=odd")[0]
 
 
 def test_show_decodes_and_disarms_control_characters():
