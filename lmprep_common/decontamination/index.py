@@ -17,6 +17,7 @@ from lmprep_common.storage.manifest import Decontamination
 from lmprep_common.text.cleaner import Cleaner
 
 _SHORT_ITEMS_LISTED = 100
+_CHARACTERS_FOR_A_WORD = 8
 
 
 class EvaluationIndex(NamedTuple):
@@ -65,7 +66,7 @@ def _index(evaluation: Evaluation, options: ItemOptions, min_words: int, use_ftf
 def _openings_of(items: list[Item], cleaner: Cleaner, min_words: int, ngram: int) -> list[Opening]:
     """What the items' runs of `ngram` words would miss. A question of that many words needs nothing more."""
     questions = cleaner.fix_batch([question_of(item.value) for item in items])
-    lengths = count_words(questions)
+    lengths = _count_words_up_to(questions, ngram)
     is_whole = (lengths >= min_words) & (lengths < ngram)
     openings = [Opening(questions[number], number) for number in np.flatnonzero(is_whole).tolist()]
 
@@ -88,6 +89,15 @@ def _openings_of(items: list[Item], cleaner: Cleaner, min_words: int, ngram: int
     return list(dict.fromkeys(openings))
 
 
+def _count_words_up_to(texts: list[str], most: int) -> np.ndarray:
+    """The start of a long text mostly shows that it has `most` words, which spares reading the rest."""
+    start_length = most * _CHARACTERS_FOR_A_WORD
+    counts = count_words([text[:start_length] for text in texts])
+    unsure = [number for number in np.flatnonzero(counts < most).tolist() if len(texts[number]) > start_length]
+    counts[unsure] = count_words([texts[number] for number in unsure])
+    return np.minimum(counts, most)
+
+
 def _rule_of(evaluation: Evaluation, openings: list[Opening]) -> str:
     """A digest of all that is matched besides runs in the records' strings. It is empty if there is nothing."""
     texts = [opening.text for opening in openings]
@@ -97,4 +107,5 @@ def _rule_of(evaluation: Evaluation, openings: list[Opening]) -> str:
 
 
 def _digest_of(texts: Iterable[str]) -> str:
-    return hashlib.sha256("\0".join(sorted(texts)).encode(errors="surrogatepass")).hexdigest()
+    encoded = sorted(text.encode(errors="surrogatepass") for text in texts)  # bytes sort and join faster than text
+    return hashlib.sha256(b"\0".join(encoded)).hexdigest()

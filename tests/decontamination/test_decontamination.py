@@ -111,6 +111,12 @@ def test_from_eight_words_up_an_item_or_its_question_is_matched_whole(caplog):
     assert found([EIGHT], decontaminate_as="strings") == [False]
 
 
+def test_a_question_of_few_but_long_words_is_matched_whole():
+    question = " ".join(f"{letter}ntidisestablishmentarianism" for letter in "abcdefghi")
+    write_lines([{"question": question}])
+    assert found([question, question.rpartition(" ")[0]]) == [True, False]
+
+
 def test_items_that_are_all_too_short_are_refused():
     write_lines(["Yes.", "No."])
     with pytest.raises(lm.UserError, match=r"none could match\. Lower min_item_words"):
