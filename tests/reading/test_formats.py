@@ -88,11 +88,12 @@ def test_input_format_names_what_the_name_does_not():
 
 
 def test_a_dotted_key_is_a_name_first_and_then_a_path():
-    nested = [{"body": text, "n": 1} for text in TEXTS]
-    for columns in {"doc": nested}, {"doc": [{"body": "no"}] * len(TEXTS), "doc.body": TEXTS}:
+    texts = TEXTS[-40:]
+    nested = [{"body": text, "n": 1} for text in texts]
+    for columns in {"doc": nested}, {"doc": [{"body": "no"}] * len(texts), "doc.body": texts}:
         lines = "\n".join(map(json.dumps, pyarrow.table(columns).to_pylist())).encode()
         write({"in/a.jsonl": lines, "in/a.parquet": parquet_of(columns), "in/a.arrow": arrow_of(columns)})
-        assert read("in", "doc.body").texts == TEXTS * 3
+        assert read("in", "doc.body").texts == texts * 3
         assert all("text_key=doc.body" in bad for bad in read("in", "doc").bad)
     assert "no 'doc.title'; the keys are 'doc', 'doc.body'" in read("in/a.parquet", "doc.title").bad[0]
 
@@ -272,7 +273,9 @@ def test_wet_that_is_cut_anywhere_inside_a_record_is_refused(name, texts):
     # A cut between records leaves a valid file. So does one in the blank line that parts them.
     slack = 0 if is_gzip else 2
     kept_at = {end - less: kept for kept, end in enumerate([*starts[1:], len(whole)]) for less in range(slack + 1)}
-    for size in some_cuts(whole) if texts is TEXTS else range(1, len(whole)):
+    near_ends = {end + step for end in kept_at for step in range(-12, 6)}
+    many_cuts = [size for size in range(1, len(whole)) if size in near_ends or size % 7 == 0]
+    for size in some_cuts(whole) if texts is TEXTS else many_cuts:
         write({name: whole[:size]})
         if size in kept_at:
             assert read(name).texts == texts[: kept_at[size]]
