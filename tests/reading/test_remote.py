@@ -390,3 +390,25 @@ def test_the_hub_is_asked_little_and_waited_for(web, pauses, monkeypatch):
     assert pauses == [3] and len(downloads.requests) > 16
     kinds = Counter(re.search("/resolve/|/tree/|$", request)[0] for request in web.requests)
     assert kinds == {"": 2, "/tree/": 1, "/resolve/": 4}
+
+
+def test_an_s3_listing_as_its_api_documents_it(monkeypatch):
+    """The slow tests list a real server. This one needs no s3fs, which takes long to import."""
+    pages = {
+        None: {
+            "Contents": [{"Key": "in/", "Size": 0}, {"Key": "in/a.jsonl", "Size": 3, "ETag": '"1"'}],
+            "IsTruncated": True,
+            "NextContinuationToken": "next",
+        },
+        "next": {"CommonPrefixes": [{"Prefix": "in/sub/"}], "IsTruncated": False},
+    }
+    files = SimpleNamespace(
+        req_kw={},
+        split_path=lambda url: ("corpus", url.removeprefix("s3://corpus/"), None),
+        call_s3=lambda method, **arguments: pages[arguments.get("ContinuationToken")],
+    )
+    monkeypatch.setattr(buckets.fsspec, "filesystem", lambda scheme, **options: files)
+    assert buckets.S3Store("s3").children("s3://corpus/in") == [
+        ("s3://corpus/in/a.jsonl", "a.jsonl", False, (3, "1")),
+        ("s3://corpus/in/sub", "sub", True, None),
+    ]

@@ -114,7 +114,7 @@ class S3Store(Store):
             for inner in page.get("CommonPrefixes", ()):
                 name = inner["Prefix"].removeprefix(prefix).removesuffix("/")
                 yield Entry(f"{folder}/{name}", name, is_folder=True)
-            for found in page.get("BatchRecords", ()):
+            for found in page.get("Contents", ()):
                 path = found["Key"].removeprefix(prefix)
                 if not found["Key"].endswith("/"):  # which is a folder's marker
                     stamp = Stamp(found["Size"], _etag_in(found))
