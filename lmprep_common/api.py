@@ -86,11 +86,15 @@ def job(source: Any, steps: Sequence[Any], format: "Format | Target") -> Job:
 
     After `read`, the steps take `Docs`, and one of them encodes. After `finished`, they take `Rows`.
     """
-    if isinstance(source, Reading):
-        return TextJob(source, steps, format)
-    from lmprep_common.export.job import ExportJob
+    if not isinstance(source, Reading):
+        from lmprep_common.export.job import ExportJob
 
-    return ExportJob(source, steps, format)
+        return ExportJob(source, steps, format)
+    if isinstance(format, Format):
+        return TextJob(source, steps, format)
+    if format.packing:
+        raise UserError("pack works on finished tokens. Run this job without it, and then export_tokens.py.")
+    return TextJob(source, steps, format.format)
 
 
 def tokenizer(settings: TokenizingSettings, need_pad: bool = False) -> Tokenizer:
