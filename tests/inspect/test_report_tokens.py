@@ -75,13 +75,13 @@ def test_a_sweep_of_mixes_shows_shares_lineage_and_dropped_texts():
 
     run("report_tokens", "input=mixes")
     page, expected = Page("report.html"), []
-    for weight, asked in [("5.0", {"xml": "25.00%", "web": "75.00%"}), ("10.0", {"xml": "40.00%", "web": "60.00%"})]:
+    for weight, asked in [("5", {"xml": "25.00%", "web": "75.00%"}), ("10", {"xml": "40.00%", "web": "60.00%"})]:
         documents = documents_in(f"mixes/{weight}", "megatron")
         of_code = sum(len(ids) for ids in documents if reference().decode(ids).startswith("Text 2-"))
         share = of_code / sum(map(len, documents))
         expected += [[weight, name, asked[name], f"{got:.2%}"] for name, got in [("xml", share), ("web", 1 - share)]]
     rows = [row[:4] for row in page.rows("shares")]
-    assert sorted(rows) == sorted(expected) and [row[0] for row in rows] == ["5.0", "5.0", "10.0", "10.0"]
+    assert sorted(rows) == sorted(expected) and [row[0] for row in rows] == ["5", "5", "10", "10"]
     assert len(page.rows("lineage")) == 2 and all("1 too few words" in row[2] for row in page.rows("lineage"))
     assert any("input=web.jsonl min_words=2" in text for text in page.texts)
     assert page.texts[page.texts.index(f"{web.absolute()}, line 101: too few words") + 1] == hostile
