@@ -133,6 +133,8 @@ class ExportSettings(RunSettings):
     pack: int | None = at_least(2, None)  # For parquet and npy: shuffled rows of this many tokens, of whole documents.
     # With pack, for a conversation that is longer than a row: fail, drop, or truncate, which keeps its start.
     on_too_long: str = one_of("fail", "drop", "truncate", default="fail")
+    # Accept inputs of which only some were decontaminated, or against different items.
+    uneven_decontamination: bool = run_key(False)
     random_seed: int = 1234  # Seeds every shuffle and draw, but never the choice of val.
     token_per_file: int | None = at_least(1, None)  # null for 1e9, or 1e8 for llmc and parquet. Megatron has one file.
 
@@ -187,6 +189,9 @@ class TokenizingSettings(RecordSettings):
     """The keys of a script that tokenizes records other than plain texts, such as conversations."""
 
     tokenizer: TokenizerSettings = preset("gpt2")
+    # The job stops if a larger share of its tokens is the unknown token: the tokenizer probably does not cover the
+    # language.
+    max_unknown_share: float = run_key(at_least(0, 0.02))
 
 
 # A class of its own, so that its key comes before the tokenizer's. The order of keys is that of a folder's name.

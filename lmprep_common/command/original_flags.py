@@ -8,8 +8,9 @@ from lmprep_common.command.arguments import OriginalFlags
 from lmprep_common.steps.source import is_one_file
 
 # What the originals do, where lmprep's own defaults differ. It depends on the library that they tokenize with.
-_AS_TRANSFORMERS = {"special_tokens": "match", "tokenizer.declared_eos": "true"}
-_AS_SENTENCEPIECE = {"special_tokens": "text", "tokenizer.declared_eos": "true", "tokenizer.added_tokens": "false"}
+_AS_ANY_ORIGINAL = {"tokenizer.declared_eos": "true", "max_unknown_share": "1"}
+_AS_TRANSFORMERS = {**_AS_ANY_ORIGINAL, "special_tokens": "match"}
+_AS_SENTENCEPIECE = {**_AS_ANY_ORIGINAL, "special_tokens": "text", "tokenizer.added_tokens": "false"}
 _SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
 
 CEREBRAS = OriginalFlags(

@@ -4,10 +4,10 @@ import json
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
+import hydra
 import pytest
 
 from support import ROOT, data_of, run, snippet
@@ -79,7 +79,7 @@ def test_a_git_url(checkout):
         subprocess.run(["git", "-C", checkout, *words], check=True, capture_output=True)
     subprocess.run([*PIP, "--python", "env/bin/python", "install", "--no-deps", f"git+{checkout.as_uri()}"], check=True)
     (site,) = Path("env/lib").glob("*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # its own .pth files are not followed
+    (site / "borrowed.pth").write_text(str(Path(hydra.__file__).parent.parent))  # its own .pth files are not followed
     shutil.rmtree(checkout)
     installed("lmprep-pile", "output_dir=installed")
     run("preprocess_pile", "output_dir=here")
