@@ -1,11 +1,12 @@
 """The padding and chunks of NeMo's retrieval layout, `retmmap`. The encoder pads, and the format indexes the chunks."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from lmprep_common import UserError
+from lmprep_common.storage.manifest import ChunkSizes
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,6 @@ class Chunking:
         """One sequence with its padding."""
         return np.concatenate([ids, np.full(self.padding(len(ids)), self.pad_id)])
 
-    def describe(self) -> dict[str, int]:
+    def describe(self) -> ChunkSizes:
         """The fields as plain data, for the manifest's recipe."""
-        return asdict(self)
+        return ChunkSizes(size=self.size, stride=self.stride, retrieval_db=self.retrieval_db, pad_id=self.pad_id)

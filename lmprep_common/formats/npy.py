@@ -57,18 +57,15 @@ class Npy(Format):
 
     def write(self, corpus: Corpus) -> Written:
         size = self.token_per_file or math.inf
-        pieces: Sequence[Corpus | Slice]
         if self.shuffle_seed is None:
-            pieces = corpus.slices(size)
-            rows: Iterable[np.ndarray] = corpus.rows()
-        else:
-            shuffled = _shuffled_slices(corpus, size, self.shuffle_seed)
-            pieces = shuffled
-            rows = chain.from_iterable(part.rows() for part in shuffled)
+            return self._written(corpus, corpus.slices(size), corpus.rows())
+        shuffled = _shuffled_slices(corpus, size, self.shuffle_seed)
+        return self._written(corpus, shuffled, chain.from_iterable(part.rows() for part in shuffled))
+
+    def _written(self, corpus: Corpus, pieces: Sequence[Corpus | Slice], rows: Iterable[np.ndarray]) -> Written:
         row_length = corpus.row_length
         files = []
         masks = []
-        piece: Corpus | Slice
         for number, piece in enumerate(pieces):
             stem = corpus.folder + self.prefix
             if self.token_per_file:
