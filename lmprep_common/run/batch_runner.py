@@ -170,7 +170,7 @@ class BatchRunner:
         resumed = f"; resuming with {format_bytes(pending.done_bytes)} done" if pending.done_bytes else ""
         files = counted(len({task.input for task in pending.tasks}), "file")
         size = format_bytes(pending.total_bytes)
-        log.info("Reading %s in %s with %s%s.", size, files, counted(workers, "worker"), resumed)
+        log.info("Working on %s in %s with %s%s.", size, files, counted(workers, "worker"), resumed)
         tokenizer = self._pipeline.tokenizer
         if tokenizer:
             markers = self._format.stored_markers(self._pipeline.encoder.markers)

@@ -7,6 +7,7 @@ that file over. All other tokens are cut into *pieces*, each a list of spans of 
 import os
 import secrets
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats import npy
+from lmprep_common.formats.registry import FORMATS
 from lmprep_common.run.copy_plan import (
     CHECK,
     FENCE,
@@ -131,6 +133,7 @@ class Layout:
         `table_bytes` stands in for the rows of `written`, where a backing array has them as they are stored.
         """
         files = [self.add(file) for file in written.files]
+        self._require_only_tokens(written.format, files, corpus)
         masks = [self.add(file) for file in written.masks]
         rows = _table_rows(written.rows, corpus.documents) if table_bytes is None else [table_bytes]
         table = self.add(npy.write_chunks(prefixed(stem, manifests.TABLE), TABLE_ROW, corpus.documents, rows))
@@ -177,9 +180,12 @@ class Layout:
 
     def commit(self) -> None:
         """Of two tasks that lay out at once, the second fails to rename, and goes on with the first one's plan."""
-        names = [file.name for file in self._files if file.name]
-        if len(set(names)) < len(names):
-            raise UserError("The script gives two of its files the same name.")
+        for name, count in Counter(file.name for file in self._files if file.name).items():
+            if count > 1:
+                raise UserError(
+                    f"format={self.manifest.streams[0].format} gives two files the name {name}. "
+                    "Start its names with corpus.folder, so that each split has its own."
+                )
         self._writer.sync()
         plan = CopyPlan(
             folder=self._folder,
@@ -202,6 +208,20 @@ class Layout:
     def discard(self) -> None:
         self._writer.close()
         shutil.rmtree(self._draft, ignore_errors=True)
+
+    def _require_only_tokens(self, format: str, names: list[str], corpus: Corpus) -> None:
+        """Refuses files that readers would take for tokens, where those with another ending hold all the tokens."""
+        if format not in FORMATS:  # a script's own, which nothing here reads
+            return
+        sizes = {file.name: file.size for file in self._files}
+        paths = FORMATS[format].token_files([Path(name) for name in names])
+        bytes_by_ending: Counter[str] = Counter()
+        for path in paths:
+            bytes_by_ending[path.suffix] += sizes.get(str(path), 0)
+        for ending, size in bytes_by_ending.items():
+            if len(bytes_by_ending) > 1 and size == len(corpus.tokens) * corpus.tokens.dtype.itemsize:
+                other = next(path for path in paths if path.suffix != ending)
+                raise UserError(f"format={format}: {other} holds no tokens, so it belongs in side_files, not files.")
 
     def _draft_path(self, number: int) -> Path:
         return self._folder / f"{number}.staged"  # not a name that a trainer's recursive glob would take

@@ -35,6 +35,7 @@ from lmprep_common.storage.manifest import Manifest
 log = logging.getLogger(__name__)
 
 _MOST_REPAIRS = 4
+_LEAST_BYTES_FOR_RATE = 1e6
 _LAYOUT_TASK = "layout"
 
 
@@ -83,7 +84,7 @@ def run_job(job: Job, settings: RunSettings, output: OutputFolder) -> None:
         manifest = output.finished()
         if not manifest:
             return
-        heading = f"Finished. This run took {_time_and_rate(time.monotonic() - started, text_bytes)}."
+        heading = f"Finished. {_time_and_rate(time.monotonic() - started, text_bytes)}"
     output.note_where_inputs_are(manifest)
     output.clean_up()
     _check_finished(job, manifest, output.folder)
@@ -94,8 +95,9 @@ def run_job(job: Job, settings: RunSettings, output: OutputFolder) -> None:
 
 def _time_and_rate(seconds: float, text_bytes: int) -> str:
     if not text_bytes:
-        return f"{seconds:.1f} s"
-    return f"{format_bytes(text_bytes)} of text in {seconds:.1f} s, {text_bytes / 1e6 / seconds:.1f} MB/s"
+        return f"This run took {seconds:.1f} s."
+    rate = f", {text_bytes / 1e6 / seconds:.1f} MB/s" if text_bytes > _LEAST_BYTES_FOR_RATE else ""
+    return f"Read {format_bytes(text_bytes)} of text in {seconds:.1f} s{rate}."
 
 
 def _run_rank(job: Job, settings: RunSettings, output: OutputFolder) -> int:
@@ -207,7 +209,8 @@ def _carry_out(plan: CopyPlan, job: Job, run: Run) -> None:
     copier.copy()
     if copier.copied_bytes:
         share = f"{format_bytes(copier.copied_bytes)} of {format_bytes(int(plan.pieces['size'].sum()))}"
-        log.info("Rank %d copied %s in %.1f s.", run.rank, share, time.monotonic() - started)
+        level = logging.INFO if run.world_size > 1 else logging.DEBUG
+        log.log(level, "Rank %d copied %s in %.1f s.", run.rank, share, time.monotonic() - started)
 
     def publish_unless_finished() -> None:
         if not output.finished():

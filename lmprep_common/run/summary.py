@@ -9,6 +9,8 @@ from typing import NamedTuple, Self
 from lmprep_common.formats.format import Format, Holds
 from lmprep_common.messages import counted, format_bytes, printable, some_of
 from lmprep_common.storage.manifest import (
+    BAD_RECORDS,
+    TOKENIZER,
     Counts,
     Decontamination,
     Manifest,
@@ -21,6 +23,7 @@ from lmprep_common.storage.manifest import (
 
 _LABEL_WIDTH = 11
 _MOST_STEP_COUNTS = 20
+_BOOKKEEPING = (".table", TOKENIZER, BAD_RECORDS)
 
 
 class Line(NamedTuple):
@@ -110,7 +113,8 @@ class Summary:
             token_sets.append(summary)
         before = [Line("folder", str(folder))]
         notes = [Line("note", note) for note in format.trainer_notes(manifest, folder)]
-        return cls(token_sets=token_sets, mix=manifest.mix, lineage=manifest.lineage, before=before, after=notes)
+        after = [*_side_file_lines(manifest), *notes]
+        return cls(token_sets=token_sets, mix=manifest.mix, lineage=manifest.lineage, before=before, after=after)
 
     def lines(self) -> Iterator[Line]:
         yield from self.before
@@ -129,6 +133,14 @@ def _first_and_last(files: list[str]) -> str:
     if len(files) > 2:
         return f"{files[0]} ... {files[-1]} ({len(files):,} files)"
     return ", ".join(files) or "none"
+
+
+def _side_file_lines(manifest: Manifest) -> Iterator[Line]:
+    """The files that the format wrote beside the tokens, such as masks or an index."""
+    listed = {name for info in manifest.streams for name in info.files}
+    names = [file.name for file in manifest.outputs if file.name not in listed and not file.name.endswith(_BOOKKEEPING)]
+    if names:
+        yield Line("also", _first_and_last(names))
 
 
 def _recipe_lines(recipe: Recipe, counts: Counts) -> Iterator[Line]:

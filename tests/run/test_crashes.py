@@ -201,7 +201,7 @@ def test_only_the_damaged_batches_are_done_again():
     part.write_bytes(bytes(100) + part.read_bytes()[100:])
     printed = Task(*job).succeeds()
     assert "does not match its checksum" in printed and data_of("out") == clean
-    (total, done), *_ = re.findall(r"Reading ([\d.]+) kB .* resuming with ([\d.]+) kB done", printed)
+    (total, done), *_ = re.findall(r"Working on ([\d.]+) kB .* resuming with ([\d.]+) kB done", printed)
     assert 0 < float(total) - float(done) < 4.2
 
 

@@ -127,6 +127,7 @@ def test_a_file_that_one_rank_holds_is_written_in_place(script, options, is_copi
     }.items():
         path = write_jsonl(f"in/{name}", [{"text": text, "title": text[:9]} for text in some])
         path.write_bytes(gzip.compress(path.read_bytes()) if name.endswith("gz") else path.read_bytes())
+    options = [*options, "hydra.verbose=lmprep_common.run.runner"]  # or a single rank would not say that it copies
     printed = run(script, "input=in", TINY, "output_dir=out", "batch_bytes=1024", "workers=3", "ftfy=false", *options)
     prefixes = [path.with_suffix("") for path in sorted(Path("out").glob("*text*.idx"))]
     found = [ids for prefix in prefixes for ids in megatron_documents(prefix)] or split_after(h5_ids("out"), TINY_EOS)
@@ -181,3 +182,9 @@ def test_another_rank_writes_the_parquet_files_that_a_killed_one_left():
     assert len([event for event in second.events() if re.match(r"sync .*\.staged", event)]) == len(files) - 2 > 0
     for output in manifest_of("out")["outputs"]:
         assert output["crc32"] == f"{zlib.crc32(Path('out', output['name']).read_bytes()):08x}"
+
+
+def test_a_single_rank_tells_of_its_copying_only_if_asked():
+    job = "pre_tokenize_data", TINY, "workers=0"
+    assert "copied" not in run(*job, "output_dir=a")
+    assert "copied" in run(*job, "output_dir=b", "hydra.verbose=lmprep_common.run.runner")
