@@ -27,7 +27,7 @@ _SPLIT_WORD = re.compile(rf"(?i)(?<![a-z])(?:(?P<train>train|training)|{_HELD_OU
 _ONLY_HELD_OUT = re.compile(rf"(?i)(^|/)(split=)?(test|val|valid|validation)([\d_.-]|-of-)*(/|{_ENDINGS})")
 
 
-class _Overlap(NamedTuple):
+class Overlap(NamedTuple):
     """Two sets of files, of which the user probably wants one. The first is the likelier."""
 
     first: set[str]
@@ -69,7 +69,12 @@ def require_one_corpus(files: list[InputFile], outputs: list[OwnOutput], pattern
         )
 
 
-def _overlaps(files: list[InputFile], outputs: list[OwnOutput]) -> Iterator[_Overlap]:
+def overlap_among(members: list[InputFile]) -> Overlap | None:
+    """The first overlap among an archive's members, if there is one."""
+    return next(_overlaps(members, []), None)
+
+
+def _overlaps(files: list[InputFile], outputs: list[OwnOutput]) -> Iterator[Overlap]:
     if len(files) < 2:
         return
     yield from _splits(files)
@@ -80,7 +85,7 @@ def _overlaps(files: list[InputFile], outputs: list[OwnOutput]) -> Iterator[_Ove
     yield from _text_among_records(files)
 
 
-def _splits(files: list[InputFile]) -> Iterator[_Overlap]:
+def _splits(files: list[InputFile]) -> Iterator[Overlap]:
     root = os.path.commonprefix([file.path for file in files]).rpartition("/")[0]  # noqa: RUF071  # also for URLs
     training: dict[str, str] = {}  # by path, the name without the split's word and numbers
     held_out: dict[str, str] = {}
@@ -109,7 +114,7 @@ def _splits(files: list[InputFile]) -> Iterator[_Overlap]:
     second = {path for path, outline in held_out.items() if outline in outlines}
     first = {file.path for file in files} - second
     if second and first:
-        yield _Overlap(set(training) or first, second, "look like training and held-out data")
+        yield Overlap(set(training) or first, second, "look like training and held-out data")
 
 
 def _is_in_source_tree(name: str, start_of_word: int) -> bool:
@@ -117,7 +122,7 @@ def _is_in_source_tree(name: str, start_of_word: int) -> bool:
     return name.count("/", 0, start_of_word) > 1 or not _TEXT_NAME.search(name)
 
 
-def _packings(files: list[InputFile]) -> Iterator[_Overlap]:
+def _packings(files: list[InputFile]) -> Iterator[Overlap]:
     """Names that differ only in their format or compression."""
     by_stem: dict[str, dict[str, set[str]]] = {}
     for file in files:
@@ -132,10 +137,10 @@ def _packings(files: list[InputFile]) -> Iterator[_Overlap]:
             first |= packings[plainest]
             second.update(*(packings[other] for other in others))
     if first:
-        yield _Overlap(first, second, "may hold the same data")
+        yield Overlap(first, second, "may hold the same data")
 
 
-def _archives_and_their_contents(files: list[InputFile]) -> Iterator[_Overlap]:
+def _archives_and_their_contents(files: list[InputFile]) -> Iterator[Overlap]:
     archives = {re.sub(_ENDINGS, "", file.path): file.path for file in files if file.outer_format in ("tar", "zip")}
     unpacked: set[str] = set()
     packed: set[str] = set()
@@ -146,10 +151,10 @@ def _archives_and_their_contents(files: list[InputFile]) -> Iterator[_Overlap]:
                 unpacked.add(file.path)
                 packed.add(archives[above])
     if packed - unpacked:
-        yield _Overlap(unpacked, packed - unpacked, "may hold the same data")
+        yield Overlap(unpacked, packed - unpacked, "may hold the same data")
 
 
-def _samples(files: list[InputFile]) -> Iterator[_Overlap]:
+def _samples(files: list[InputFile]) -> Iterator[Overlap]:
     by_sample: dict[str, set[str]] = {}
     for file in files:
         match = "/sample/" in file.path and _SAMPLE.match(file.path)
@@ -157,10 +162,10 @@ def _samples(files: list[InputFile]) -> Iterator[_Overlap]:
             by_sample.setdefault(match[0], set()).add(file.path)
     if len(by_sample) > 1:
         first, *others = by_sample.values()
-        yield _Overlap(first, set().union(*others), "are from two samples, which may overlap")
+        yield Overlap(first, set().union(*others), "are from two samples, which may overlap")
 
 
-def _outputs_and_their_sources(files: list[InputFile], outputs: list[OwnOutput]) -> Iterator[_Overlap]:
+def _outputs_and_their_sources(files: list[InputFile], outputs: list[OwnOutput]) -> Iterator[Overlap]:
     paths = {file.path for file in files}
     earlier: list[tuple[OwnOutput, set[str]]] = []
     for output in outputs:
@@ -169,14 +174,14 @@ def _outputs_and_their_sources(files: list[InputFile], outputs: list[OwnOutput])
             continue
         sources = {file.path for file in files if SourceFile(os.path.basename(file.path), file.size) in output.sources}
         if sources - made:
-            yield _Overlap(made, sources - made, "repeat each other, since lmprep made the first from the second")
+            yield Overlap(made, sources - made, "repeat each other, since lmprep made the first from the second")
         for other, made_by_other in earlier:
             if output.sources & other.sources:
-                yield _Overlap(made_by_other, made, "may repeat each other, since lmprep made both from one input")
+                yield Overlap(made_by_other, made, "may repeat each other, since lmprep made both from one input")
         earlier.append((output, made))
 
 
-def _text_among_records(files: list[InputFile]) -> Iterator[_Overlap]:
+def _text_among_records(files: list[InputFile]) -> Iterator[Overlap]:
     records = set()
     text = set()
     for file in files:
@@ -185,7 +190,7 @@ def _text_among_records(files: list[InputFile]) -> Iterator[_Overlap]:
         elif file.outer_format in ("jsonl", "parquet", "arrow", "csv", "tsv", "wet"):
             records.add(file.path)
     if records and text:
-        yield _Overlap(records, text, "are records and plain text, of which one may be only notes about the other")
+        yield Overlap(records, text, "are records and plain text, of which one may be only notes about the other")
 
 
 def _with_main_first(repository: str, snapshots: set[str]) -> list[str]:

@@ -44,6 +44,8 @@ def arrow_table(docs: Docs) -> Any:
     batch = docs.as_read.batch
     if not isinstance(batch, TableBatch):
         records = _records(docs)
+        if isinstance(batch, JsonlBatch) and _has_huge_float(records):  # orjson's reading of an integer over 64 bits
+            records = list(map(json.loads, json_lines(docs)))
         names = dict.fromkeys(name for record in records for name in record)
         return pyarrow.table({name: _inferred([record.get(name) for record in records]) for name in names})
     rows = docs.lines - 1
@@ -145,10 +147,30 @@ def _inferred(values: Sequence[Any]) -> Any:
     import pyarrow
 
     try:
-        return pyarrow.array(values)
+        array = pyarrow.array(values)
+        if "double" not in str(array.type) or not _has_bool_as_number(list(values), array.to_pylist()):
+            return array
     except (pyarrow.ArrowException, OverflowError, UnicodeError):
-        texts = [None if value is None else _dump(value).decode() for value in values]
-        return pyarrow.ExtensionArray.from_storage(pyarrow.json_(), pyarrow.array(texts, pyarrow.string()))
+        pass
+    texts = [None if value is None else _dump(value).decode() for value in values]
+    return pyarrow.ExtensionArray.from_storage(pyarrow.json_(), pyarrow.array(texts, pyarrow.string()))
+
+
+def _has_huge_float(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_has_huge_float, value.values()))
+    if isinstance(value, list):
+        return any(map(_has_huge_float, value))
+    return isinstance(value, float) and abs(value) >= 2**63
+
+
+def _has_bool_as_number(given: Any, stored: Any) -> bool:
+    """Arrow takes true for 1.0 where it stands among floats."""
+    if isinstance(given, dict):
+        return any(_has_bool_as_number(inner, stored.get(name)) for name, inner in given.items())
+    if isinstance(given, list):
+        return any(map(_has_bool_as_number, given, stored))
+    return isinstance(given, bool) and not isinstance(stored, bool)
 
 
 def _put_texts(columns: dict[str, Any], path: str, docs: Docs) -> None:

@@ -131,3 +131,10 @@ def test_a_table_keeps_its_types(name, saved, key):
 def test_a_field_of_mixed_types_becomes_a_json_column():
     table = arrow_table(docs_of("a.jsonl", jsonl_of([{"text": "a", "id": 1}, {"text": "b", "id": "x"}, {"text": "c"}])))
     assert table["id"].type == pyarrow.json_() and table["id"].to_pylist() == ["1", '"x"', None]
+
+
+@pytest.mark.parametrize("values", [[10**29 + 1, 10**29 + 2], [1.5, True], [{"a": [1.5]}, {"a": [True]}], [1e30, 1.5]])
+def test_no_value_changes_on_the_way_to_a_table(values):
+    column = arrow_table(docs_of("a.jsonl", jsonl_of({"text": "a", "x": value} for value in values)))["x"]
+    stored = list(map(json.loads, column.to_pylist())) if column.type == pyarrow.json_() else column.to_pylist()
+    assert repr(stored) == repr(values)

@@ -17,6 +17,7 @@ import zstandard
 from reading.helpers import QUICK, encoded, read, write
 
 from archives import shard_of, tar_of
+from lmprep_common import UserError
 from support import h5_ids, made_up_texts, manifest_of, run, write_jsonl
 
 TEXTS = [*made_up_texts(60), "raw \u2028 and \u0085 stay", "", " spaces \r\n"]
@@ -168,3 +169,29 @@ def test_a_folder_is_read_without_its_readme_hidden_files_or_the_jobs_own_output
     assert "Left out, as not data: in/.DS_Store, in/.git, in/README.md, in/data.jsonl.bak, in/loop" in printed
     assert "already finished" in run("preprocess_pile", "input=in", "output_dir=in/out", *QUICK)
     assert [file["name"] for file in manifest_of("in/out")["inputs"]] == ["data.jsonl"]
+
+
+@pytest.mark.parametrize(("archive", "pack"), [("a.zip", zip_of), ("a.tar", tar_of)])
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        ("train.jsonl test.jsonl", "held-out.*input_format=jsonl"),
+        ("./d/train-0.jsonl ./d/train-1.jsonl ./d/val.jsonl", "held-out"),
+        ("w/wiki.train.txt w/wiki.test.txt", "held-out.*input_format=whole"),
+        ("a.json a.jsonl", "same data"),
+        ("a.jsonl load.py", "plain text"),
+        ("a.jsonl .ipynb_checkpoints/a-checkpoint.jsonl", "hidden"),
+        ("a.txt .env", "hidden"),
+    ],
+)
+def test_an_archive_gets_a_folders_checks(archive, pack, names, cause):
+    write({archive: pack(dict.fromkeys(names.split(), b'"a"'))})
+    with pytest.raises(UserError, match=f"{archive}.*{cause}"):
+        read(archive)
+    assert read(archive, input_format="jsonl").texts == ["a"] * len(names.split())
+
+
+def test_an_ordinary_archive_passes_them():
+    members = {"./a.jsonl": b'"a"', "./b.jsonl": b'"b"', "./README.md": b"About", "./._a.jsonl": b"\0", "./.keep": b""}
+    write({"a.tar": tar_of(members)})
+    assert read("a.tar").texts == ["a", "b", ""]

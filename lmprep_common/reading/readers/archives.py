@@ -18,6 +18,7 @@ from lmprep_common.reading.detect import (
     starts_as_jsonl,
 )
 from lmprep_common.reading.files import InputFile, translate_read_errors
+from lmprep_common.reading.readers.member_checks import MemberChecks
 from lmprep_common.reading.readers.tar import Member, tar_members
 from lmprep_common.reading.readers.text import text_batches
 from lmprep_common.reading.side_files import NON_DATA_NAMES
@@ -92,6 +93,7 @@ def _archive_batches(
     documents: list[tuple[str, bytes | None]] = []
     size = 0
     documents_before = 0
+    checks = MemberChecks(place)  # which is told of nothing if the user gave the format
     for name, stream in members:
         if not _is_data(name):
             continue
@@ -104,6 +106,8 @@ def _archive_batches(
             data = read_at_most(stream, options.max_record_bytes + 1)
             if is_guessed and holds_json_lines(data):
                 raise json_as_text_error(f"{place} ({name})", format)
+            if is_guessed and data:
+                checks.add(name, format)
             documents.append((name, data))
             size += len(name) + len(data) + _MEMBER_OVERHEAD
         if documents and (size >= options.batch_bytes or not is_document):
@@ -112,8 +116,11 @@ def _archive_batches(
             documents = []
             size = 0
         if not is_document:
+            if is_guessed:
+                checks.add(name, format)
             with translate_read_errors(f"{place} ({name})"):
                 yield from _inner_batches(name, stream, format, place, options, is_guessed)
+    checks.require_one_corpus()
     if documents:
         yield MembersBatch(members=documents, lines_before=documents_before)
 
