@@ -9,7 +9,7 @@ from lmprep_common.storage.corpus import Corpus
 from lmprep_common.storage.row_order import splitmix64
 from lmprep_common.storage.spans import positions_within
 
-_TOKENS_AT_ONCE = 1 << 21
+_TOKENS_AT_ONCE = 1 << 17
 _MASK_BIT = 31  # no id is that large
 
 
@@ -21,13 +21,13 @@ def digests(ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return sums[ends] - sums[ends - lengths]
 
 
-def digests_of_rows(rows: np.ndarray, corpus: Corpus) -> np.ndarray:
-    """A 64-bit hash of the ids and the loss mask of each of these documents."""
+def digests_of_rows(rows: np.ndarray, corpus: Corpus, with_mask: bool) -> np.ndarray:
+    """A 64-bit hash of the ids of each of these documents, and perhaps of its loss mask."""
     found = [np.empty(0, np.uint64)]
     for run in runs_of(rows["length"], _TOKENS_AT_ONCE):
         some = rows[run]
         ids = corpus.tokens.gather(some["start"], some["length"]).astype(np.int64)
-        if corpus.mask is not None:
+        if with_mask and corpus.mask is not None:
             ids |= corpus.mask.gather(some["start"], some["length"]).astype(np.int64) << _MASK_BIT
         found.append(digests(ids, some["length"]))
     return np.concatenate(found)

@@ -19,7 +19,7 @@ from lmprep_common.export.merge import Backing, Merged, merge
 from lmprep_common.export.pack import PackingRequest
 from lmprep_common.export.quotas import MixRequest, warn_about_shares
 from lmprep_common.export.rows import Rows, RowStep, StepWithHooks, Workplace
-from lmprep_common.export.selection import without_copies_of_validation
+from lmprep_common.export.selection import without_leaks
 from lmprep_common.export.separator import separator_of
 from lmprep_common.export.spelt_hashes import SpeltHashes
 from lmprep_common.export.split_files import SplitWriter
@@ -230,7 +230,7 @@ class ExportJob(Job):
         if self._packing:
             rows = fit_conversations(rows, self._packing)
         if rows.hold_out.has_validation:
-            rows = without_copies_of_validation(rows)
+            rows = without_leaks(rows, compares_texts=True)
         for step in self._steps:
             rows = step(rows)
         if self._mix and not rows.shares:
@@ -338,7 +338,7 @@ class ExportJob(Job):
 def _text_hashes_of(merged: Merged, tokenizer_source: TokenSet | None) -> TextHashes:
     if any(recipe.has_older_chat_rules for recipe in merged.recipes):
         return SpeltHashes(merged, tokenizer_source)
-    return TextHashes(merged.recipes)
+    return TextHashes(merged)
 
 
 def _is_or_holds_as_split(output: Path, folder: Path) -> bool:

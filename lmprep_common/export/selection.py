@@ -1,6 +1,6 @@
 """The steps that hold out, drop and order an export's documents."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,13 +10,14 @@ from lmprep_common.export.digests import digests_of_rows
 from lmprep_common.export.hold_out import HoldOut, require_folder_names
 from lmprep_common.export.rows import Rows, RowStep, StepWithHooks
 from lmprep_common.messages import warn
-from lmprep_common.storage.corpus import ROW
+from lmprep_common.storage.corpus import ROW, with_columns
 from lmprep_common.storage.kept_table import COPY_OF_VALIDATION, DUPLICATE
 from lmprep_common.storage.manifest import Manifest
-from lmprep_common.storage.row_order import scramble, shuffled_rows, sorted_rows
+from lmprep_common.storage.row_order import SortKey, scramble, shuffled_rows, sorted_rows
 
 OVER_BUDGET = "over max_tokens"
 _NEARLY_ALL = 0.99
+_DIGESTED_ROW = np.dtype([*ROW.descr, ("digest", "<u8")])
 
 
 def hold_out(val_fraction: float, by_source: bool = False) -> RowStep:
@@ -40,41 +41,42 @@ def hold_out(val_fraction: float, by_source: bool = False) -> RowStep:
         rule = HoldOut(inputs, rows.text_hashes, val_fraction, by_source)
         if by_source and not rule.has_validation:
             raise UserError("val_by_source=true needs documents to hold out. Give val_fraction, such as 0.001.")
-        return replace(rows, hold_out=rule)
+        rows = replace(rows, hold_out=rule)
+        return without_leaks(rows, compares_texts=False) if val_fraction else rows  # one text falls to one split
 
     return step
 
 
 def dedup(rows: Rows) -> Rows:
-    """A step that keeps the first of the documents that have the same source text and the same tokens."""
-
-    def kept() -> Iterator[np.ndarray]:
-        carried = np.empty(0, ROW)  # the kept rows of the last hash, whose run may go on in the next block
-        for block in sorted_rows(rows.blocks, rows.count, rows.text_hashes, rows.corpus.scratch):
-            if not len(block):
-                continue
-            both = np.concatenate([carried, block]) if len(carried) else block
-            hashes = rows.text_hashes(both)
-            firsts = _first_copies(both, hashes, rows)
-            is_kept = firsts == np.arange(len(both))
-            rows.drops.record(DUPLICATE, both[~is_kept], kept=both[firsts[~is_kept]])
-            yield block[is_kept[len(carried) :]]
-            carried = both[is_kept & (hashes == hashes[-1])]
-
+    """A step that keeps the first of the documents that have the same tokens and the same loss mask."""
     rows.drops.add_reason(DUPLICATE)
-    return rows.disordered(kept())
+    if rows.text_hashes.stands_for_tokens:
+        return rows.disordered(_first_of_each_key(rows, rows.blocks, rows.text_hashes, ROW))
+    blocks = _first_of_each_key(rows, _with_digests(rows, with_mask=True), _digest, _DIGESTED_ROW)
+    return rows.disordered(with_columns(block, ROW) for block in blocks)
 
 
-def _first_copies(block: np.ndarray, hashes: np.ndarray, rows: Rows) -> np.ndarray:
-    """For each row of a block that is stably sorted by its `hashes`, the place of the first row of that document."""
-    firsts = first_of_runs(hashes)
-    if not rows.text_hashes.decides_tokens:
-        is_shared = np.bincount(firsts)[firsts] > 1
-        shared = np.flatnonzero(is_shared)
-        keys = hashes[shared] ^ digests_of_rows(block[shared], rows.corpus)
-        _, first_of_key, key_numbers = np.unique(keys, return_index=True, return_inverse=True)
-        firsts[shared] = shared[first_of_key[key_numbers]]
-    return firsts
+def _first_of_each_key(rows: Rows, blocks: Iterable[np.ndarray], key: SortKey, dtype: np.dtype) -> Iterator[np.ndarray]:
+    carried = np.empty(0, dtype)  # the first row of the last key, whose run may go on in the next block
+    for block in sorted_rows(blocks, rows.count, key, rows.corpus.scratch, dtype=dtype):
+        both = np.concatenate([carried, block]) if len(carried) else block
+        firsts = first_of_runs(key(both))
+        is_kept = firsts == np.arange(len(both))
+        rows.drops.record(DUPLICATE, both[~is_kept], kept=both[firsts[~is_kept]])
+        yield block[is_kept[len(carried) :]]
+        carried = both[firsts[-1:]]
+
+
+def _with_digests(rows: Rows, with_mask: bool) -> Iterator[np.ndarray]:
+    """The rows in input order, in which their tokens are quickest to read, each with a hash of those."""
+    for block in rows.in_input_order().blocks:
+        digested = with_columns(block, _DIGESTED_ROW)
+        digested["digest"] = digests_of_rows(block, rows.corpus, with_mask)
+        yield digested
+
+
+def _digest(block: np.ndarray) -> np.ndarray:
+    return block["digest"]
 
 
 def first_of_runs(keys: np.ndarray) -> np.ndarray:
@@ -84,25 +86,32 @@ def first_of_runs(keys: np.ndarray) -> np.ndarray:
     return np.maximum.accumulate(places)
 
 
-def without_copies_of_validation(rows: Rows) -> Rows:
-    """Drops the training documents whose text is in an input's validation split, as another input's may be."""
-
-    def key(block: np.ndarray) -> np.ndarray:  # of each text, the validation documents come first
-        return rows.text_hashes(block) << 1 | ~rows.hold_out.is_validation(block)
-
-    def kept() -> Iterator[np.ndarray]:
-        carried = np.empty(0, ROW)  # the first row of the last text, whose run may go on in the next block
-        for block in sorted_rows(rows.blocks, rows.count, key, rows.corpus.scratch):
-            both = np.concatenate([carried, block])
-            firsts = first_of_runs(key(both) >> 1)
-            is_validation = rows.hold_out.is_validation(both)
-            is_dropped = is_validation[firsts] & ~is_validation
-            rows.drops.record(COPY_OF_VALIDATION, both[is_dropped], kept=both[firsts[is_dropped]])
-            yield block[~is_dropped[len(carried) :]]
-            carried = both[firsts[-1:]]
-
+def without_leaks(rows: Rows, compares_texts: bool) -> Rows:
+    """Drops the training documents that have the tokens of a validation document or, if asked, its text."""
     rows.drops.add_reason(COPY_OF_VALIDATION)
-    return rows.disordered(kept())
+    if compares_texts:
+        rows = rows.disordered(_unless_in_validation(rows, rows.blocks, rows.text_hashes, ROW))
+    if rows.text_hashes.stands_for_tokens:
+        return rows
+    blocks = _unless_in_validation(rows, _with_digests(rows, with_mask=False), _digest, _DIGESTED_ROW)
+    return rows.disordered(with_columns(block, ROW) for block in blocks)
+
+
+def _unless_in_validation(
+    rows: Rows, blocks: Iterable[np.ndarray], key: SortKey, dtype: np.dtype
+) -> Iterator[np.ndarray]:
+    def validation_first(block: np.ndarray) -> np.ndarray:
+        return key(block) << 1 | ~rows.hold_out.is_validation(block)
+
+    carried = np.empty(0, dtype)  # the first row of the last key, whose run may go on in the next block
+    for block in sorted_rows(blocks, rows.count, validation_first, rows.corpus.scratch, dtype=dtype):
+        both = np.concatenate([carried, block])
+        firsts = first_of_runs(validation_first(both) >> 1)
+        is_validation = rows.hold_out.is_validation(both)
+        is_dropped = is_validation[firsts] & ~is_validation
+        rows.drops.record(COPY_OF_VALIDATION, both[is_dropped], kept=both[firsts[is_dropped]])
+        yield block[~is_dropped[len(carried) :]]
+        carried = both[firsts[-1:]]
 
 
 def budget(max_tokens: int, seed: int) -> RowStep:

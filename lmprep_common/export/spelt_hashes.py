@@ -28,7 +28,7 @@ class _Replacements(NamedTuple):
 
 class SpeltHashes(TextHashes):
     def __init__(self, merged: Merged, tokenizer_source: TokenSet | None) -> None:
-        super().__init__(merged.recipes)
+        super().__init__(merged)
         self._merged = merged
         self._tokenizer_source = tokenizer_source
 

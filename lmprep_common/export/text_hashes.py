@@ -1,28 +1,30 @@
 """The hash by which an export knows a document's text, for holding it out and for finding its duplicates."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from lmprep_common.storage.manifest import Recipe
+from lmprep_common.export.merge import Merged
 
 
 class TextHashes:
     """Called with a block of ROW, it gives the hash of each document: the one in its input's document table."""
 
-    def __init__(self, recipes: Sequence[Recipe]) -> None:
-        # Whether documents with the same hash are sure to have the same tokens, having all gone the same way.
-        self.decides_tokens = _is_one_way(recipes)
+    def __init__(self, merged: Merged) -> None:
+        # Whether documents have the same hash just if they have the same tokens. If not, the tokens are compared.
+        self.stands_for_tokens = _all_went_one_plain_way(merged)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         return rows["hash"]
 
     def require_comparable(self) -> None:
-        """Refuses inputs in which one text could have two hashes, and so fall into two splits."""
+        """May refuse inputs in which one document could have two hashes and two sets of tokens."""
 
 
-def _is_one_way(recipes: Sequence[Recipe]) -> bool:
-    if any(recipe.edited_by_script or recipe.chat for recipe in recipes):
+def _all_went_one_plain_way(merged: Merged) -> bool:
+    """Whether every hash is that of the very text that was tokenized, and all were tokenized alike."""
+    recipes = merged.recipes
+    if any(source.recipe is None for source in merged.sources):  # another tool's documents have a hash of their ids
+        return False
+    if any(recipe.ftfy or recipe.normalizer or recipe.edited_by_script or recipe.chat for recipe in recipes):
         return False
     ways = {repr(vars(recipe) | {"key": "", "reading": {}}) for recipe in recipes}
-    return len(recipes) < 2 or (len(ways) == 1 and recipes[0].own_encoding is False)
+    return len(ways) == 1 and recipes[0].own_encoding is False

@@ -215,6 +215,30 @@ def test_another_inputs_copies_of_validation_documents_are_not_trained_on(made, 
     assert all(kept == dropped for dropped, (_, kept, _) in kept_copies("both").items())
 
 
+@pytest.mark.parametrize("twin", ["cleaned before", "without a manifest", "in the same file"])
+def test_equal_tokens_are_found_whatever_their_hashes(twin, monkeypatch):
+    curly = [f"Text {number} isn\N{RIGHT SINGLE QUOTATION MARK}t long." for number in range(60)]
+    straight = [f"Text {number} isn't long." for number in range(60)]
+    inputs = ["a", "b"]
+    if twin == "in the same file":
+        prepare("a", curly + straight, ftfy=True)
+        inputs = ["a"]
+    elif twin == "cleaned before":
+        prepare("a", curly, ftfy=True)
+        prepare("b", straight)
+    else:
+        prepare("a", straight)
+        shutil.copytree("a", "b", ignore=shutil.ignore_patterns("*.json", "*.table", "*.saved"))
+    expected = sorted([*ids_of(text, TINY_FILE), TINY_EOS] for text in straight)
+    monkeypatch.setattr(row_order, "ROWS_IN_MEMORY", 16)
+    for dedup in (False, True):
+        export(inputs, dedup, val_fraction=0.3, dedup=dedup)
+        train, val = (documents_in(str(dedup), "megatron", side) for side in ("train", "val"))
+        assert not any(ids in train for ids in val) and all(ids in train + val for ids in expected)
+    assert sorted(train + val) == expected
+    assert sorted(ids.tolist() for ids in export(inputs, "unsplit", dedup=True)) == expected
+
+
 def test_a_moved_input_is_the_same_job_but_one_with_another_mask_is_not(made, caplog):
     caplog.set_level(logging.INFO)
     shutil.copytree(GOLDEN / "megatron", "theirs")
