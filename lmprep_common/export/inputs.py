@@ -112,8 +112,10 @@ def require_compatible(inputs: Sequence[ExportInput]) -> None:
         warn("files without a manifest do not name their tokenizer. They are taken to share one.")
 
 
-def warn_of_unequal_checks(inputs: Sequence[ExportInput]) -> None:
-    """Warns if the inputs were not all checked against the same evaluation items."""
+def uneven_decontamination(inputs: Sequence[ExportInput]) -> str | None:
+    """Says so if several outputs were not all checked against the same evaluation items."""
+    if len({each.token_set.manifest_path or each.token_set.path for each in inputs}) == 1:
+        return None  # if it is an uneven mix, that was accepted when it was made
     unchecked: set[str] = set()
     by_check: dict[tuple[str, int], set[str]] = {}
     for token_set in (each.token_set for each in inputs):
@@ -126,12 +128,13 @@ def warn_of_unequal_checks(inputs: Sequence[ExportInput]) -> None:
                 paths.add(token_set.path)
     checked = "; ".join(some_of(sorted(paths), 3) for paths in by_check.values())
     if checked and unchecked:
-        warn(
-            f"decontaminated tokens ({checked}) are mixed with unchecked ones ({some_of(sorted(unchecked), 3)}), "
-            "which may hold evaluation items. Prepare those with decontaminate= too."
+        return (
+            f"Decontaminated tokens ({checked}) would be mixed with unchecked ones ({some_of(sorted(unchecked), 3)}), "
+            "which may hold evaluation items."
         )
     if len(by_check) > 1:
-        warn(f"these were decontaminated with different items or ngram: {checked}.")
+        return f"These were decontaminated with different items or ngram: {checked}."
+    return None
 
 
 def record_contents(inputs: Sequence[ExportInput], files: Sequence[Input]) -> None:

@@ -30,7 +30,6 @@ from lmprep_common.formats.format import Format, RowStyle
 from lmprep_common.formats.registry import export_format
 from lmprep_common.messages import warn
 from lmprep_common.reading.files import describe
-from lmprep_common.run.copy_plan import DamagedInputError
 from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.job import Job, Run, UnresumableError
 from lmprep_common.run.layout import Layout
@@ -119,7 +118,6 @@ class ExportJob(Job):
         if self._facts:
             manifest.tokenizer = replace(self._facts, file="")
         export_inputs.record_contents(self._sources, manifest.inputs)
-        export_inputs.warn_of_unequal_checks(self._sources)
         manifest.lineage = lineage_of(
             (each.manifest_path, each.manifest) for each in self._token_sets if each.manifest_path and each.manifest
         )
@@ -130,6 +128,7 @@ class ExportJob(Job):
                 self._rehearse(workers=0)  # which refuses with the exact numbers
 
     def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:
+        self._require_even_decontamination(settings)
         if effort is Effort.ROUGH:
             documents, tokens = input_size(self._sources)
             if self._mix:
@@ -150,13 +149,14 @@ class ExportJob(Job):
         return estimate
 
     def do_share(self, run: Run) -> bool:
+        self._require_even_decontamination(run.settings)
         sharing = [step for step in self._steps_with_hooks if step.has_shared_work]
         if not sharing:
             return True
         for token_set in self._token_sets:  # the steps rely on the inputs' tables and indexes
             problems = token_set.problems_outside_bulk()
             if problems:
-                self.give_up_input(DamagedInputError(problems[0]), run.settings)
+                raise UnresumableError(f"An input is damaged: {problems[0]}. Restore it, or make its output again.")
         with tempfile.TemporaryDirectory(dir=run.output.work, ignore_cleanup_errors=True) as scratch:
             for step in sharing:
                 step.do_share(Workplace(inputs=self._sources, scratch=Path(scratch), workers=run.workers, run=run))
@@ -298,6 +298,17 @@ class ExportJob(Job):
         )
 
     # Describing the job.
+
+    def _require_even_decontamination(self, settings: RunSettings) -> None:
+        """It is asked only of a job with work to do, so that a finished output stays finished."""
+        problem = export_inputs.uneven_decontamination(self._sources)
+        if not problem:
+            return
+        way_out = "Prepare all of them with the same decontaminate="
+        if not isinstance(settings, ExportSettings):
+            raise UnresumableError(f"{problem} {way_out}, or derive the script's settings from lm.ExportSettings.")
+        if not settings.uneven_decontamination:
+            raise UnresumableError(f"{problem} {way_out}, or accept this with uneven_decontamination=true.")
 
     def _require_own_folder(self, folder: Path) -> None:
         ours = folder.resolve()

@@ -35,6 +35,8 @@ TEXTS["web"] += TEXTS["code"][:20]
 
 
 def job(script, **keys):
+    if script is not prepare_megatron:
+        keys.setdefault("uneven_decontamination", True)  # of the sources below, only web is checked
     return lm.run(script.Settings, script.build_job, workers=0, **keys)
 
 
@@ -109,10 +111,9 @@ def test_a_study_of_real_text(real_data):
 
 
 @pytest.mark.parametrize("format", ["megatron", pytest.param("nanogpt", marks=pytest.mark.slow)])
-def test_shares_repeats_validation_and_dedup(tokens, format, caplog):
+def test_shares_repeats_validation_and_dedup(tokens, format):
     keys = {"total_tokens": 100_000, "val_fraction": 0.1, "dedup": True, "format": format}
     job(mix_tokens, sources=sources(tokens, web=50, code=40, books=10), output_dir="mix", **keys)
-    assert "mixed with unchecked" in caplog.text
     job(export_tokens, input=tokens / "*", output_dir="plain", format="megatron", val_fraction=0.1, dedup=True)
     train, val = read("mix", format), read("mix", format, "val")
     assert sorted(val) == sorted(read("plain", side="val"))
@@ -162,7 +163,14 @@ def test_the_same_mix_from_ranks_from_a_file_and_from_moved_sources(tokens):
     shutil.copytree(tokens, "data/tokens", copy_function=shutil.copy)
     shutil.copytree(ROOT / "conf" / "experiment", "my/experiment")
     Path("my/experiment/web_code_books.yaml").rename("my/experiment/mine.yaml")
-    keys = "experiment=mine", "total_tokens=5e4", "val_fraction=0.1", "--config-dir", "my"
+    keys = (
+        "experiment=mine",
+        "total_tokens=5e4",
+        "val_fraction=0.1",
+        "uneven_decontamination=true",
+        "--config-dir",
+        "my",
+    )
     for rank in (1, 0):
         run("mix_tokens", "output_dir=ranks", "world_size=2", f"rank={rank}", *keys)
     given = sources(tokens, 1, web=60) | sources(tokens, 2, books=10) | sources(tokens, 4, code=30)
@@ -218,8 +226,8 @@ def test_lineage_survives_a_chain(tokens, caplog):
     job(mix_tokens, sources={"web": {"input": "first", "weight": 1}} | sources(tokens, code=1), output_dir="second")
     shutil.rmtree("first")
     caplog.clear()
-    job(export_tokens, input="second", output_dir="third", format="hdf5")
-    assert "mixed with unchecked" in caplog.text and "1 dropped: contaminated" in caplog.text
+    job(export_tokens, input="second", output_dir="third", format="hdf5", uneven_decontamination=False)
+    assert "1 dropped: contaminated" in caplog.text
     code, web, first, second = manifest_of("third")["lineage"]
     for recorded, original in [(code, manifest_of(tokens / "code")), (web, manifest_of(tokens / "web"))]:
         assert all(recorded[key] == original[key] for key in REBUILD_KEYS)
@@ -285,6 +293,19 @@ def test_steps_in_another_order_give_the_same_mix_or_are_refused(tokens):
     ]:
         with pytest.raises(lm.UserError, match=message):
             mix_by("x", names)
+
+
+def test_sources_that_were_not_checked_alike_are_refused_unless_that_is_accepted(tokens):
+    other_items = write_jsonl("items.jsonl", [ITEM.replace("clips", "pins")])
+    job(prepare_megatron, input=tokens.parent / "code.jsonl", decontaminate=other_items, output_dir="other")
+    for second, problem in [(tokens / "code", "mixed with unchecked"), ("other", "different items")]:
+        given = sources(tokens, web=1) | {"code": {"input": second, "weight": 1}}
+        keys = {"sources": given, "total_tokens": 5000, "output_dir": problem}
+        for dry_run in (True, False):
+            with pytest.raises(lm.UserError, match=f"{problem}.*uneven_decontamination=true"):
+                job(mix_tokens, **keys, uneven_decontamination=False, dry_run=dry_run)
+        job(mix_tokens, **keys)
+        assert job(mix_tokens, **keys, uneven_decontamination=False)  # it stays finished
 
 
 def test_a_source_with_splits_keeps_its_validation(tokens):
