@@ -77,7 +77,8 @@ class Copier:
         if len(results) != _CRC.itemsize * len(self._plan.pieces):
             raise CorruptDataError("The checksums of the copied pieces are damaged.")
         places = self._plan.pieces[["file", "offset", "size"]].tolist()
-        return [Check(*place, crc) for place, crc in zip(places, np.frombuffer(results, _CRC).tolist(), strict=True)]
+        crcs = np.frombuffer(results, _CRC).tolist()
+        return [Check(file, offset, size, crc) for (file, offset, size), crc in zip(places, crcs, strict=True)]
 
     @functools.cached_property
     def _backing_arrays(self) -> list[DiskArray]:

@@ -24,6 +24,7 @@ from lmprep_common.run.ledger import LedgerShape, Parts
 from lmprep_common.run.ledger_results import LedgerResults
 from lmprep_common.run.results import InputResults, Results
 from lmprep_common.run.sampling import estimate_from_sample
+from lmprep_common.run.unknown_tokens import is_often_unknown, refuse_if_often_unknown
 from lmprep_common.run.work_plan import WorkPlan
 from lmprep_common.settings import JobSettings, RunSettings
 from lmprep_common.steps.decontamination import decontaminate
@@ -37,7 +38,6 @@ from lmprep_common.storage.manifest import JobKind, Manifest
 log = logging.getLogger(__name__)
 
 _LEAST_BATCH_BYTES = 1024
-_HIGH_UNKNOWN_SHARE = 0.02
 
 
 class TextJob(Job):
@@ -108,7 +108,7 @@ class TextJob(Job):
         all_parts: list[InputResults] = [read, kept] if kept else [read]
         keys = self.pipeline.options.keys
         results = Results(all_parts, keys, layout)
-        self._check(results, read)
+        self._check(results, read, run.settings)
 
         for key, total in zip(keys, results.totals, strict=True):
             layout.manifest.recipes.append(self.pipeline.recipe(key, total.counts.edited_by_script > 0))
@@ -142,7 +142,7 @@ class TextJob(Job):
             advice = "" if self.pipeline.encoder.has_mask else " See special_tokens."
             times = counted(counts.special_tokens_in_text, "time")
             warn(f"text that spells a special token became that token {times}.{advice}")
-        if counts.unknown_tokens > _HIGH_UNKNOWN_SHARE * counts.tokens:
+        if is_often_unknown(counts, 1.0, settings):  # too few to stop the job, or it was finished under another limit
             share = counts.unknown_tokens / counts.tokens
             warn(f"{share:.0%} of the tokens are unknown. Does this tokenizer cover the language?")
         self.pipeline.warn_about(manifest)
@@ -172,7 +172,7 @@ class TextJob(Job):
     def _batch_runner(self, run: Run, plan: WorkPlan, parts: Parts) -> BatchRunner:
         return BatchRunner(run, plan, parts, self.pipeline, self.format, self.dtype)
 
-    def _check(self, results: Results, read: LedgerResults) -> None:
+    def _check(self, results: Results, read: LedgerResults, settings: RunSettings) -> None:
         """Refuses results that must not become an output."""
         for key, total in zip(self.pipeline.options.keys, results.totals, strict=True):
             if not total.counts.tokens:
@@ -183,6 +183,7 @@ class TextJob(Job):
                     message += f" The first bad record: {next(results.bad_records()).decode()}"
                 raise UnresumableError(message)
             self.pipeline.check_counts(total.counts, 1.0)
+            refuse_if_often_unknown(total.counts, 1.0, settings)
         if results.has_bad_records and not self.pipeline.options.skip_bad:
             raise UserError("This job skipped bad records earlier. Finish it with on_bad_record=skip.")
         if self.extension:

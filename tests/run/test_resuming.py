@@ -163,3 +163,15 @@ def test_choosing_text_for_spelled_special_tokens_keeps_the_work():
     run(*job, "output_dir=out", "special_tokens=text", env={"TRACE": "second"})
     assert len(traced("second")) <= DOCUMENTS - 200
     assert [ids.count(TINY_EOS) for ids in megatron_documents("out/corpus_text_document")] == [1] * DOCUMENTS
+
+
+def test_many_unknown_tokens_stop_a_job_until_they_are_accepted():
+    Path("vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\n")
+    write_jsonl("in.jsonl", ["the stone"] * 150)
+    job = copy_of("prepare_megatron", ".", TRACING), "input=in.jsonl", "tokenizer.vocab_file=vocab.txt", "workers=0"
+    job += "append_eod=false", "output_dir=out"
+    printed = run(*job, fails=True)
+    assert "50.0% of the tokens are unknown" in printed and "max_unknown_share=1" in printed and not visible("out")
+    assert "warning: 50%" not in run(*job, "max_unknown_share=1", env={"TRACE": "trace"}) and not traced("trace")
+    assert megatron_documents("out/corpus_text_document") == [[5, 1]] * 150
+    assert "already finished" in run(*job)
