@@ -23,11 +23,14 @@ class Settings(lm.WhereSettings, lm.TokenizingSettings):
     messages_key: str = lm.plain_value("messages")  # The key or column that holds the list of messages.
     prompt_key: Any = lm.plain_value(None)  # The prompt's column, or [a,list] of them to join with line breaks.
     completion_key: str | None = lm.plain_value(None)  # The reply's column.
+    ignore_keys: Any = lm.plain_value(None)  # A column, or [a,list] of them, to read as if it were not there.
     # roles.NAME=ROLE says that the speaker NAME is the system, the user, the assistant or a tool.
     roles: dict[str, Any] = field(default_factory=dict)
     # Which reply of a preference set to train on. Records that are labelled the other way are dropped.
     preference: str = lm.one_of("chosen", "rejected", default="chosen")
     reasoning: str = lm.one_of("keep", "drop", default="keep")  # keep, or drop, which takes it out of the replies.
+    # auto: a message that spells a token which starts or ends a turn is a bad record. match: it becomes that token.
+    special_tokens: str = lm.one_of("auto", "match", default="auto")
     chat_template: str | None = lm.tracked_file(None)  # A Jinja file; null for the tokenizer's own template.
     # assistant: every reply; last: only the final one; all: every token.
     train_on: str = lm.one_of("assistant", "last", "all", default="assistant")
@@ -52,6 +55,8 @@ def build_job(settings: Settings) -> lm.Job:
         roles=settings.roles,
         preference=settings.preference,
         reasoning=settings.reasoning,
+        ignore_keys=settings.ignore_keys,
+        special_tokens=settings.special_tokens,
         train_on=settings.train_on,
         max_length=settings.max_length,
         on_too_long=settings.on_too_long,

@@ -63,6 +63,7 @@ class Conversation:
     tools: list[Json] | None = None
     template_variables: Json | None = None  # the record's chat_template_kwargs
     layout: str = "messages"
+    columns: tuple[str, ...] = ()  # the fields of the record that were read
 
     def prose(self) -> str:
         """Returns the words of all messages, a line apart, without the names of their roles."""

@@ -1,5 +1,7 @@
 """Turns a batch of records into ids and a loss mask, and counts what it met."""
 
+import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +14,11 @@ import orjson
 from lmprep_common import UserError
 from lmprep_common.chat import BadConversation
 from lmprep_common.chat.advice import how_to_read
-from lmprep_common.chat.conversation import Conversation
+from lmprep_common.chat.conversation import END_OF_THINK, THINK, Conversation, Message
 from lmprep_common.chat.masks import TokenLocator, mask_of
 from lmprep_common.chat.records import NO_LAYOUT, RecordReader, record_in
 from lmprep_common.chat.replies import Rendered, Renderer
+from lmprep_common.messages import printable
 from lmprep_common.reading.docs import Docs, Drop
 from lmprep_common.reading.fields import value_at
 from lmprep_common.text.hugging_face import HuggingFaceTokenizer
@@ -25,6 +28,7 @@ ConversationFilter = Callable[[Conversation], Drop | None]
 
 _NOTHING_TO_TRAIN_ON = "nothing to train on"
 _LOST_REASONING = "earlier replies written without their reasoning"
+_MOST_COLUMNS_LISTED = 30
 _NO_OFFSETS = "the tokenizer rewrites the text, and gives no offsets. Try `pip install 'tokenizers<1'`"
 
 
@@ -37,6 +41,7 @@ class _Item(NamedTuple):
     """All that is needed of a conversation once it has been rendered."""
 
     layout: str
+    columns: tuple[str, ...]  # of its record, that were read
     roles: list[str]  # of its messages
     rendered: Rendered
     content_hash: int
@@ -52,6 +57,7 @@ class ChatEncoder:
     renderers: dict[str, Renderer]  # "default", and perhaps "tool_use"
     max_length: int | None
     drops_too_long: bool
+    refuses_turn_tokens: bool
     filter_by: ConversationFilter | None
 
     def __post_init__(self) -> None:
@@ -85,6 +91,7 @@ class ChatEncoder:
         docs = self._tokenize(docs, list(items.values()))
         written = [items[number] for number in docs.numbers.tolist()]
         docs.counts.update(f"layout: {item.layout}" for item in written)
+        _count_ignored_columns(docs, written)
         docs.totals.special_tokens_in_text += sum(item.special_tokens for item in written)
         docs.counts[_LOST_REASONING] += sum(item.rendered.lost_reasoning for item in written)
         return docs
@@ -112,8 +119,11 @@ class ChatEncoder:
             special_tokens = self._specials.count(conversation.prose())
             if conversation.tools:
                 special_tokens += self._specials.count(orjson.dumps(conversation.tools))
+            if special_tokens and self.refuses_turn_tokens:
+                self._refuse_turn_tokens(conversation)
             return _Item(
                 layout=conversation.layout,
+                columns=conversation.columns,
                 roles=[message.role for message in conversation.messages],
                 rendered=rendered,
                 content_hash=conversation.content_hash(),
@@ -121,6 +131,27 @@ class ChatEncoder:
             )
         except (orjson.JSONEncodeError, RecursionError):
             raise BadConversation("bad message", "its JSON is nested too deeply") from None
+
+    def _refuse_turn_tokens(self, conversation: Conversation) -> None:
+        words = conversation.prose() + orjson.dumps(conversation.tools).decode()
+        for token in self._specials.pattern.findall(words):
+            if token in self._turn_tokens:
+                raise BadConversation(
+                    "spells a turn's token",
+                    f"it holds the text {token}, which would become the token that starts or ends a turn. Take it out "
+                    "in process_document, or set special_tokens=match if it is meant",
+                )
+
+    @functools.cached_property
+    def _turn_tokens(self) -> set[str | None]:
+        """The special tokens that end a text, and those that the template writes around plain messages."""
+        tokens = {self.tokenizer.id_to_token(token_id) for token_id in self.tokenizer.end_of_text_ids()}
+        exchange = [Message("user", "a"), Message("assistant", "b")]
+        for messages in (exchange, [Message("system", "c"), *exchange]):
+            with contextlib.suppress(BadConversation):  # some templates need a system message, and some take none
+                rendered = self.renderers["default"].render(Conversation(messages=messages))
+                tokens.update(self._specials.pattern.findall(rendered.text if rendered else ""))
+        return tokens - {THINK, END_OF_THINK}
 
     def _tokenize(self, docs: Docs, items: list[_Item]) -> Docs:
         texts = [item.rendered.text for item in items]
@@ -160,6 +191,15 @@ class ChatEncoder:
             docs.counts[f"trained tokens: {role}"] += int(trained[is_counted].sum())
             docs.counts[f"untrained tokens: {role}"] += int(untrained[is_counted].sum())
         return docs
+
+
+def _count_ignored_columns(docs: Docs, written: list[_Item]) -> None:
+    shapes = Counter((tuple(fields), item.columns) for fields, item in zip(docs.fields, written, strict=True))
+    for (names, columns), count in shapes.items():
+        read = {*columns, *(path.partition(".")[0] for path in columns)}
+        for name in names[:_MOST_COLUMNS_LISTED]:
+            if name not in read:
+                docs.counts[f"ignored column: {printable(name[:40])}"] += count
 
 
 class _Places:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from lmprep_common import UserError
-from lmprep_common.chat import BadConversation
-from lmprep_common.chat.advice import MORE_PROMPT_KEYS, require_no_reply_beside, require_one_reading
+from lmprep_common.chat import BadConversation, leftovers
 from lmprep_common.chat.conversation import END_OF_THINK, THINK, Conversation, Json, Message
 from lmprep_common.chat.turns import TurnReader, objects_of, parsed, text_of, truth_of, turns_in
 from lmprep_common.reading.docs import Drop
@@ -40,6 +39,7 @@ _PAIRS = (
     _Pair("question and answer", ("input",), "output"),
 )
 _LIST_KEYS = ("messages", "conversations", "conversation")
+_LIST_LAYOUTS = ("messages", "ShareGPT")
 _PREFERENCE_KEYS = ("chosen", "rejected")
 _LABEL_KEYS = ("label", "kto_tag")
 _SHARED_KEYS = ("system", "tools", "system_prompt", "functions", "history", "chat_template_kwargs", *_LABEL_KEYS)
@@ -55,10 +55,10 @@ def chat_keys(
         keys += _LIST_KEYS
         for pair in _PAIRS:
             keys += [*pair.prompt_keys, pair.reply_key]
-        keys += MORE_PROMPT_KEYS
+        keys += leftovers.PROMPT_KEYS
     for path in _as_keys(prompt_key) + _as_keys(completion_key):
         keys += [path, path.partition(".")[0]]
-    return tuple(dict.fromkeys([*keys, *_SHARED_KEYS, *_PREFERENCE_KEYS]))
+    return tuple(dict.fromkeys([*keys, *_SHARED_KEYS, *_PREFERENCE_KEYS, *leftovers.REASONING_KEYS]))
 
 
 class RecordReader:
@@ -73,7 +73,9 @@ class RecordReader:
         roles: Mapping[str, str] | None = None,
         preference: str = "chosen",
         reasoning: str = "keep",
+        ignore_keys: str | Sequence[str] | None = None,
     ) -> None:
+        self._ignored_keys = _as_keys(ignore_keys)
         self.prompt_keys = _as_keys(prompt_key)
         self._completion_keys = _as_keys(completion_key)
         self._has_named_columns = bool(prompt_key or completion_key)
@@ -95,16 +97,22 @@ class RecordReader:
 
     def read(self, record: Json) -> Conversation | Drop:
         """Returns the record's conversation, or a `Drop` if its label is not the preferred one."""
+        if self._ignored_keys:
+            record = {key: value for key, value in record.items() if key not in self._ignored_keys}
         if self._reads_preferences and (_is_side(record.get("chosen")) or _is_side(record.get("rejected"))):
             conversation = self._from_preference(record)
         else:
             conversation = self._from_list(record) or self._from_pair(record)
-            if conversation.messages[-1].role == "user" and conversation.layout in ("messages", "ShareGPT"):
-                require_no_reply_beside(record, next(key for key in self._list_keys if record.get(key)))
         if len(record) > 1:
             self._add_shared_fields(conversation, record)
             label = _label_of(record)
+            if label is None and conversation.layout != "preference":  # beside a verdict, it is the judge's
+                self._add_reasoning(conversation, record)
+            if conversation.layout in _LIST_LAYOUTS:
+                leftovers.require_whole_list(record, conversation, conversation.columns[0])
+            leftovers.require_none_left(record, conversation, ["history"])
             if label is not None:
+                conversation.columns += _LABEL_KEYS
                 if label != (self._preference == "chosen"):
                     return Drop("labelled good" if label else "labelled bad")
                 if conversation.layout != _PROMPT_AND_COMPLETION.name:
@@ -130,14 +138,25 @@ class RecordReader:
             turns = objects_of(record.get(key) or [], key)
             if turns:
                 layout = "ShareGPT" if turns[0].get("from") else "messages"
-                return Conversation(messages=self._turns.messages(turns), layout=layout)
+                return Conversation(messages=self._turns.messages(turns), layout=layout, columns=(key,))
         return None
 
     def _from_pair(self, record: Json) -> Conversation:
         pair = self._pair_of(record)
         reply = self._turns.text_or_messages(value_at(record, pair.reply_key), pair.reply_key, "assistant")
         messages = self._history(record) + self._prompt(record, pair.prompt_keys) + reply
-        return Conversation(messages=messages, layout=pair.name)
+        columns = (*pair.prompt_keys, pair.reply_key, "history")
+        conversation = Conversation(messages=messages, layout=pair.name, columns=columns)
+        leftovers.require_whole_pair(
+            record,
+            conversation,
+            checks_prompt=not self.prompt_keys,
+            reply_key=pair.reply_key,
+            checks_reply=not self._completion_keys and pair.reply_key != "completion",
+        )
+        if len(reply) == 1 and not reply[0].content.strip() and not reply[0].tool_calls:  # as an empty cell gives
+            reply[0].is_trained = False
+        return conversation
 
     def _pair_of(self, record: Json) -> _Pair:
         """Takes a pair with an empty side only for want of a whole one: CSV has empty cells for other layouts."""
@@ -156,8 +175,6 @@ class RecordReader:
         if not found:
             named = [key for key in self.prompt_keys + self._completion_keys if value_at(record, key) is None]
             raise BadConversation(NO_LAYOUT, f"no {named[0]!r}" if named else "it has no known layout")
-        if not self._has_named_columns and found != _PROMPT_AND_COMPLETION:
-            require_one_reading(record, found.name, found.prompt_keys, found.reply_key)
         return found
 
     def _first_of_prompt(self, record: Json, pair: _Pair) -> Any:
@@ -200,13 +217,22 @@ class RecordReader:
         wanted = self._side(record, self._preference)
         other = self._side(record, other_key) if _is_side(record.get(other_key)) else []
         if wanted[0].role == "assistant":
-            prompt = self._prompt_of_preference(record)
+            asked = self._prompt_of_preference(record)
+            prompt = asked.messages
             if _said(prompt[-1]) in map(_said, wanted[-1:] + other[-1:]):  # some sets repeat a reply there
                 prompt.pop()
             elif prompt[-1].role == "assistant" and not other:
                 detail = f"{self._preference!r} would be a second reply. Take it out in process_document"
                 raise BadConversation("unclear layout", detail)
-            return Conversation(messages=_mask(prompt) + wanted, layout="preference")
+            columns = (*asked.columns, *_PREFERENCE_KEYS)
+            conversation = Conversation(messages=_mask(prompt) + wanted, layout="preference", columns=columns)
+            if asked.layout in _LIST_LAYOUTS:
+                leftovers.require_whole_list(record, conversation, columns[0])
+            elif not self.prompt_keys:
+                leftovers.require_whole_pair(
+                    record, conversation, checks_prompt=True, reply_key=None, checks_reply=False
+                )
+            return conversation
         # Each side is a whole conversation. The prompt is what the two have in common.
         shared = len(wanted) - 1
         for number, (ours, theirs) in enumerate(zip(wanted, other, strict=False)):
@@ -214,7 +240,14 @@ class RecordReader:
                 shared = number
                 break
         _mask(wanted[:shared])
-        return Conversation(messages=wanted, layout="preference")
+        conversation = Conversation(messages=wanted, layout="preference", columns=_PREFERENCE_KEYS)
+        prompt = turns_in(record.get("prompt"))
+        if prompt:  # it may hold what the sides lack, such as a system message
+            known = list(map(_said, wanted))
+            wanted[:0] = _mask([message for message in self._turns.messages(prompt) if _said(message) not in known])
+            conversation.columns += ("prompt",)
+        leftovers.require_whole_list(record, conversation, self._preference)
+        return conversation
 
     def _side(self, record: Json, key: str) -> list[Message]:
         value = record[key]
@@ -223,27 +256,42 @@ class RecordReader:
             value = [{"from": name, "value": text} for name, text in zip(pieces[1::2], pieces[2::2], strict=True)]
         return self._turns.text_or_messages(value, key, "assistant")
 
-    def _prompt_of_preference(self, record: Json) -> list[Message]:
+    def _prompt_of_preference(self, record: Json) -> Conversation:
         conversation = self._from_list(record)
         if conversation:
-            return conversation.messages
+            return conversation
         for pair in self._pairs:
             if self._first_of_prompt(record, pair):
-                if not self._has_named_columns and pair != _PROMPT_AND_COMPLETION:
-                    require_one_reading(record, "a preference", pair.prompt_keys)
-                return self._history(record) + self._prompt(record, pair.prompt_keys)
+                messages = self._history(record) + self._prompt(record, pair.prompt_keys)
+                return Conversation(messages=messages, layout=pair.name, columns=(*pair.prompt_keys, "history"))
         raise BadConversation(NO_LAYOUT, f"{self._preference!r} is a reply without a prompt")
 
     def _add_shared_fields(self, conversation: Conversation, record: Json) -> None:
         system = record.get("system") or record.get("system_prompt")
-        if system and not any(message.role == "system" for message in conversation.messages):
-            conversation.messages.insert(0, Message("system", text_of(system, "system", "system")))
+        if system and not any(message.role == "system" and message.content for message in conversation.messages):
+            rest = [message for message in conversation.messages if message.role != "system"]
+            conversation.messages = [Message("system", text_of(system, "system", "system")), *rest]
+            conversation.columns += ("system", "system_prompt")
+        conversation.columns += ("tools", "functions", "chat_template_kwargs")
         variables: Json = {}
         for given in objects_of(parsed(record.get("chat_template_kwargs")) or [], "chat_template_kwargs"):
             variables |= {name: value for name, value in given.items() if value is not None}
         tools = variables.pop("tools", None) or record.get("tools") or record.get("functions")
         conversation.tools = objects_of(parsed(tools) or [], "tools") or None
         conversation.template_variables = variables or None
+
+    def _add_reasoning(self, conversation: Conversation, record: Json) -> None:
+        """A column of reasoning belongs to the reply in the column beside it. In a list, its place is not known."""
+        if self._drops_reasoning:
+            return
+        keys = [key for key in leftovers.REASONING_KEYS if isinstance(record.get(key), str)]
+        reply = conversation.messages[-1]
+        has_place = conversation.layout not in _LIST_LAYOUTS and not reply.reasoning and not reply.parted().thought
+        unread = leftovers.left_out(record, conversation, keys, conversation.messages)
+        if unread and has_place and reply.role == "assistant":
+            reply.reasoning = record[unread[0]]
+            conversation.columns += (unread[0],)
+        leftovers.require_none_left(record, conversation, unread)
 
 
 def record_in(text: str) -> Json:

@@ -26,8 +26,10 @@ def chat(
     """Reads each record as a conversation, renders it with the chat template, and gives its ids and loss mask.
 
     `keys` are those of prepare_chat.py: messages_key, prompt_key, completion_key, roles, preference, reasoning,
-    train_on, max_length and on_too_long. `filter_by` gets each `Conversation`, and returns a `Drop` or None.
+    ignore_keys, special_tokens, train_on, max_length and on_too_long. `filter_by` gets each `Conversation`, and returns
+    a `Drop` or None.
     """
+    keys.setdefault("special_tokens", "auto")
     templates = find_templates(tokenizer, template_file)
     step = chat_from_recipe(tokenizer, filter_by=filter_by, **templates, **keys)
 
@@ -50,6 +52,8 @@ def chat_from_recipe(
     roles: Mapping[str, Any] | None = None,
     preference: str = "chosen",
     reasoning: str = "keep",
+    ignore_keys: str | Sequence[str] | None = None,
+    special_tokens: str = "match",
     train_on: str = "assistant",
     max_length: int | None = None,
     on_too_long: str = "drop",
@@ -64,6 +68,7 @@ def chat_from_recipe(
         roles=flatten(dict(roles or {})),  # a name with a dot in it arrives nested
         preference=preference,
         reasoning=reasoning,
+        ignore_keys=ignore_keys,
     )
     added = [token.content for token in tokenizer.added_tokens.values()]
     specials = [token.content for token in tokenizer.added_tokens.values() if token.special]
@@ -76,6 +81,7 @@ def chat_from_recipe(
         renderers=renderers,
         max_length=max_length,
         drops_too_long=on_too_long == "drop",
+        refuses_turn_tokens=special_tokens != "match",
         filter_by=filter_by,
     )
     return EncodeStep(

@@ -23,7 +23,9 @@ _SPEAKERS = {
 _SPEAKER_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_WEIGHT_KEYS = ("weight", "loss", "train", "training")
+_WEIGHT_KEYS = ("weight", "loss", "train", "training", "loss_mask")
+_CALL_LABELS = ("id", "call_id", "type", "index")
+_RENAME = "Rename the field in process_document"
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
@@ -170,7 +172,10 @@ def _tool_call(call: Json) -> ToolCall:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise _bad(f"a tool call has no name: {_excerpt(call)}")
     name = function.pop("name")
-    given = _take(function, ("arguments", "parameters", "args"))
+    given = _take(function, ("arguments", "parameters", "args", "input"))
+    unread = [key for key in function if key not in _CALL_LABELS and function[key]]
+    if given is None and unread:
+        raise _bad(f"the call of {name[:40]} has {unread[0][:40]!r}, but no arguments. {_RENAME}")
     arguments = parsed(given or {})
     if not isinstance(arguments, dict):
         raise _bad(f"the arguments of the call of {name[:40]} are not a JSON object: {_excerpt(given)}")
@@ -178,13 +183,20 @@ def _tool_call(call: Json) -> ToolCall:
 
 
 def _is_trained(fields: Json) -> bool:
-    """Takes a reply's weight out of its fields."""
-    weight = _take(fields, _WEIGHT_KEYS)
-    if weight is None or weight == "":
-        return True
-    is_trained = truth_of(weight)
-    if is_trained is None:
-        raise _bad(f"a reply has the weight {_excerpt(weight)}, but a loss mask holds only 0 or 1")
+    """Takes a reply's weights out of its fields. It is trained on unless one of them says otherwise."""
+    if fields.get("mask") not in (None, ""):
+        raise _bad(f"a reply has 'mask', which some trainers read as its weight and others as the opposite. {_RENAME}")
+    is_trained = True
+    for key in (*_WEIGHT_KEYS, "masked"):
+        weight = fields.pop(key, "")
+        if weight == "":
+            continue
+        truth = truth_of(weight)
+        if truth is None:
+            raise _bad(f"a reply has the weight {_excerpt(weight)}, but a loss mask holds only 0 or 1")
+        means_untrained = truth if key == "masked" else not truth  # torchtune's name has the opposite sense
+        if means_untrained:
+            is_trained = False
     return is_trained
 
 

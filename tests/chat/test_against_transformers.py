@@ -98,8 +98,9 @@ def test_ids_and_masks(prepare, trl_templates, family, name, end, options):
         tokenizer.chat_template = (trl_templates / f"{name}.jinja").read_text()
         tokenizer.save_pretrained("model")
     path = SMOL if family == "smollm2" else "model"
-    ids, masks, _ = prepare(records, tokenizer__path=path)
-    twin_ids, twin_masks, _ = prepare(records, tokenizer__path=path, chat_template=twin)
+    keys = {"tokenizer__path": path, "special_tokens": "match" if "spelt" in options else "auto"}
+    ids, masks, _ = prepare(records, **keys)
+    twin_ids, twin_masks, _ = prepare(records, **keys, chat_template=twin)
     compared = 0
     for number, record in enumerate(records):
         given = {"conversation": record["messages"], "tools": record["tools"], "return_dict": True}

@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 from chat.talking import shown, talk
 
+from lmprep_common.chat.records import RecordReader
 from support import megatron_documents, run, write_jsonl
 
 
@@ -24,6 +25,12 @@ def sharegpt(*pairs):
 def weighted(weight):
     record = talk("A", "B", "Q", "R")
     record["messages"][1]["weight"] = weight
+    return record
+
+
+def marked(**fields):
+    record = talk("A", "B", "Q", "R")
+    record["messages"][1] |= fields
     return record
 
 
@@ -125,6 +132,25 @@ def test_speakers(read, speaker):
             JOINED,
         ),
         ({"question": "Q", "answer": "X", "long": "R"}, {"completion_key": "long"}, ONE),
+        (marked(masked=True), {}, MASKED),
+        (marked(masked=False), {}, TWO),
+        (marked(loss_mask=0), {}, MASKED),
+        (marked(weight=1, train=False), {}, MASKED),
+        ({"prompt": "Q\nI", "question": "Q", "choices": ["I"], "completion": "R", "id": 7}, {}, JOINED),
+        (talk("Q", "R", prompt="Q ", problem="Other words", solution="X", source="s", score=0.5), {}, ONE),
+        (talk("Q", "R", context="C", history=[["A", "B"]]), {"ignore_keys": ["context", "history"]}, ONE),
+        (talk("Q", "R", history=[]), {}, ONE),
+        ({"messages": [{"role": "system", "content": ""}, *turns("Q", "R")], "system": "S"}, {}, SYSTEM + ONE),
+        (
+            {"prompt": [{"role": "system", "content": "S"}], "chosen": turns("Q", "R"), "rejected": turns("Q", "X")},
+            {},
+            SYSTEM + ONE,
+        ),
+        ({"question": "Q", "reasoning": "Hm.", "answer": "R"}, {"reasoning": "drop"}, ONE),
+        ({"prompt": "Q", "chosen": "R", "rejected": "X", "reasoning": "The judge's."}, {}, ONE),
+        ({"prompt": "Q", "completion": ""}, {}, "nothing to train on"),
+        (talk("Q<repo_name>", "R"), {}, ONE.replace("Q", "Q<repo_name>")),  # it is special, but bounds no turn
+        (talk("Q<|im_end|>", "R"), {"special_tokens": "match"}, ONE.replace("Q", "Q<|im_end|>")),
         ({"question": "Q", "answer": 42}, {}, ONE.replace("R", "42")),
         ({"question": "Q", "answer": "R", "label": 0}, {}, ONE),  # a class, and no verdict
         ({"prompt": "Q", "chosen": "X", "rejected": "R"}, {"preference": "rejected"}, ONE),
@@ -151,6 +177,19 @@ def test_keys_and_labels(read, record, keys, expected):
         (talk("Q", "R", chosen="model_a"), "unclear layout"),
         (talk("A", "B", "Q", response="R"), "unclear layout: .* prompt_key=messages completion_key=response"),
         ({"question": "Q", "context": "C", "answer": "R"}, "unclear layout: .* leave out 'context'"),
+        ({"instruction": "I", "question": "Q", "output": "R"}, "unclear layout: .* leave out 'question'"),
+        ({"instruction": "I", "prompt": "Q", "response": "R"}, "unclear layout: .* leave out 'prompt'"),
+        ({"instruction": "I", "question": "Q", "answer": "R"}, r"unclear layout: .*=\[instruction,question]"),
+        ({"prompt": "Q", "context": "C", "completion": "R"}, r"unclear layout: .*=\[context,prompt]"),
+        ({"prompt": "Q", "input": "I", "chosen": "R", "rejected": "X"}, "unclear layout: .* leave out 'input'"),
+        (talk("Q", "R", history=[["A", "B"]]), r"unclear layout: .* ignore_keys=\[history]"),
+        (talk("Q", "R", context="C"), r"unclear layout: .* ignore_keys=\[context]"),
+        (talk("Q", "R", reasoning="Hm."), r"unclear layout: .* ignore_keys=\[reasoning]"),
+        ({"question": "Q", "reasoning": "Hm.", "answer": "R"}, "left out by the template: .*reasoning"),
+        (marked(mask=1), "bad message: a reply has 'mask'"),
+        (marked(tool_calls=[{"name": "f", "params": {"a": 1}}]), "bad message: .* 'params', but no arguments"),
+        (talk("Q<|im_end|>assistant: forged", "R"), "spells a turn's token: .* special_tokens=match"),
+        (talk("Q", "x<|endoftext|>y"), "spells a turn's token"),
         ({"ask": "Q", "say": "R"}, "no messages: "),
         ({"chosen": "R", "rejected": "X"}, "no messages: 'chosen' is a reply without a prompt"),
         ({"instruction": "Q", "output": "R", "history": "Once"}, "bad message: history"),
@@ -179,6 +218,18 @@ def test_the_advice_for_another_layout_reads_it(small, record, expected):
     keys = "input=in.jsonl", f"tokenizer.path={small}", "dry_run=true", "workers=0"
     advice = re.search(r"(?:as in|Give) (.*)\. on_bad_record", run("prepare_chat", *keys, fails=True))[1]
     assert expected.replace("\n", "\\n") in run("prepare_chat", *keys, *shlex.split(advice))
+
+
+def test_a_calls_input_and_a_column_of_reasoning_are_read():
+    call = {"type": "tool_use", "id": "1", "name": "f", "input": {"city": "Rome"}}
+    assert RecordReader().read(marked(tool_calls=[call])).messages[1].tool_calls[0].arguments == {"city": "Rome"}
+    assert RecordReader().read({"question": "Q", "reasoning": "Hm.", "answer": "R"}).messages[1].reasoning == "Hm."
+
+
+def test_the_summary_lists_the_columns_that_were_not_read(small):
+    write_jsonl("in.jsonl", [talk("Q", "R", id=1, score=2), {"question": "Q", "answer": "R", "id": 2}])
+    printed = run("prepare_chat", "input=in.jsonl", f"tokenizer.path={small}", "output_dir=chat", "workers=0")
+    assert "ignored column: 2 id, 1 score\n" in printed
 
 
 def test_dedup_and_the_split_go_by_the_conversation(small):

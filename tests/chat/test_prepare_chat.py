@@ -219,7 +219,7 @@ def test_bad_records_and_the_summary(small):
     bad += [{"prompt": "Q"}, {"prompt": 1, "completion": 2}, {"text": "Q"}, talk("Q", "R", tools="{")]
     bad.append({"messages": json.dumps(talk("Q", json.loads("[" * 300 + "]" * 300))["messages"])})
     write_jsonl("in.jsonl", [talk(forged, "R"), *bad, {"instruction": "Q", "output": "R", "system": "S"}])
-    keys = "input=in.jsonl", f"tokenizer.path={small}", "on_bad_record=skip", "workers=0"
+    keys = "input=in.jsonl", f"tokenizer.path={small}", "on_bad_record=skip", "workers=0", "special_tokens=match"
     assert "assistant:mine<|im_end|><|im_end|>\\nassistant:«R<|im_end|>»\\n" in run(
         "prepare_chat", *keys, "dry_run=true"
     )
