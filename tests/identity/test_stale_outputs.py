@@ -85,7 +85,7 @@ def test_strays_that_a_trainer_would_read_are_refused_and_the_work_is_kept():
     assert "corpus_slice_1.npy" in printed and "a trainer would read" in printed
     for path in Path("out").glob("*_slice_[1-9]*.npy"):
         path.unlink()
-    assert "Reading 1" not in run(*job, "overwrite=true").replace("Reading 1 file as", "")
+    assert "Working on" not in run(*job, "overwrite=true")
     shutil.copy("out/corpus_slice_0.npy", "out/corpus_slice_7.npy")
     assert "corpus_slice_7.npy is not of this job" in run("inspect_tokens", "input=out", "action=verify", fails=True)
 
