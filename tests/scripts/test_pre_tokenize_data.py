@@ -50,7 +50,8 @@ def test_wiki_zh_gives_sentencepieces_documents(model):
         path = "m.model"
     texts = [*texts[:600], "表情 🙂", ""]
     wiki_tree(texts)
-    run(SCRIPT, "dataset=wiki_zh", f"tokenizer.path={path}", "output_dir=out", "token_per_file=1e4")
+    keys = ["output_dir=out", "token_per_file=1e4", "max_unknown_share=1"]  # the made-up words have rare characters
+    run(SCRIPT, "dataset=wiki_zh", f"tokenizer.path={path}", *keys)
     processor = sentencepiece.SentencePieceProcessor(model_file=path)
     slices = slices_of("out")
     found = [document for ids in slices for document in split_after(ids.tolist(), processor.eos_id())]

@@ -37,7 +37,9 @@ def prepared(folder):
 def test_every_download_gives_the_same_utf8_in_an_ascii_locale(download):
     lay_out(DOWNLOADS[download])
     locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": 0, "PYTHONUTF8": 0}
-    assert "copied" not in run(SCRIPT, "-i", "in", "--num_process", 2, env=locale)
+    assert "copied" not in run(
+        SCRIPT, "-i", "in", "--num_process", 2, "hydra.verbose=lmprep_common.run.runner", env=locale
+    )
     assert prepared("openwebtext") == EXPECTED
     assert Path("openwebtext/metadata.list").read_text().split() == sorted(EXPECTED)
 
