@@ -314,6 +314,10 @@ def prefixed(*parts: str) -> str:
 
 
 def encode(record: Manifest | dict[str, Any], indent: int | None = 1) -> bytes:
+    if isinstance(record, Manifest) and JobKind.FILTER in [record.kind, *(job.kind for job in record.lineage)]:
+        values = json.loads(json.dumps(record, default=vars))
+        _rename_sizes_of_records(values, "tokens", "stored_bytes")
+        record = values
     # A file name that is not UTF-8 holds surrogates, which become JSON escapes.
     text = json.dumps(record, indent=indent, ensure_ascii=False, default=vars)
     return text.encode(errors="backslashreplace") + b"\n"
@@ -326,9 +330,24 @@ def decode(content: bytes, path: Path) -> Manifest:
         if version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer lmprep. Upgrade to read it.")
         upgrade(values, path)
+        _rename_sizes_of_records(values, "stored_bytes", "tokens")
         return msgspec.convert(values, Manifest)
     except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError):
         raise UserError(f"{path} is damaged, or is not an lmprep manifest.") from None
+
+
+def _rename_sizes_of_records(manifest: dict[str, Any], old: str, new: str) -> None:
+    """A filter job has no tokens. The engine counts its stored bytes in their place, and the file names them so."""
+    sized = []
+    if manifest["kind"] == JobKind.FILTER:
+        for info in manifest.get("streams", []):
+            sized += [info["counts"], *info["sources"]]
+    for job in manifest.get("lineage", []):
+        if job["kind"] == JobKind.FILTER:
+            sized += job["counts"].values()
+    for values in sized:
+        if old in values:
+            values[new] = values.pop(old)
 
 
 def load(path: Path) -> Manifest:
