@@ -59,6 +59,8 @@ def _settings_in_terms_of(new: Manifest, old: Manifest, settings: RunSettings) -
             values[key] = value
     if isinstance(settings, TokenSettings) and _treats_special_tokens_alike(old, settings):
         values["special_tokens"] = settings.special_tokens
+    if "special_tokens" in now and any(recipe.has_older_chat_rules for recipe in old.recipes):
+        values["special_tokens"] = now["special_tokens"]  # older/ compares such a job's tokens themselves.
     if isinstance(settings, RecordSettings) and {file.format for file in old.inputs} == {settings.input_format}:
         values["input_format"] = settings.input_format  # It only spells out how the inputs were read.
     values |= {key: now[key] for key in old.indirect_keys if key in now}
