@@ -47,6 +47,7 @@ SECTIONS = {
     "packing": packing.pack,
     "chat": chat.chat,
     "memory": scale.memory,
+    "status": scale.status,
     "planning": scale.planning,
     "export": scale.export,
     "loaders": loading.loaders,

@@ -1,5 +1,7 @@
 """How memory and time grow with the size of a job. Each function yields the rows of a table."""
 
+import shutil
+
 import numpy as np
 from measure import measure
 from workspace import require, script
@@ -34,6 +36,19 @@ def memory(space):
         )
         sizes = small.stat().st_size / 1e6, once.process_mb, tenfold.process_mb
         yield name, *(f"{size:.0f}" for size in sizes), f"{tenfold.process_mb / once.process_mb:.2f}"
+
+
+def status(space):
+    """The table of a folder of finished jobs. They are copies of ten."""
+    space.write("in.jsonl", space.lines[:20])
+    sweep = "input=in.jsonl", "min_words=range(10)", "output_dir=made/${min_words}", "-m"
+    measure(script("filter_example", *sweep), folder=space.folder)
+    for number in range(1000):
+        shutil.copytree(space.folder / "made" / str(number % 10), space.folder / "jobs" / str(number))
+    (taken,) = space.compare(table=script("inspect_tokens", "input=jobs"))
+    require("1,000 finished" in taken.printed, "the count of jobs")
+    yield "Finished jobs", "Seconds"
+    yield "1,000", f"{taken.seconds:.1f}"
 
 
 def planning(space):
