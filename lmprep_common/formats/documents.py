@@ -1,8 +1,8 @@
 """The finished files of filter_documents.py, as other jobs and tools see them. documents/ writes them.
 
 Such a job stores each batch of records as one compressed *frame*, where another job stores the batch's tokens. So its
-`Counts.tokens` are stored bytes. In its document table, the last record of a batch has the frame's size for its length,
-and the others have 0.
+`Counts.tokens` are bytes, and its manifest names them `stored_bytes`. In its document table, the last record of a batch
+has the frame's size for its length, and the others have 0.
 """
 
 import os

@@ -172,6 +172,16 @@ def test_parquet_keeps_the_records_of_a_deleted_input_when_a_new_one_brings_a_co
     assert records_in(*files_in("out")) == [*(record | {"url": None} for record in kept), new]
 
 
+def test_no_manifest_calls_a_filters_bytes_tokens():
+    corpus(0)
+    run("filter_documents", *KEYS, "output_dir=kept")
+    (info,) = manifest_of("kept")["streams"]
+    run("prepare_megatron", "input=kept", TINY, "workers=0", "output_dir=tokens")
+    (upstream,) = manifest_of("tokens")["lineage"]
+    for sizes in (info["counts"], *info["sources"], *upstream["counts"].values()):
+        assert sizes["stored_bytes"] == files_in("kept")[0].stat().st_size and "tokens" not in sizes
+
+
 def test_mistakes():
     corpus(0)
     assert "no documents" in run("filter_documents", *KEYS, "where_max.meta.score=1", "output_dir=none", fails=True)
