@@ -105,6 +105,7 @@ class _Builder:
                 script=self._add_code(recipe_job.name, job),
                 output_dir=OUTPUT_PLACE if is_last else self._inputs.outputs.place_of(str(folder_of(job))),
                 overwrites=not is_last and turns[job.manifest] > 1,  # a folder may have held two jobs in turn
+                follows_decontamination=any(earlier.decontaminated for earlier in self._chain[:number]),
             )
             commands.append(command)
         recipe = RecipeFile(

@@ -68,6 +68,7 @@ class Command:
     script: str  # its path in the recipe's folder
     output_dir: str
     overwrites: bool
+    follows_decontamination: bool  # whether any job before it was checked against evaluation items
 
 
 def reproduce_sh(commands: list[Command]) -> str:
@@ -148,14 +149,25 @@ def _words(command: Command) -> list[str]:
         spelled = _spelled(settings[key]) if key in settings else None
         if spelled and _PLAIN_KEY.fullmatch(key):
             words.append(f"{key}={spelled}")
-    # These keys are not among a job's settings, but the first lets it finish and the second decides a step's batches.
-    if job.total().bad_records:
-        words.append("on_bad_record=skip")
-    if typed.get("batch_bytes", "").isdecimal():
+    words += _permissions(command)
+    if typed.get("batch_bytes", "").isdecimal():  # which is not among the settings, but decides a step's batches
         words.append(f"batch_bytes={typed['batch_bytes']}")
     if command.overwrites:
         words.append("overwrite=true")
     return [*words, f"output_dir={command.output_dir}"]
+
+
+def _permissions(command: Command) -> list[str]:
+    """Gives the keys that let a job go on where it would stop. No manifest has them, but the job did finish."""
+    job = command.job
+    words = []
+    if job.total().bad_records:
+        words.append("on_bad_record=skip")
+    if job.kind is JobKind.PREPARE and job.total().unknown_tokens:
+        words.append("max_unknown_share=1")
+    if job.kind is JobKind.EXPORT and command.follows_decontamination:
+        words.append("uneven_decontamination=true")
+    return words
 
 
 def _spelled(value: Any) -> str | None:

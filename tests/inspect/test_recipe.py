@@ -74,8 +74,9 @@ def test_a_study_is_rebuilt_elsewhere_to_the_same_bytes_and_a_changed_record_is_
     run(script, "input=kept", "decontaminate=evals", *shared, *sweep, cwd=lab)
     run("prepare_megatron", "input=raw/code", "on_bad_record=skip", *shared, "output_dir=tokens/code", cwd=lab)
     sources = ["sources.web.input=tokens/web-9", "sources.web.weight=3", "sources.code.input=tokens/co*"]
-    run("mix_tokens", *sources, "sources.code.weight=1", "val_fraction=0.1", "output_dir=mix", cwd=lab)
-    run("export_tokens", "input=mix", "format=hdf5", "output_dir=final", cwd=lab)
+    uneven = "uneven_decontamination=true"
+    run("mix_tokens", *sources, "sources.code.weight=1", "val_fraction=0.1", uneven, "output_dir=mix", cwd=lab)
+    run("export_tokens", "input=mix", uneven, "format=hdf5", "output_dir=final", cwd=lab)
     assert {"banned", "contaminated"} <= set(manifest_of(lab / "tokens/web-9")["streams"][0]["counts"]["dropped"])
 
     write_jsonl(lab / "raw/code/later.jsonl", ["A page that came afterwards."])
@@ -172,6 +173,7 @@ def test_large_named_files_evaluation_items_and_another_tools_tokens_are_raw_dat
         TINY,
         f"tokenizer.eos_id={TINY_EOS}",
         "format=megatron",
+        "uneven_decontamination=true",
         "output_dir=out",
     )
     write_recipe("out")
@@ -193,7 +195,7 @@ def test_large_named_files_evaluation_items_and_another_tools_tokens_are_raw_dat
 def test_the_recipes_tokenizer_gives_the_outputs_ids_in_transformers_and_in_a_rebuild(kind, request):
     from transformers import AutoTokenizer
 
-    text = "The keeper wrote: naïve 中文, 12345."
+    text = "The keeper wrote: naïve 中文 ☃, 12345."
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}]
     write_jsonl("raw/in.jsonl", [{"text": text, "messages": messages}])
     if kind == "chat":
@@ -202,7 +204,7 @@ def test_the_recipes_tokenizer_gives_the_outputs_ids_in_transformers_and_in_a_re
         keys = ["prepare_megatron", f"tokenizer.path={request.getfixturevalue('real_data')}/mistral.tokenizer.model"]
     else:
         keys = ["prepare_megatron", f"tokenizer={kind}"]
-    run(*keys, "input=raw", "workers=0", "output_dir=out")
+    run(*keys, "input=raw", "max_unknown_share=1", "workers=0", "output_dir=out")
     write_recipe("out")
     (index,) = Path("out").glob("*.idx")
     (ids,) = megatron_documents(index.with_suffix(""))
@@ -213,6 +215,6 @@ def test_the_recipes_tokenizer_gives_the_outputs_ids_in_transformers_and_in_a_re
         assert [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id] == ids
     else:
         assert [*tokenizer.encode(text), tokenizer.eos_token_id] == ids
-    if kind in ("mistral", "chat"):  # whose markers and template come from the folder's configuration
+    if kind != "gpt2":  # the study has that. BERT lacks the snowman; the others' markers come from the configuration.
         reproduce("recipe", "raw")
         assert data_of("rebuilt/output") == data_of("out")
