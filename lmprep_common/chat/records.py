@@ -241,10 +241,11 @@ class RecordReader:
                 break
         _mask(wanted[:shared])
         conversation = Conversation(messages=wanted, layout="preference", columns=_PREFERENCE_KEYS)
-        prompt = turns_in(record.get("prompt"))
-        if prompt:  # it may hold what the sides lack, such as a system message
+        prompt_turns = turns_in(record.get("prompt"))
+        if prompt_turns:  # They may hold what the sides lack, such as a system message.
             known = list(map(_said, wanted))
-            wanted[:0] = _mask([message for message in self._turns.messages(prompt) if _said(message) not in known])
+            lacking = [message for message in self._turns.messages(prompt_turns) if _said(message) not in known]
+            conversation.messages = _mask(lacking) + wanted
             conversation.columns += ("prompt",)
         leftovers.require_whole_list(record, conversation, self._preference)
         return conversation

@@ -109,12 +109,14 @@ def release(space):
         ".xz shards": ("prepare_openwebtext", "input=in"),
         "shuffled and split": ("export_tokens", "input=tokens", "format=megatron", "shuffle=true", "val_fraction=0.01"),
     }
+    as_released = {"a quarter by lines, T5": ["special_tokens=text", "max_unknown_share=1"]}
     if model := space.options.sentencepiece:
+        as_released[os.path.basename(model)] = ["special_tokens=text", "add_bos_token=false"]
         cases[os.path.basename(model)] = "prepare_megatron", "input=in.jsonl", f"tokenizer.path={model}"
     yield "Script", "Input", "Seconds", "Release 0.2, seconds", "Speed ratio"
     for label, (name, *arguments) in cases.items():
         ours, before = space.compare(
-            ours=script(name, *arguments, "output_dir=ours"),
+            ours=script(name, *arguments, *as_released.get(label, ()), "output_dir=ours"),
             before=released(space, name, *arguments, "output_dir=before"),
         )
         for path in (space.folder / "before").rglob("*.*"):
@@ -127,8 +129,9 @@ def pretokenize(space):
     """The corpus once, since the baseline holds every id in a Python list. The two shuffle differently."""
     model = hf_hub_download("google-t5/t5-small", "spiece.model")
     source = space.write("in.txt", (f"{text}\n".encode() for text in space.texts))
+    keys = "tokenizer=t5", "add_eos_token=false", "max_unknown_share=1"
     ours, theirs = space.compare(
-        ours=script("pre_tokenize_data", f"input={source}", "tokenizer=t5", "add_eos_token=false", "output_dir=ours"),
+        ours=script("pre_tokenize_data", f"input={source}", *keys, "output_dir=ours"),
         theirs=baseline("line_pool", source, model, "theirs/corpus.npy"),
     )
     counts = [np.bincount(np.load(space.folder / name / "corpus.npy")) for name in ("ours", "theirs")]

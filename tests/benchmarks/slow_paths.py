@@ -26,7 +26,8 @@ def _beside_release(space, cases):
         # Under `match`, both releases treat a spelled special token alike.
         job = "prepare_megatron", "input=in.jsonl", "special_tokens=match", key
         ours, before = space.compare(
-            ours=script(*job, "output_dir=ours"), before=released(space, *job, "output_dir=before")
+            ours=script(*job, "max_unknown_share=1", "output_dir=ours"),
+            before=released(space, *job, "output_dir=before"),
         )
         for pattern in ("*.bin", "*.idx"):
             (path,) = (space.folder / "before").glob(pattern)

@@ -99,6 +99,8 @@ def test_ids_and_masks(prepare, trl_templates, family, name, end, options):
         tokenizer.save_pretrained("model")
     path = SMOL if family == "smollm2" else "model"
     keys = {"tokenizer__path": path, "special_tokens": "match" if "spelt" in options else "auto"}
+    if family == "t5":  # It lacks many characters of these conversations.
+        keys["max_unknown_share"] = 1
     ids, masks, _ = prepare(records, **keys)
     twin_ids, twin_masks, _ = prepare(records, **keys, chat_template=twin)
     compared = 0

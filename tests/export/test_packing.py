@@ -95,7 +95,7 @@ def test_the_same_bytes_at_any_parallelism(made):
         same = {"pack": 64, "val_fraction": 0.2, "dedup": True, "max_tokens": 10000}
         export(made / "plain", f"alone-{format}", format, **same)
         assert data_of(f"alone-{format}") == data_of(format)
-        assert "packed rows" in verified(format).passed
+        assert "packed rows (train)" in verified(format).passed
     for seed in (1, 2):
         export(made / "plain", seed, "parquet", pack=64, random_seed=seed)
     assert column("1", "input_ids") != column("2", "input_ids")
