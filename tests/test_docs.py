@@ -69,7 +69,6 @@ def test_the_format_that_the_development_page_shows(prepared, monkeypatch):
     names = {"__name__": __name__}
     exec(snippet("docs/development.md", "class Bare"), names)
     monkeypatch.setitem(registry.FORMATS, "bare", names["Bare"])
-    monkeypatch.setattr(registry, "_CLASSES", list(registry.FORMATS.values()))
     keys = {"format": "bare", "val_fraction": 0.2, "output_dir": "out", "workers": 0}
     lm.run(export_tokens.Settings, export_tokens.build_job, input=prepared.folder / "prepare_megatron", **keys)
     documents = []

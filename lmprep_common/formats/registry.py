@@ -27,7 +27,7 @@ FORMATS = {kind.name: kind for kind in _CLASSES}
 
 def export_format(name: str, prefix: str, token_per_file: int | None) -> Format:
     """The format that the keys of an export or mix describe."""
-    names = [kind.name for kind in _CLASSES if kind.holds is Holds.TOKENS]
+    names = [kind.name for kind in FORMATS.values() if kind.holds is Holds.TOKENS]
     if name not in names:
         raise UserError(f"format={name} is not one of: {', '.join(names)}.")
     return FORMATS[name].for_export(prefix, token_per_file)
