@@ -17,7 +17,7 @@ from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.corpus import DROPPED_ROW, ROW, Corpus, joined_corpora, with_offsets
 from lmprep_common.storage.disk_array import DiskArray
 from lmprep_common.storage.files import combined
-from lmprep_common.storage.manifest import Source
+from lmprep_common.storage.manifest import HashOf, Source
 from lmprep_common.urls import without_secrets
 
 
@@ -34,6 +34,7 @@ class LedgerResults(InputResults):
         entries: np.ndarray,
         backing_arrays: list[DiskArray],
         columns: list[DocumentColumns],
+        hash_of: HashOf,
         verify_all: bool,
     ) -> None:
         self.inputs = list(files)
@@ -42,6 +43,7 @@ class LedgerResults(InputResults):
         self._entries = entries
         self._backing_arrays = backing_arrays
         self._columns = columns
+        self._hash_of = hash_of
         self._verify_all = verify_all
         self._first_batches = np.searchsorted(entries["input"], np.arange(max(files) + 2)).tolist()  # of each input
         self._lines_before = sums_before(entries["lines"], entries["input"]).astype(np.uint64)
@@ -121,8 +123,9 @@ class LedgerResults(InputResults):
         totals = [KeyTotals() for _ in range(self._parts.shape.keys)]
         for input, file in self._files.items():
             digests = [SourceDigest() for _ in totals]
+            path = without_secrets(file.path)
             for key, total in enumerate(totals):
-                total.sources[input] = Source(path=without_secrets(file.path), format=file.format, recipe=key)
+                total.sources[input] = Source(path=path, format=file.format, recipe=key, hash_of=self._hash_of)
             for batch in self._batches_of(input):
                 entry = self._entries[batch]
                 for total, digest, found in zip(totals, digests, self._parts.meta(entry).keys, strict=True):

@@ -103,7 +103,7 @@ class TextJob(Job):
         layout.backing_arrays = _backing_arrays(arrays, columns)
 
         files = {input: plan.inputs[input] for input in plan.to_read}
-        read = LedgerResults(files, parts, layout.state, arrays, columns, run.verify_all)
+        read = LedgerResults(files, parts, layout.state, arrays, columns, self.pipeline.encoder.hash_of, run.verify_all)
         kept = KeptResults(self._old, plan.inputs, parts.shape, layout) if self._old else None
         all_parts: list[InputResults] = [read, kept] if kept else [read]
         keys = self.pipeline.options.keys

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from lmprep_common.reading.docs import Docs
-from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Recipe
+from lmprep_common.storage.manifest import Counts, HashOf, Manifest, MarkerIds, Recipe
 from lmprep_common.text.tokenizer import Tokenizer
 
 
@@ -38,6 +38,7 @@ class EncodeStep(Step):
     markers: MarkerIds
     tokenizer: Tokenizer | None = None  # without one, the ids are bytes
     has_mask: bool = False  # whether it sets `docs.mask` too
+    hash_of: HashOf = HashOf.TEXT  # another only if it sets `docs.content_hashes`
     to_prose: Callable[[str], str] | None = None  # gives what a text says, if the texts are records' JSON
 
 

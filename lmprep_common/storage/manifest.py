@@ -31,6 +31,15 @@ class JobKind(StrEnum):
     EXPORT = "export"  # Finished tokens. A mix is an export too.
 
 
+class HashOf(StrEnum):
+    """What the column `hash` of a document table was taken of. export/comparison.py says what follows from it."""
+
+    TEXT = "text"  # As the preparing job read it, before its steps. What a filter job wrote is a text like any other.
+    CONVERSATION = "conversation"  # What it says, whatever its layout and template.
+    SPELLING = "spelling"  # A conversation's record as it was written, under the older rules for chat.
+    IDS = "ids"  # Another tool's tokens, with whatever markers they had.
+
+
 # Every field that is added to the classes below needs a default: the one that holds for manifests without it.
 # Where no single value does, upgrade.py fills it in.
 @dataclass
@@ -130,7 +139,7 @@ class Recipe:
     keep_newlines: bool = False
     chunking: ChunkSizes | None = None
     chat: dict[str, Any] | None = None  # the template and the settings that made a conversation's text and mask
-    has_older_chat_rules: bool = False  # `verify` cannot repeat them, and their hashes are of a record's spelling
+    has_older_chat_rules: bool = False  # `verify` cannot repeat them
     decontaminated: Decontamination | None = None
 
 
@@ -141,6 +150,7 @@ class Source:
     path: str
     format: str
     recipe: int | None  # counts in `Manifest.recipes`; None for another tool's tokens
+    hash_of: HashOf = HashOf.TEXT
     documents: int = 0
     tokens: int = 0
     digest: str | None = None
