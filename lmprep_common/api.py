@@ -8,49 +8,60 @@ import importlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lmprep_common import UserError
-from lmprep_common.command import original_flags
-from lmprep_common.command.arguments import OriginalFlags
-from lmprep_common.command.entry import main, run, tool
-from lmprep_common.formats.chunking import Chunking
-from lmprep_common.formats.flat import LlmC, NanoGpt
-from lmprep_common.formats.format import Format
-from lmprep_common.formats.hdf5 import Hdf5
-from lmprep_common.formats.megatron import Megatron
-from lmprep_common.formats.npy import Npy
-from lmprep_common.formats.olmo import Olmo
-from lmprep_common.formats.parquet import Parquet
-from lmprep_common.formats.text import Text
-from lmprep_common.keys import at_least, location, main_value, marker_key, one_of, plain_value, run_key, tracked_file
-from lmprep_common.reading.docs import Docs, Drop
-from lmprep_common.reading.fields import Fields
-from lmprep_common.run.job import Job
-from lmprep_common.run.text_job import TextJob
-from lmprep_common.settings import (
-    CleaningSettings,
-    ExportSettings,
-    JobSettings,
-    OutputSettings,
-    RecordSettings,
-    RunSettings,
-    TokenizerSettings,
-    TokenizingSettings,
-    TokenSettings,
-    ToolSettings,
-    preset,
-    sample,
-)
-from lmprep_common.steps.builtin import clean, each
-from lmprep_common.steps.decontamination import decontaminate
-from lmprep_common.steps.encoding import encode, encode_with
-from lmprep_common.steps.source import Reading, is_one_file, read
-from lmprep_common.steps.step import Step
-from lmprep_common.steps.where import WhereSettings, where
-from lmprep_common.storage.disk_array import OutputFile
-from lmprep_common.text.loading import load_tokenizer
-from lmprep_common.text.tokenizer import Tokenizer
-from lmprep_common.tokens.finding import find_token_set as open
-from lmprep_common.tokens.token_set import TokenSet as Tokens
+from lmprep_common import UserError, _collection_paused
+
+with _collection_paused():
+    from lmprep_common.command import original_flags
+    from lmprep_common.command.arguments import OriginalFlags
+    from lmprep_common.command.entry import main, run, tool
+    from lmprep_common.formats.chunking import Chunking
+    from lmprep_common.formats.flat import LlmC, NanoGpt
+    from lmprep_common.formats.format import Format
+    from lmprep_common.formats.hdf5 import Hdf5
+    from lmprep_common.formats.megatron import Megatron
+    from lmprep_common.formats.npy import Npy
+    from lmprep_common.formats.olmo import Olmo
+    from lmprep_common.formats.parquet import Parquet
+    from lmprep_common.formats.text import Text
+    from lmprep_common.keys import (
+        at_least,
+        location,
+        main_value,
+        marker_key,
+        one_of,
+        plain_value,
+        run_key,
+        tracked_file,
+    )
+    from lmprep_common.reading.docs import Docs, Drop
+    from lmprep_common.reading.fields import Fields
+    from lmprep_common.run.job import Job
+    from lmprep_common.run.text_job import TextJob
+    from lmprep_common.settings import (
+        CleaningSettings,
+        ExportSettings,
+        JobSettings,
+        OutputSettings,
+        RecordSettings,
+        RunSettings,
+        TokenizerSettings,
+        TokenizingSettings,
+        TokenSettings,
+        ToolSettings,
+        preset,
+        sample,
+    )
+    from lmprep_common.steps.builtin import clean, each
+    from lmprep_common.steps.decontamination import decontaminate
+    from lmprep_common.steps.encoding import encode, encode_with
+    from lmprep_common.steps.source import Reading, is_one_file, read
+    from lmprep_common.steps.step import Step
+    from lmprep_common.steps.where import WhereSettings, where
+    from lmprep_common.storage.disk_array import OutputFile
+    from lmprep_common.text.loading import load_tokenizer
+    from lmprep_common.text.tokenizer import Tokenizer
+    from lmprep_common.tokens.finding import find_token_set as open
+    from lmprep_common.tokens.token_set import TokenSet as Tokens
 
 if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr__`
     from lmprep_common.chat.conversation import Conversation, Message

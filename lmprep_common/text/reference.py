@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 import orjson
-import tokenizers
 
 from lmprep_common import UserError
 from lmprep_common.storage.manifest import MarkerIds
+from lmprep_common.text.library import IS_BEFORE_1, load_library
 from lmprep_common.text.tokenizer_json import BYTE_OF, MATCHING_FLAGS, Json, character_ranges, normalizers_of
 
-IS_BEFORE_1 = tokenizers.__version__.startswith("0.")
 # The NFC of 0.2x stops at Unicode 9. It knows neither these marks, nor how some scripts of the second plane compose.
 _NEWER_MARKS = (
     "7fd 897-89f 8ca-8d3 9fe c3c d3b-d3c eba 1715 1abf-1aeb 1df6-1dfa a82c 105c0-11fff 16100-16fff 1e000-1e6ff"
@@ -32,7 +31,7 @@ class Reference:
         self._has_byte_fallback = spec["model"].get("byte_fallback")
         self._has_old_nfc = IS_BEFORE_1 and {"type": "NFC"} in normalizers_of(spec)
         try:
-            self.library = _load(content)
+            self.library = load_library(content)
             self.own_markers = _markers_of(self.library)  # what the post-processor adds
         except Exception as error:  # 0.2x raises nothing more specific
             cause = str(error)
@@ -140,18 +139,6 @@ class Reference:
         offsets = character_of_byte[np.array(first_and_last_bytes[::-1], np.int64).reshape(-1, 2)]
         offsets[:, 1] += 1
         return offsets
-
-
-def _load(content: bytes) -> Any:
-    library: Any = tokenizers.Tokenizer.from_str(content.decode())
-    if IS_BEFORE_1:
-        library.no_truncation()
-        library.no_padding()
-        return library
-    tokenizers.set_max_threads(1)
-    library.truncation = None
-    library.padding = None
-    return library.compile()
 
 
 def _markers_of(library: Any) -> MarkerIds:

@@ -39,6 +39,19 @@ def locate(settings: TokenizerSettings) -> TokenizerFile:
     return file
 
 
+def json_at_hand(name: str) -> Path | None:
+    """The JSON file that a `tokenizer.path` probably means, if that is on disk or in the Hub's cache already."""
+    path = Path(name).expanduser()
+    hub_id = _HUB_ID.fullmatch(name)
+    if path.is_file():
+        found: Path | None = path
+    elif path.is_dir() or not hub_id:
+        found = Repository(str(path)).find("tokenizer.json")
+    else:
+        found = Repository(hub_id["repo"], on_hub=True).cached(hub_id["file"] or "tokenizer.json")
+    return found if found and found.suffix == ".json" else None
+
+
 def _from_vocab_file(name: str, settings: TokenizerSettings) -> TokenizerFile:
     merges = Path(settings.merge_file).expanduser() if settings.merge_file else None
     return TokenizerFile(name, build_tokenizer_json(Path(name).expanduser(), merges, settings.lowercase, {}))
