@@ -3,10 +3,8 @@
 That is right for a tokenizer that cuts text at whitespace and treats each part by itself, as T5, XLM-R and BERT do.
 """
 
-import functools
 import itertools
 import re
-import string
 import unicodedata
 from typing import NamedTuple
 
@@ -18,18 +16,18 @@ from lmprep_common.text.reference import Reference
 from lmprep_common.text.token_matcher import TokenMatcher
 from lmprep_common.text.tokenizer_json import Json, normalizers_of, pre_tokenizers_of
 from lmprep_common.text.versions import are_checked
+from lmprep_common.text.word_numbers import KEY_BYTES, MOST_WORDS, WordNumbers, words_at
 
-# The table starts anew when it passes any of these, which holds it to about 250 MB.
-_MOST_WORDS = 1_300_000
-_MOST_WORD_BYTES = 24 << 20
-_MOST_IDS = 10_000_000
+# The table starts anew at either of these, or at `MOST_WORDS`, which holds it to about 250 MB.
+_MOST_LONG_WORD_BYTES = 64 << 20
+_MOST_IDS = 16_000_000
+_WORDS_AT_ONCE = 1 << 15  # so that their arrays stay in the processor's cache
 _WORDS_IN_A_CALL = 400  # the library slows down on longer texts
 _WHITESPACE = " \t\n\r\v\f"
+_WHITESPACE_RANGES = (b"\t\r", b"  ")  # each is a first and a last byte
+_PUNCTUATION_RANGES = (b"!/", b":@", b"[`", b"{~")
 _PLAIN_GAP = re.compile(rb"(?<=[!-~]) (?=[!-~])")
 _STRETCH_BYTES = 1000
-_LETTER = 0
-_SPACE = 1
-_PUNCTUATION = 2
 # SentencePiece's normalizer works on graphemes, and these characters can form one with a space beside them.
 _JOINING_CATEGORIES = ("Mn", "Mc", "Me", "Cf", "Cn")
 _JOINING_LETTERS = "\u0d4e\u0e33\u0eb3\uff9e\uff9f"
@@ -69,8 +67,9 @@ def _cuts_at_whitespace(steps: list[Json]) -> bool:
 class _Words(NamedTuple):
     """The words of some texts."""
 
-    distinct: list[bytes]
-    places: np.ndarray  # for each word of the texts, its place in `distinct`
+    data: bytes
+    starts: np.ndarray  # of each word in `data`
+    ends: np.ndarray
     bounds: np.ndarray  # text n has the words from `bounds[n]` up to `bounds[n + 1]`
 
 
@@ -110,29 +109,49 @@ class WordCache:
         return end_to_end(ids_of_each, before, after)
 
     def _clear(self) -> None:
-        self._number_of: dict[bytes, int] = {}
-        self._word_bytes = 0
-        # Word n has the ids from `_starts[n]` up to `_starts[n + 1]`. Both arrays have room to spare.
-        self._starts = np.zeros(1, np.int64)
+        self._words = WordNumbers()
+        # Word n has the ids from `_starts[n]` up to `_starts[n + 1]`. The arrays have room to spare.
+        self._starts = np.zeros(MOST_WORDS + 2, np.int64)
         self._ids = np.empty(0, np.uint32)
-        self._doubtful: list[int] = []  # the numbers of the words whose ids may depend on the whitespace beside them
+        self._is_doubtful = np.zeros(MOST_WORDS + 1, bool)  # whether a word's ids may depend on the space beside it
+
+    def _is_full(self) -> bool:
+        return (
+            self._words.count + _WORDS_AT_ONCE > MOST_WORDS
+            or self._words.long_word_bytes > _MOST_LONG_WORD_BYTES
+            or self._starts[self._words.count + 1] > _MOST_IDS
+        )
 
     def _encode_each(self, texts: list[bytes]) -> list[np.ndarray]:
         needs_reference = [self._needs_reference(text) for text in texts]
         plain_texts = [b"" if needs else text for text, needs in zip(texts, needs_reference, strict=True)]
         words = _words_of(plain_texts, self._cuts_punctuation)
-        numbers = self._numbers_of(words.distinct)
-        starts = self._starts[numbers].take(words.places)
-        lengths = self._starts[numbers + 1].take(words.places) - starts
-        bounds = np.append(0, np.cumsum(lengths))
-        ids = self._ids.take(np.repeat(starts - bounds[:-1], lengths) + np.arange(bounds[-1]))
-        ids_of_each = [ids[start:end] for start, end in itertools.pairwise(bounds[words.bounds].tolist())]
+        id_parts = [np.empty(0, np.uint32)]
+        id_bounds = np.zeros(len(words.starts) + 1, np.int64)  # where each word's ids start, and the last one's end
+        is_doubtful = np.empty(len(words.starts), bool)
+        for first in range(0, len(words.starts), _WORDS_AT_ONCE):
+            some = slice(first, first + _WORDS_AT_ONCE)
+            numbers = self._numbers_of(words.data, words.starts[some], words.ends[some])
+            part, part_ends = self._ids_of(numbers)
+            id_parts.append(part)
+            id_bounds[1:][some] = id_bounds[first] + part_ends
+            is_doubtful[some] = self._is_doubtful.take(numbers)
+        ids = np.concatenate(id_parts)
+        ids_of_each = [ids[start:end] for start, end in itertools.pairwise(id_bounds[words.bounds].tolist())]
 
-        doubtful_words = np.flatnonzero(np.isin(numbers, self._doubtful).take(words.places))
-        left = set((words.bounds.searchsorted(doubtful_words, "right") - 1).tolist())
+        left = set((words.bounds.searchsorted(np.flatnonzero(is_doubtful), "right") - 1).tolist())
         for index in left.union(np.flatnonzero(needs_reference).tolist()):
             ids_of_each[index] = self._encode_in_stretches(texts[index])
         return ids_of_each
+
+    def _ids_of(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of these words end to end, and for each word the place where its ids end."""
+        ends_in_table = self._starts[1:].take(numbers)
+        lengths = ends_in_table - self._starts.take(numbers)
+        ends = np.cumsum(lengths)
+        places = np.repeat(ends_in_table - ends, lengths)
+        places += np.arange(len(places))
+        return self._ids.take(places), ends
 
     def _encode_in_stretches(self, text: bytes) -> np.ndarray:
         """Of a long text that holds something doubtful, the library gets only the stretches that do."""
@@ -148,30 +167,25 @@ class WordCache:
     def _needs_reference(self, text: bytes) -> bool:
         return bool(self._added_tokens.count(text)) or any(map(text.__contains__, self._joining_whitespace))
 
-    def _numbers_of(self, distinct: list[bytes]) -> np.ndarray:
+    def _numbers_of(self, data: bytes, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """The numbers of these words in the table, which gains those that it lacks."""
-        known = len(self._number_of)
-        if known > _MOST_WORDS or self._word_bytes > _MOST_WORD_BYTES or self._starts[known] > _MOST_IDS:
+        if self._is_full():
             self._clear()
-        numbers = np.fromiter(map(self._number_of.get, distinct, itertools.repeat(-1)), np.int64, len(distinct))
-        is_new = numbers < 0
-        numbers[is_new] = len(self._number_of) + np.arange(is_new.sum())
-        self._learn(list(itertools.compress(distinct, is_new.tolist())))
+        first_new_number = self._words.count + 1
+        numbers, new = self._words.number(data, starts, ends)
+        new_words = words_at(data, starts[new], ends[new])
+        for first in range(0, len(new_words), _WORDS_IN_A_CALL):
+            self._learn(new_words[first : first + _WORDS_IN_A_CALL], first_new_number + first)
         return numbers
 
-    def _learn(self, words: list[bytes]) -> None:
-        known = len(self._number_of)
-        self._number_of.update(zip(words, itertools.count(known)))
-        self._word_bytes += sum(map(len, words))
+    def _learn(self, words: list[bytes], first_number: int) -> None:
+        ids, lengths = self._encode_words(words)
+        ids_before = self._starts[first_number]
+        numbers = slice(first_number, first_number + len(words))
+        self._ids = _written_at(self._ids, ids_before, ids)
+        self._starts[1:][numbers] = ids_before + np.cumsum(lengths)
         if self._has_graphemes:
-            self._doubtful += [
-                number for number, word in enumerate(words, known) if not word.isascii() and _may_join_a_space(word)
-            ]
-        for first in range(0, len(words), _WORDS_IN_A_CALL):
-            ids, lengths = self._encode_words(words[first : first + _WORDS_IN_A_CALL])
-            ids_before = self._starts[known + first]
-            self._ids = _written_at(self._ids, ids_before, ids)
-            self._starts = _written_at(self._starts, known + first + 1, ids_before + np.cumsum(lengths))
+            self._is_doubtful[numbers] = [not word.isascii() and _may_join_a_space(word) for word in words]
 
     def _encode_words(self, words: list[bytes]) -> EncodedTexts:
         ids = self._reference.encode_matching_special(self._separator.join([*words, b""]).decode())
@@ -184,33 +198,25 @@ class WordCache:
 
 
 def _words_of(texts: list[bytes], cuts_punctuation: bool) -> _Words:
-    """Cuts at ASCII whitespace, and perhaps around ASCII punctuation. Only the distinct words become Python objects."""
-    import pyarrow  # on use, for start-up time
-
-    data = b" ".join([b"", *texts, b""])
-    classes = np.frombuffer(data.translate(_byte_classes(cuts_punctuation)), np.uint8)
-    is_cut = (classes[1:] | classes[:-1]) != _LETTER  # between each byte and the next
-    starts = np.flatnonzero(is_cut & (classes[1:] != _SPACE))
-    ends = np.flatnonzero(is_cut & (classes[:-1] != _SPACE))
-    text_starts = np.cumsum([0, *(len(text) + 1 for text in texts)])
-    bounds = starts.searchsorted(text_starts)
-
-    letters = data.translate(None, _WHITESPACE.encode())
-    offsets = np.append(0, np.cumsum(ends - starts))
-    buffers = [None, pyarrow.py_buffer(offsets), pyarrow.py_buffer(letters)]
-    encoded = pyarrow.Array.from_buffers(pyarrow.large_binary(), len(offsets) - 1, buffers).dictionary_encode()
-    return _Words(encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices), bounds)
-
-
-@functools.cache
-def _byte_classes(cuts_punctuation: bool) -> bytes:
-    classes = bytearray([_LETTER] * 256)
-    for byte in _WHITESPACE.encode():
-        classes[byte] = _SPACE
+    """Cuts at ASCII whitespace, and perhaps around ASCII punctuation."""
+    data = b" ".join([b"", *texts, b" " * KEY_BYTES])
+    codes = np.frombuffer(data, np.uint8)
+    is_space = _is_within(codes, _WHITESPACE_RANGES)
+    cuts = is_space
     if cuts_punctuation:
-        for byte in string.punctuation.encode():
-            classes[byte] = _PUNCTUATION
-    return bytes(classes)
+        cuts = is_space | _is_within(codes, _PUNCTUATION_RANGES)
+    is_cut = cuts[1:] | cuts[:-1]  # between each byte and the next
+    starts = np.flatnonzero(is_cut & ~is_space[1:]) + 1
+    ends = np.flatnonzero(is_cut & ~is_space[:-1]) + 1
+    text_starts = np.cumsum([1, *(len(text) + 1 for text in texts)])
+    return _Words(data, starts, ends, bounds=starts.searchsorted(text_starts))
+
+
+def _is_within(codes: np.ndarray, ranges: tuple[bytes, ...]) -> np.ndarray:
+    is_within = np.zeros(len(codes), bool)
+    for first, last in ranges:
+        is_within |= (codes >= first) & (codes <= last)
+    return is_within
 
 
 def _may_join_a_space(word: bytes) -> bool:

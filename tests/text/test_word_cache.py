@@ -10,7 +10,7 @@ import pytest
 
 from lmprep_common import UserError
 from lmprep_common.settings import TokenizerSettings
-from lmprep_common.text import word_cache
+from lmprep_common.text import word_cache, word_numbers
 from lmprep_common.text.loading import load_tokenizer
 from support import hub_file, ids_of, real_texts
 
@@ -39,7 +39,8 @@ def encode_each(tokenizer, texts):
 
 @pytest.mark.parametrize("name", [T5, BERT, *OTHERS])
 def test_random_and_real_text_while_the_table_fills_and_starts_anew(name, real_data, monkeypatch):
-    monkeypatch.setattr(word_cache, "_MOST_WORDS", 3000)
+    monkeypatch.setattr(word_cache, "MOST_WORDS", 3000)
+    monkeypatch.setattr(word_cache, "_WORDS_AT_ONCE", 500)
     monkeypatch.setattr(word_cache, "_STRETCH_BYTES", 40)
     generator = random.Random(0)
     tokenizer = load(name)
@@ -48,7 +49,7 @@ def test_random_and_real_text_while_the_table_fills_and_starts_anew(name, real_d
         assert encode_each(tokenizer, texts) == [ids_of(text, name) for text in texts]
     texts = real_texts(real_data, "web")[:20]
     assert encode_each(tokenizer, texts) == [ids_of(text, name) for text in texts]
-    assert len(tokenizer._fast._number_of) < 10_000
+    assert tokenizer._fast._words.count <= 3000
 
 
 @pytest.mark.parametrize("name", [T5, BERT])
@@ -94,3 +95,29 @@ def test_a_wrong_table_stops_the_job():
     tokenizer._fast._ids += 1
     with pytest.raises(UserError, match=r"disagree.*engine=reference"):
         tokenizer.encode_batch(["a cat"])
+
+
+@pytest.mark.parametrize("limit", ["_MOST_LONG_WORD_BYTES", "_MOST_IDS"])
+def test_long_words_fill_the_table_too(limit, monkeypatch):
+    monkeypatch.setattr(word_cache, limit, 2000)
+    tokenizer = load(BERT)
+    for first in range(10**30, 10**30 + 1000, 50):
+        texts = [str(number) for number in range(first, first + 50)]
+        assert encode_each(tokenizer, texts) == [ids_of(text, BERT) for text in texts]
+        assert tokenizer._fast._words.count <= 200
+
+
+def test_words_share_a_number_only_if_they_are_equal_even_in_a_crowded_table(monkeypatch):
+    monkeypatch.setattr(word_numbers, "_SLOT_BITS", 11)
+    generator = random.Random(2)
+    table = word_numbers.WordNumbers()
+    word_of = [None]  # by number
+    for _ in range(10):
+        # They differ only in their last bytes, which lie around the ends of both halves of a key.
+        words = [b"a" * generator.randint(0, 18) + bytes(generator.choices(b"\0\1ab", k=3)) for _ in range(500)]
+        lengths = np.array([len(word) for word in words])
+        ends = np.cumsum(lengths)
+        numbers, new = table.number(b"".join(words) + bytes(word_numbers.KEY_BYTES), ends - lengths, ends)
+        word_of += [words[place] for place in new]
+        assert [word_of[number] for number in numbers] == words
+    assert len(set(word_of)) == len(word_of) > 1000
