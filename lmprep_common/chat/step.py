@@ -15,7 +15,7 @@ from lmprep_common.chat.template import Template
 from lmprep_common.chat.template_files import find_templates
 from lmprep_common.keys import flatten
 from lmprep_common.steps.step import EncodeStep
-from lmprep_common.storage.manifest import Counts, MarkerIds, Recipe
+from lmprep_common.storage.manifest import Counts, HashOf, MarkerIds, Recipe
 from lmprep_common.text.hugging_face import HuggingFaceTokenizer
 from lmprep_common.text.tokenizer import Tokenizer
 
@@ -90,6 +90,7 @@ def chat_from_recipe(
         markers=MarkerIds([], []),
         tokenizer=tokenizer,
         has_mask=True,
+        hash_of=HashOf.CONVERSATION,
         to_prose=reader.prose,
         check_counts=functools.partial(_require_columns, reader.prompt_keys),
     )
