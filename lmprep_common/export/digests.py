@@ -1,6 +1,6 @@
 """Hashes of documents' ids, for telling whether two documents have the same tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -21,15 +21,21 @@ def digests(ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return sums[ends] - sums[ends - lengths]
 
 
-def digests_of_rows(rows: np.ndarray, corpus: Corpus, with_mask: bool) -> np.ndarray:
+def digests_of_rows(
+    rows: np.ndarray, corpus: Corpus, *, with_mask: bool = False, ignored_ids: Sequence[int] = ()
+) -> np.ndarray:
     """A 64-bit hash of the ids of each of these documents, and perhaps of its loss mask."""
     found = [np.empty(0, np.uint64)]
     for run in runs_of(rows["length"], _TOKENS_AT_ONCE):
         some = rows[run]
-        ids = corpus.tokens.gather(some["start"], some["length"]).astype(np.int64)
+        lengths = some["length"]
+        ids = corpus.tokens.gather(some["start"], lengths)
+        values = ids.astype(np.int64)
         if with_mask and corpus.mask is not None:
-            ids |= corpus.mask.gather(some["start"], some["length"]).astype(np.int64) << _MASK_BIT
-        found.append(digests(ids, some["length"]))
+            values |= corpus.mask.gather(some["start"], lengths).astype(np.int64) << _MASK_BIT
+        if ignored_ids:
+            values, lengths = without(values, lengths, np.isin(ids, ignored_ids))
+        found.append(digests(values, lengths))
     return np.concatenate(found)
 
 

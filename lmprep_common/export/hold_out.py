@@ -7,7 +7,6 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.export.inputs import ExportInput, by_source
-from lmprep_common.export.text_hashes import TextHashes
 from lmprep_common.storage.row_order import splitmix64
 
 TRAIN = "train"
@@ -16,21 +15,16 @@ _FOLDER_NAME = re.compile(r"\w[\w.+-]*")
 
 
 class HoldOut:
-    """A document is for validation if it was so in its input, or if the hash of its text falls within `fraction`.
+    """A document is for validation if it was so in its input, or if its hash falls within `fraction`.
 
     So a larger fraction holds out the same documents, and more. The splits are numbered by their place in `names`.
     """
 
-    def __init__(
-        self, inputs: Sequence[ExportInput], text_hashes: TextHashes, fraction: float = 0, by_mix_source: bool = False
-    ) -> None:
-        self._text_hashes = text_hashes
+    def __init__(self, inputs: Sequence[ExportInput], fraction: float = 0, by_mix_source: bool = False) -> None:
         self._limit = np.uint64(int(fraction * 2**64))
         self._was_validation = by_source(inputs, [bool(each.validation_name) for each in inputs])
         names = _validation_names(inputs, fraction, by_mix_source)
         self.names = [TRAIN, *sorted(set(names) - {""})]
-        if self.has_validation:
-            text_hashes.require_comparable()
         self._split_of_source = by_source(inputs, [self.names.index(name or TRAIN) for name in names])
 
     @property
@@ -40,7 +34,7 @@ class HoldOut:
     def is_validation(self, rows: np.ndarray) -> np.ndarray:
         flags = self._was_validation[rows["source"]]
         if self._limit:
-            flags |= splitmix64(self._text_hashes(rows)) < self._limit
+            flags |= splitmix64(rows["hash"]) < self._limit
         return flags
 
     def split_of(self, rows: np.ndarray) -> np.ndarray:

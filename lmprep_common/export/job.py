@@ -10,6 +10,7 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.export import inputs as export_inputs
+from lmprep_common.export.comparison import Comparison
 from lmprep_common.export.drops import DropLedger
 from lmprep_common.export.estimate import Size, disk_estimate, input_size, megatron_blend
 from lmprep_common.export.hold_out import TRAIN, VAL, HoldOut
@@ -19,12 +20,10 @@ from lmprep_common.export.merge import Backing, Merged, merge
 from lmprep_common.export.pack import PackingRequest
 from lmprep_common.export.quotas import MixRequest, warn_about_shares
 from lmprep_common.export.rows import Rows, RowStep, StepWithHooks, Workplace
-from lmprep_common.export.selection import without_leaks
+from lmprep_common.export.selection import without_copies_of_validation
 from lmprep_common.export.separator import separator_of
-from lmprep_common.export.spelt_hashes import SpeltHashes
 from lmprep_common.export.split_files import SplitWriter
 from lmprep_common.export.splits import Split, splits_of, with_validation_sizes
-from lmprep_common.export.text_hashes import TextHashes
 from lmprep_common.formats.contents import Contents, Vocabulary
 from lmprep_common.formats.format import Format, RowStyle
 from lmprep_common.formats.registry import export_format
@@ -41,7 +40,6 @@ from lmprep_common.storage.disk_array import DiskArray, close_files
 from lmprep_common.storage.files import CorruptDataError
 from lmprep_common.storage.lineage import lineage_of
 from lmprep_common.storage.manifest import JobKind, Manifest, MarkerIds, Share
-from lmprep_common.tokens.token_set import TokenSet
 
 _USUAL_LARGEST_ID = 2**15  # for an estimate of files that name no tokenizer, until they are read
 
@@ -99,13 +97,14 @@ class ExportJob(Job):
         self._packing = target.packing
         self._sources = sources
         self._token_sets = [each.token_set for each in sources]
-        self._steps = steps
+        self.steps = steps
         self._steps_with_hooks = [step for step in steps if isinstance(step, StepWithHooks)]
         self._mix = mix
         self.inputs = [describe(str(path), "tokens") for token_set in self._token_sets for path in token_set.files]
         export_inputs.require_compatible(sources)
         self._tokenizer_source = export_inputs.tokenizer_source(sources)
         self._facts = self._tokenizer_source.tokenizer_facts if self._tokenizer_source else None
+        self.comparison = Comparison(sources)
         self.eos = separator_of(sources, self.format)
         self.format = self.format.check(self._contents(largest_id=0))
 
@@ -217,21 +216,20 @@ class ExportJob(Job):
         merged = merge(self._token_sets, backing, self.eos, self.format.separator, workplace.scratch)
         if self._facts and merged.largest_id > self._facts.max_id:
             raise UserError(f"An input holds the id {merged.largest_id}, which {self._facts.name} does not have.")
-        text_hashes = _text_hashes_of(merged, self._tokenizer_source)
         rows = Rows(
             corpus=merged.corpus,
             blocks=merged.corpus.rows(),
             count=merged.corpus.documents,
-            text_hashes=text_hashes,
-            hold_out=HoldOut(self._sources, text_hashes),
+            comparison=self.comparison,
+            hold_out=HoldOut(self._sources),
             drops=DropLedger(workplace.scratch),
             workplace=workplace,
         )
         if self._packing:
             rows = fit_conversations(rows, self._packing)
         if rows.hold_out.has_validation:
-            rows = without_leaks(rows, compares_texts=True)
-        for step in self._steps:
+            rows = without_copies_of_validation(rows)
+        for step in self.steps:
             rows = step(rows)
         if self._mix and not rows.shares:
             raise UserError("The mix's weights and total_tokens would be ignored. Put mix.draw among its steps.")
@@ -344,12 +342,6 @@ class ExportJob(Job):
         if outcome.shares:
             summary.after.append(Line("blend", megatron_blend(self._sources, outcome.shares)))
         return summary
-
-
-def _text_hashes_of(merged: Merged, tokenizer_source: TokenSet | None) -> TextHashes:
-    if any(recipe.has_older_chat_rules for recipe in merged.recipes):
-        return SpeltHashes(merged, tokenizer_source)
-    return TextHashes(merged)
 
 
 def _is_or_holds_as_split(output: Path, folder: Path) -> bool:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from lmprep_common.export.comparison import Comparison
 from lmprep_common.export.drops import DropLedger
 from lmprep_common.export.hold_out import HoldOut
 from lmprep_common.export.inputs import ExportInput
-from lmprep_common.export.text_hashes import TextHashes
 from lmprep_common.run.job import Run
 from lmprep_common.storage.corpus import ROW, Corpus
 from lmprep_common.storage.manifest import Manifest, Share
@@ -37,7 +37,7 @@ class Rows:
     corpus: Corpus  # all documents of the inputs
     blocks: Iterable[np.ndarray]  # of ROW; they can be gone through once
     count: int  # at most
-    text_hashes: TextHashes
+    comparison: Comparison
     hold_out: HoldOut
     drops: DropLedger
     workplace: Workplace

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.export.digests import digests_of_rows
+from lmprep_common.export.comparison import Digest
 from lmprep_common.export.hold_out import HoldOut, require_folder_names
 from lmprep_common.export.rows import Rows, RowStep, StepWithHooks
 from lmprep_common.messages import warn
 from lmprep_common.storage.corpus import ROW, with_columns
 from lmprep_common.storage.kept_table import COPY_OF_VALIDATION, DUPLICATE
 from lmprep_common.storage.manifest import Manifest
-from lmprep_common.storage.row_order import SortKey, scramble, shuffled_rows, sorted_rows
+from lmprep_common.storage.row_order import scramble, shuffled_rows, sorted_rows
 
 OVER_BUDGET = "over max_tokens"
 _NEARLY_ALL = 0.99
@@ -38,11 +39,11 @@ def hold_out(val_fraction: float, by_source: bool = False) -> RowStep:
             if not all(each.mix_source for each in inputs):
                 raise UserError("Only a mix has sources to hold out by. Use mix_tokens.py.")
             require_folder_names([each.mix_source for each in inputs])
-        rule = HoldOut(inputs, rows.text_hashes, val_fraction, by_source)
+        rule = HoldOut(inputs, val_fraction, by_source)
         if by_source and not rule.has_validation:
             raise UserError("val_by_source=true needs documents to hold out. Give val_fraction, such as 0.001.")
         rows = replace(rows, hold_out=rule)
-        return without_leaks(rows, compares_texts=False) if val_fraction else rows  # one text falls to one split
+        return _without_copies_by_tokens(rows) if val_fraction else rows  # those with one hash fall to one split
 
     return step
 
@@ -50,33 +51,76 @@ def hold_out(val_fraction: float, by_source: bool = False) -> RowStep:
 def dedup(rows: Rows) -> Rows:
     """A step that keeps the first of the documents that have the same tokens and the same loss mask."""
     rows.drops.add_reason(DUPLICATE)
-    if rows.text_hashes.stands_for_tokens:
-        return rows.disordered(_first_of_each_key(rows, rows.blocks, rows.text_hashes, ROW))
-    blocks = _first_of_each_key(rows, _with_digests(rows, with_mask=True), _digest, _DIGESTED_ROW)
-    return rows.disordered(with_columns(block, ROW) for block in blocks)
+    return rows.disordered(_first_of_each_key(rows, _keyed(rows, rows.comparison.for_duplicates())))
 
 
-def _first_of_each_key(rows: Rows, blocks: Iterable[np.ndarray], key: SortKey, dtype: np.dtype) -> Iterator[np.ndarray]:
-    carried = np.empty(0, dtype)  # the first row of the last key, whose run may go on in the next block
-    for block in sorted_rows(blocks, rows.count, key, rows.corpus.scratch, dtype=dtype):
+def without_copies_of_validation(rows: Rows) -> Rows:
+    """Drops the training documents that have the hash or the tokens of a validation document."""
+    rows.drops.add_reason(COPY_OF_VALIDATION)
+    rows = rows.disordered(_unless_in_validation(rows, _keyed(rows, digest=None)))
+    return _without_copies_by_tokens(rows)
+
+
+def _without_copies_by_tokens(rows: Rows) -> Rows:
+    digest = rows.comparison.for_copies_of_validation()
+    if digest is None:
+        return rows
+    rows.drops.add_reason(COPY_OF_VALIDATION)
+    return rows.disordered(_unless_in_validation(rows, _keyed(rows, digest)))
+
+
+class _Keyed(NamedTuple):
+    """Rows that are the same document where they have the same value in `column`."""
+
+    blocks: Iterable[np.ndarray]
+    dtype: np.dtype
+    column: str
+
+
+def _keyed(rows: Rows, digest: Digest | None) -> _Keyed:
+    if digest is None:
+        return _Keyed(rows.blocks, ROW, "hash")
+
+    def digested() -> Iterator[np.ndarray]:
+        for block in rows.in_input_order().blocks:  # in which the tokens are quickest to read
+            wider = with_columns(block, _DIGESTED_ROW)
+            wider["digest"] = digest(block, rows.corpus)
+            yield wider
+
+    return _Keyed(digested(), _DIGESTED_ROW, "digest")
+
+
+def _first_of_each_key(rows: Rows, keyed: _Keyed) -> Iterator[np.ndarray]:
+    def key(block: np.ndarray) -> np.ndarray:
+        return block[keyed.column]
+
+    carried = np.empty(0, keyed.dtype)  # the first row of the last key, whose run may go on in the next block
+    for block in sorted_rows(keyed.blocks, rows.count, key, rows.corpus.scratch, dtype=keyed.dtype):
         both = np.concatenate([carried, block]) if len(carried) else block
         firsts = first_of_runs(key(both))
         is_kept = firsts == np.arange(len(both))
         rows.drops.record(DUPLICATE, both[~is_kept], kept=both[firsts[~is_kept]])
-        yield block[is_kept[len(carried) :]]
+        yield _as_rows(block.compress(is_kept[len(carried) :]))
         carried = both[firsts[-1:]]
 
 
-def _with_digests(rows: Rows, with_mask: bool) -> Iterator[np.ndarray]:
-    """The rows in input order, in which their tokens are quickest to read, each with a hash of those."""
-    for block in rows.in_input_order().blocks:
-        digested = with_columns(block, _DIGESTED_ROW)
-        digested["digest"] = digests_of_rows(block, rows.corpus, with_mask)
-        yield digested
+def _unless_in_validation(rows: Rows, keyed: _Keyed) -> Iterator[np.ndarray]:
+    def validation_first(block: np.ndarray) -> np.ndarray:
+        return block[keyed.column] << 1 | ~rows.hold_out.is_validation(block)
+
+    carried = np.empty(0, keyed.dtype)  # the first row of the last key, whose run may go on in the next block
+    for block in sorted_rows(keyed.blocks, rows.count, validation_first, rows.corpus.scratch, dtype=keyed.dtype):
+        both = np.concatenate([carried, block])
+        firsts = first_of_runs(validation_first(both) >> 1)
+        is_validation = rows.hold_out.is_validation(both)
+        is_dropped = is_validation[firsts] & ~is_validation
+        rows.drops.record(COPY_OF_VALIDATION, both[is_dropped], kept=both[firsts[is_dropped]])
+        yield _as_rows(block.compress(~is_dropped[len(carried) :]))
+        carried = both[firsts[-1:]]
 
 
-def _digest(block: np.ndarray) -> np.ndarray:
-    return block["digest"]
+def _as_rows(block: np.ndarray) -> np.ndarray:
+    return block if block.dtype == ROW else with_columns(block, ROW)
 
 
 def first_of_runs(keys: np.ndarray) -> np.ndarray:
@@ -84,34 +128,6 @@ def first_of_runs(keys: np.ndarray) -> np.ndarray:
     places = np.arange(len(keys))
     places[1:][keys[1:] == keys[:-1]] = 0
     return np.maximum.accumulate(places)
-
-
-def without_leaks(rows: Rows, compares_texts: bool) -> Rows:
-    """Drops the training documents that have the tokens of a validation document or, if asked, its text."""
-    rows.drops.add_reason(COPY_OF_VALIDATION)
-    if compares_texts:
-        rows = rows.disordered(_unless_in_validation(rows, rows.blocks, rows.text_hashes, ROW))
-    if rows.text_hashes.stands_for_tokens:
-        return rows
-    blocks = _unless_in_validation(rows, _with_digests(rows, with_mask=False), _digest, _DIGESTED_ROW)
-    return rows.disordered(with_columns(block, ROW) for block in blocks)
-
-
-def _unless_in_validation(
-    rows: Rows, blocks: Iterable[np.ndarray], key: SortKey, dtype: np.dtype
-) -> Iterator[np.ndarray]:
-    def validation_first(block: np.ndarray) -> np.ndarray:
-        return key(block) << 1 | ~rows.hold_out.is_validation(block)
-
-    carried = np.empty(0, dtype)  # the first row of the last key, whose run may go on in the next block
-    for block in sorted_rows(blocks, rows.count, validation_first, rows.corpus.scratch, dtype=dtype):
-        both = np.concatenate([carried, block])
-        firsts = first_of_runs(validation_first(both) >> 1)
-        is_validation = rows.hold_out.is_validation(both)
-        is_dropped = is_validation[firsts] & ~is_validation
-        rows.drops.record(COPY_OF_VALIDATION, both[is_dropped], kept=both[firsts[is_dropped]])
-        yield block[~is_dropped[len(carried) :]]
-        carried = both[firsts[-1:]]
 
 
 def budget(max_tokens: int, seed: int) -> RowStep:

@@ -20,7 +20,7 @@ def require_same_bytes(job: Job, inputs: Sequence[InputFile], manifest: Manifest
         problem = chat.problem_with(job.pipeline, inputs, manifest, folder)
     elif isinstance(job, TextJob):
         problem = markup.problem_with(inputs, job.pipeline.options)
-    elif isinstance(job, ExportJob) and is_chat:
+    elif isinstance(job, ExportJob):
         problem = exports.problem_with(job, manifest)
     if problem:
         raise UserError(

@@ -34,6 +34,9 @@ def _upgrade_from_0_2(manifest: Json) -> None:
         _drop_counts_of_files(job["settings"])
     for recipe in manifest.get("recipes", []):
         recipe["has_older_chat_rules"] = bool(recipe.get("chat"))
+    for info in manifest.get("streams", []):
+        for source in info["sources"]:
+            source["hash_of"] = _hash_of(source, manifest["recipes"])
     # Only a job that read a corpus had markers of its own. An export has them for each token set.
     manifest["kind"] = "prepare" if manifest.get("markers") else "export"
     _mark_if_shipped(manifest["script"])
@@ -59,6 +62,13 @@ def _upgrade_from_0_1(manifest: Json) -> None:
         # A copy could change ids as it wrote them, and nothing noted that. The shipped scripts never did.
         for recipe in manifest.get("recipes", []):
             recipe["own_encoding"] = False
+
+
+def _hash_of(source: Json, recipes: list[Json]) -> str:
+    """Returns the value of `HashOf` that says what the hashes of a source's documents were taken of."""
+    if source["recipe"] is None:
+        return "ids"
+    return "spelling" if recipes[source["recipe"]].get("chat") else "text"
 
 
 def _drop_counts_of_files(settings: Json) -> None:

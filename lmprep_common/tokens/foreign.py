@@ -10,7 +10,7 @@ from lmprep_common import UserError
 from lmprep_common.formats.format import Format
 from lmprep_common.storage.corpus import with_offsets
 from lmprep_common.storage.disk_array import DiskArray
-from lmprep_common.storage.manifest import Counts, Output, Recipe, Source, TokenSetInfo
+from lmprep_common.storage.manifest import Counts, HashOf, Output, Recipe, Source, TokenSetInfo
 from lmprep_common.tokens.given_tokenizer import GivenTokenizer
 from lmprep_common.tokens.own import OwnTokenSet
 from lmprep_common.tokens.rows import rows_by_separator
@@ -36,7 +36,9 @@ class ForeignTokenSet(TokenSet):
             dtype=self.tokens.dtype.name,
             markers=None,
             counts=Counts(read=documents, written=documents, tokens=len(self.tokens)),
-            sources=[Source(path=str(path), format="tokens", recipe=None) for path in self.token_files],
+            sources=[
+                Source(path=str(path), format="tokens", recipe=None, hash_of=HashOf.IDS) for path in self.token_files
+            ],
             masks=[path.name for path in self.mask_files],
         )
 

@@ -136,13 +136,16 @@ def test_conversations_of_an_earlier_release_merge_with_new_ones_and_none_is_in_
     shutil.copytree(RELEASED / "outputs" / "chat", "earlier")
     keys = {"tokenizer.path": str(RELEASED / "input" / "instruct")}
     job("prepare_chat", str(RELEASED / "input" / "chats"), "new", **keys)
-    export("new", "alone", val_fraction=0.5)
-    export(["earlier", "new"], "both", val_fraction=0.5)
-    export(["earlier", "new"], "once", val_fraction=0.5, dedup=True)
-    for side in ("train", "val"):
-        expected = documents_in("alone", "megatron", side)
-        assert sorted(documents_in("both", "megatron", side)) == sorted(expected * 2)
-        assert sorted(documents_in("once", "megatron", side)) == sorted(expected)
+    expected = documents_in("new", "megatron")
+    export("new", "alone", val_fraction=0.3)
+    for dedup in (False, True):
+        export(["earlier", "new"], dedup, val_fraction=0.3, dedup=dedup)
+        train, val = (documents_in(str(dedup), "megatron", side) for side in ("train", "val"))
+        assert all((ids in train) != (ids in val) for ids in expected)
+        assert all(ids in val for ids in documents_in("alone", "megatron", "val"))
+    assert sorted(train + val) == sorted(expected)
+    sources = manifest_of("True")["streams"][0]["sources"]
+    assert {source["hash_of"] for source in sources} == {"spelling", "conversation"}
 
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
     Path("other.jinja").write_text(template)

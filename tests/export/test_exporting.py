@@ -1,5 +1,6 @@
 """What an export adds, drops, says and refuses."""
 
+import json
 import logging
 import random
 import shutil
@@ -17,6 +18,7 @@ from export.helpers import (
 
 import lmprep_common.api as lm
 from lmprep_common import UserError
+from lmprep_common.export.comparison import Comparison
 from lmprep_common.storage import manifest, row_order
 from lmprep_common.tokens import given_tokenizer
 from support import (
@@ -237,6 +239,35 @@ def test_equal_tokens_are_found_whatever_their_hashes(twin, monkeypatch):
         assert not any(ids in train for ids in val) and all(ids in train + val for ids in expected)
     assert sorted(train + val) == expected
     assert sorted(ids.tolist() for ids in export(inputs, "unsplit", dedup=True)) == expected
+
+
+def test_another_tools_copy_of_a_validation_document_is_found_also_without_its_eos():
+    texts = [f"Text {number} is short." for number in range(60)]
+    prepare("ours", texts)
+    prepare("bare", texts, append_eod=False)
+    shutil.copytree("bare", "theirs", ignore=shutil.ignore_patterns("*.json", "*.table", "*.saved"))
+    export(["ours", "theirs"], "both", val_fraction=0.3, **{"tokenizer.path": str(TINY_FILE)})
+    export("both", "again")  # an export remembers what its hashes were taken of
+    assert [source["hash_of"] for source in manifest_of("again")["streams"][0]["sources"]] == ["text", "ids"] * 2
+    train, val = (documents_in("both", "megatron", side) for side in ("train", "val"))
+    for ids in (ids_of(text, TINY_FILE) for text in texts):
+        assert (ids in train or [*ids, TINY_EOS] in train) != (ids in val or [*ids, TINY_EOS] in val)
+
+
+@pytest.mark.parametrize("keys", [{"val_fraction": 0.3}, {"dedup": True}])
+def test_an_older_export_is_refused_if_it_kept_equal_tokens_that_cleaning_made(keys, monkeypatch):
+    curly = [f"Text {number} isn\N{RIGHT SINGLE QUOTATION MARK}t long." for number in range(30)]
+    prepare("distinct", curly, ftfy=True)
+    prepare("twins", curly + [f"Text {number} isn't long." for number in range(30)], ftfy=True)
+    for name in ("distinct", "twins"):
+        with monkeypatch.context() as patch:
+            patch.setattr(Comparison, "needs_tokens", False)  # only hashes were compared
+            export(name, f"{name}-out", **keys)
+        path = Path(f"{name}-out/corpus.manifest.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"has_older_rules": True}))
+    export("distinct", "distinct-out", **keys)
+    with pytest.raises(UserError, match="twice, or in both splits"):
+        export("twins", "twins-out", **keys)
 
 
 def test_a_moved_input_is_the_same_job_but_one_with_another_mask_is_not(made, caplog):
