@@ -1,4 +1,4 @@
-"""Equals `ftfy.fix_text` on every input, and calls it only for the lines that need it.
+"""Equals `ftfy.fix_text` on every input, and calls its slow fixers only for the lines that need them.
 
 ftfy works line by line and repeats its fixers until a line stops changing. Nearly all lines need nothing but
 straight quotes. RE2 scans, built from ftfy's own tables, find the others. All this rests on the order and the reach
@@ -16,23 +16,24 @@ import numpy as np
 import re2
 from ftfy import badness, chardata, fixes
 
-_CURLY_QUOTES = "\u02bc\u2018\u2019\u201a\u201b“”„‟"
-# The other characters that one of ftfy's fixers replaces or removes, wherever they stand.
-_REPLACED = [*chardata.LIGATURES, *chardata.WIDTH_MAP, *chardata.CONTROL_CHARS, *map(ord, "\r\u2028\u2029")]
-_TERMINAL_ESCAPE = r"\x1b"
-_REACH = 2  # ftfy's signs of mojibake hold no more ASCII characters in a row
+_CURLY_QUOTES = "\u2018\u2019\u201a\u201b“”„‟"
+# The other characters that one of ftfy's fixers replaces, wherever they stand.
+_REPLACED = [*map(chr, chardata.LIGATURES), *map(chr, chardata.WIDTH_MAP), *"\r\u02bc\u2028\u2029"]
+_REMOVED = list(map(chr, chardata.CONTROL_CHARS))  # among them is the one that starts a terminal's escape code
+# A batch is screened in blocks of this size. ftfy's signs of mojibake hold no more ASCII characters in a row.
+_BLOCK = np.dtype(np.uint16)
+_DELETE = 0x7F  # the one control character of ASCII that is above the space
 # UTF-8 has neither of these two bytes.
 _BORDER = b"\xff"  # marks the end of a text in a batch
 _GAP = b"\xfe"  # fills the room that a curly quote leaves
 _AFTER_TEXT = b"\n" + _BORDER + b"\n"
 
 
-class _Screens(NamedTuple):
-    """The patterns for one way to treat HTML entities."""
+class _Screen(NamedTuple):
+    """There is one for each way to treat HTML entities."""
 
     decodes_entities: bool
-    needs_ftfy: Any  # finds what only ftfy itself can mend
-    needs_work: Any  # finds that, and the characters that are simply replaced, other than quotes
+    needs_work: Any  # a pattern that finds all that ftfy may change, but for quotes and the normal form
 
 
 class Shortcut:
@@ -40,10 +41,16 @@ class Shortcut:
         self._normal_form = normalizer
         self._config = ftfy.TextFixerConfig(explain=False, normalization=normalizer)
         self._straight_quotes = {quote: fixes.uncurl_quotes(quote) for quote in _CURLY_QUOTES}
-        self._replacements = {code: _fix_character(chr(code)) for code in [*_REPLACED, *map(ord, _CURLY_QUOTES)]}
-        self._in_plain_text = _screens(decodes_entities=True)
-        self._in_html = _screens(decodes_entities=False)
-        self._entity = _compile(chardata.HTML_ENTITY_RE.pattern)
+        self._replacements = {character: _replacement_for(character) for character in _REPLACED}
+        self._replaced = re.compile(_any_of(_REPLACED))
+        self._removed = re.compile(_any_of(_REMOVED))
+        mojibake = _mojibake_pattern()
+        entity = chardata.HTML_ENTITY_RE.pattern
+        always = f"{mojibake}|{_any_of(_REPLACED + _REMOVED)}"
+        self._mojibake = _compile(mojibake)
+        self._entity = _compile(entity)
+        self._in_plain_text = _Screen(decodes_entities=True, needs_work=_compile(f"{always}|{entity}"))
+        self._in_html = _Screen(decodes_entities=False, needs_work=_compile(always))
 
     def fix(self, text: str) -> str:
         if self._has_line_that_ftfy_cuts(text):
@@ -84,30 +91,32 @@ class Shortcut:
         context_ends = np.flatnonzero(np.frombuffer(context, np.uint8) == ord(_BORDER)) + len(_BORDER + b"\n")
         suspects = set(_texts_matching(self._in_html.needs_work, context, context_ends))
         suspects.update(_texts_matching(self._entity, data, ends))  # entities are ASCII, so the context lacks them
-        decoded = context.decode(errors="surrogateescape")
-        if not self._is_normal(decoded):
-            parts = decoded.split(_BORDER.decode(errors="surrogateescape"))
-            suspects.update(index for index, part in enumerate(parts) if not self._is_normal(part))
+        if self._normal_form:
+            # One combining mark makes Python normalize all that it is asked about, so it is asked text by text.
+            parts = context.decode(errors="surrogateescape").split(_BORDER.decode(errors="surrogateescape"))
+            suspects.update(
+                index for index, part in enumerate(parts) if not part.isascii() and not self._is_normal(part)
+            )
         return suspects
 
     def _has_line_that_ftfy_cuts(self, text: str) -> bool:
         longest = self._config.max_decode_length
         return len(text) >= longest and max(map(len, text.split("\n"))) >= longest
 
-    def _fix_lines(self, data: bytes, screens: _Screens) -> str:
+    def _fix_lines(self, data: bytes, screen: _Screen) -> str:
         pieces = []
         position = 0
-        while position < len(data) and (match := screens.needs_work.search(data, position)):
+        while position < len(data) and (match := screen.needs_work.search(data, position)):
             line_start = max(position, data.rfind(b"\n", position, match.start()) + 1)
             line_break = data.find(b"\n", match.start())
             line_end = len(data) if line_break < 0 else line_break + 1
-            pieces.append(self._fix_quiet_lines(data[position:line_start].decode(), screens))
-            pieces.append(self._fix_line(data[line_start:line_end].decode(), screens))
+            pieces.append(self._fix_quiet_lines(data[position:line_start].decode(), screen))
+            pieces.append(self._fix_line(data[line_start:line_end].decode(), screen))
             position = line_end
-        pieces.append(self._fix_quiet_lines(data[position:].decode(), screens))
+        pieces.append(self._fix_quiet_lines(data[position:].decode(), screen))
         return "".join(pieces)
 
-    def _fix_quiet_lines(self, text: str, screens: _Screens) -> str:
+    def _fix_quiet_lines(self, text: str, screen: _Screen) -> str:
         """Fixes lines that passed the screen. Straightening a quote cannot give ftfy anything more to do."""
         if self._is_normal(text):
             return self._uncurl(text)
@@ -116,18 +125,30 @@ class Shortcut:
             if self._is_normal(line):
                 pieces.append(self._uncurl(line))
             else:
-                pieces.append(self._fix_line(line, screens))
+                pieces.append(self._fix_line(line, screen))
         return "".join(pieces)
 
-    def _fix_line(self, line: str, screens: _Screens) -> str:
-        if not screens.needs_ftfy.search(line.encode()):
-            # This is ftfy's first round. It is the result if a second round would find nothing to do.
-            fixed = line.replace("\r\n", "\n").translate(self._replacements)
-            if self._normal_form:
-                fixed = unicodedata.normalize(self._normal_form, fixed)
-            if not screens.needs_work.search(fixed.encode()):
-                return self._uncurl(fixed)
-        return ftfy.fix_text(line, self._config._replace(unescape_html=screens.decodes_entities))
+    def _fix_line(self, line: str, screen: _Screen) -> str:
+        while (fixed := self._one_round(line, screen)) != line:
+            line = fixed
+        return line
+
+    def _one_round(self, line: str, screen: _Screen) -> str:
+        """Does what one round of ftfy's fixers does. Only mojibake needs the slow ones."""
+        if screen.decodes_entities:
+            line = fixes.unescape_html(line)
+        if not line.isascii() and self._mojibake.search(line.encode()):
+            line = ftfy.fix_encoding(line)
+            line = fixes.fix_c1_controls(line)  # each is a sign of mojibake
+            line = fixes.fix_surrogates(line)  # only `fix_encoding` can have made any
+        line = line.replace("\r\n", "\n")
+        line = self._replaced.sub(lambda match: self._replacements[match[0]], line)
+        line = self._uncurl(line)
+        line = fixes.remove_terminal_escapes(line)
+        line = self._removed.sub("", line)
+        if self._normal_form:
+            line = unicodedata.normalize(self._normal_form, line)
+        return line
 
     def _is_normal(self, text: str) -> bool:
         return not self._normal_form or unicodedata.is_normalized(self._normal_form, text)
@@ -141,14 +162,18 @@ class Shortcut:
 
 
 def _non_ascii_context(data: bytearray) -> bytes:
-    """The control characters and all that is beyond ASCII in `data`, with the plain ASCII within their reach."""
-    codes = np.frombuffer(data, np.int8)  # signed, so that all beyond ASCII is below the space
-    kept = (codes < ord(" ")) & (codes != ord("\n")) | (codes == 0x7F)
-    for _ in range(_REACH):
-        near = kept[1:] | kept[:-1]
-        kept[1:] = near
-        kept[:-1] |= near
-    return codes[kept].tobytes()
+    """The blocks of `data` that hold a control character or anything beyond ASCII, and the blocks beside those."""
+    blocks = np.frombuffer(data, _BLOCK, len(data) // _BLOCK.itemsize)  # at most the last line break is left out
+    codes = blocks.view(np.int8)  # signed, so that all beyond ASCII is below the space
+    is_unusual = codes < ord(" ")
+    is_unusual &= codes != ord("\n")
+    if _DELETE in data:
+        is_unusual |= codes == _DELETE
+    has_unusual = is_unusual.view(_BLOCK) != 0
+    kept = has_unusual.copy()
+    kept[1:] |= has_unusual[:-1]
+    kept[:-1] |= has_unusual[1:]
+    return blocks[kept].tobytes()
 
 
 def _texts_matching(pattern: Any, data: bytes | bytearray, ends: np.ndarray) -> Iterator[int]:
@@ -170,35 +195,20 @@ def _uncurl_in_place(data: bytearray) -> np.ndarray:
     codes[quotes] = np.where(codes[quotes + 2] < 0x9C, ord("'"), ord('"'))
     codes[quotes + 1] = ord(_GAP)
     codes[quotes + 2] = ord(_GAP)
-    # U+02BC, the apostrophe that counts as a letter, is CA BC.
-    apostrophes = np.flatnonzero(codes == 0xCA)
-    apostrophes = apostrophes[codes[apostrophes + 1] == 0xBC]
-    codes[apostrophes] = ord("'")
-    codes[apostrophes + 1] = ord(_GAP)
-    return np.append(quotes, apostrophes)
+    return quotes
 
 
-def _fix_character(character: str) -> str:
-    """What the fixers that replace single characters make of one, in ftfy's order."""
+def _replacement_for(character: str) -> str:
     text = fixes.fix_latin_ligatures(character)
     text = fixes.fix_character_width(text)
     text = fixes.uncurl_quotes(text)
-    text = fixes.fix_line_breaks(text)
-    return fixes.remove_control_chars(text)
-
-
-def _screens(decodes_entities: bool) -> _Screens:
-    needs_ftfy = f"{_mojibake_pattern()}|{_TERMINAL_ESCAPE}"
-    if decodes_entities:
-        needs_ftfy += f"|{chardata.HTML_ENTITY_RE.pattern}"
-    needs_work = f"{needs_ftfy}|{_character_class(_REPLACED)}"
-    return _Screens(decodes_entities, _compile(needs_ftfy), _compile(needs_work))
+    return fixes.fix_line_breaks(text)
 
 
 def _mojibake_pattern() -> str:
     """Rewrites ftfy's verbose badness pattern for RE2, whose \\s and \\w are ASCII. It may match more, never less."""
     rewritten = {
-        r"\s": _character_class(code for code in range(0x3001) if chr(code).isspace()),
+        r"\s": _any_of(filter(str.isspace, map(chr, range(0x3001)))),
         r"\w": rf"[0-9A-Za-z_\x{{aa}}-\x{{{sys.maxunicode:x}}}]",
     }
     # Each piece is a character class, a comment, one of those two escapes, or any other visible character.
@@ -206,8 +216,9 @@ def _mojibake_pattern() -> str:
     return "".join(rewritten.get(piece, piece) for piece in pieces if not piece.startswith("#"))
 
 
-def _character_class(codes: Iterable[int]) -> str:
-    return "[" + "".join(rf"\x{{{code:x}}}" for code in codes) + "]"
+def _any_of(characters: Iterable[str]) -> str:
+    """A pattern for `re` or RE2. No character may have a meaning of its own between brackets."""
+    return f"[{''.join(characters)}]"
 
 
 def _compile(pattern: str) -> Any:

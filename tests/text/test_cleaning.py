@@ -50,6 +50,8 @@ PIECES = [
         "\u1161",
     ],
     *["\0", "\x07", "\x0b", "\x1b", "[31m", "\x1b[0m", "\x1c", "\x7f", "\x80", "\x85", "\x93", "\ufeff", "\u206a"],
+    # Mojibake of a surrogate pair, of half of one and of a line break; escape codes that a repair would complete.
+    *["í\xa0½í¸\x80", "í\xa0½", "â€¨", "\x1b\0[0m", "\x1b［0m", "&#x1b;", "&#xd83d;", "\x81"],
     *"\u02bc‘’‚‛“”„‟'\"",
     *"\u0301\u0308\u0323\u0338\u0344\ufffd?\xa0\xadÃÂâÐÎœŒ€™°",
     *["\n", "\n", "\r", "\r\n", "\u2028", "\u2029", " ", " ", " ", "a", "e", "A", "x y", "1", "."],
@@ -89,8 +91,8 @@ def test_equals_ftfy_on_real_text(real_data, corpus, step):
 
 
 def test_only_the_lines_that_need_it_reach_ftfy(monkeypatch):
-    fix, fix_text, seen = Cleaner(True, "NFC").fix, ftfy.fix_text, []
-    monkeypatch.setattr(ftfy, "fix_text", lambda text, *rest: seen.append(text) or fix_text(text, *rest))
+    fix, fix_encoding, seen = Cleaner(True, "NFC").fix, ftfy.fix_encoding, []
+    monkeypatch.setattr(ftfy, "fix_encoding", lambda text: seen.append(text) or fix_encoding(text))
     assert fix("“plain”\ncafÃ©\nﬁne\r\n中文") == '"plain"\ncafé\nfine\n中文'
     assert seen == ["cafÃ©\n"]
 
@@ -139,4 +141,4 @@ def test_every_sign_of_mojibake_is_within_reach_of_a_character_beyond_ascii():
     ((_, (_, signs)),) = re._parser.parse(ftfy.badness.BADNESS_RE.pattern, re.VERBOSE)
     for sign in signs:
         shape = "".join("a" * sign[n : n + 1].getwidth()[1] if may_be_ascii(x) else "X" for n, x in enumerate(sign))
-        assert "X" in shape and "a" * (ftfy_shortcut._REACH + 1) not in shape, sign
+        assert "X" in shape and "a" * (ftfy_shortcut._BLOCK.itemsize + 1) not in shape, sign
