@@ -1,10 +1,10 @@
 """All that a script needs: `import lmprep_common.api as lm`. docs/api.md describes these names.
 
-The names for exporting, inspecting and chat are imported when a script first uses them, so that a script which only
-tokenizes text loads none of that code.
+The output formats, and the names for finished tokens and for chat, are imported when a script first uses them, so that
+a script loads only the code that it needs.
 """
 
-import importlib
+import pkgutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +15,7 @@ with _collection_paused():
     from lmprep_common.command.arguments import OriginalFlags
     from lmprep_common.command.entry import main, run, tool
     from lmprep_common.formats.chunking import Chunking
-    from lmprep_common.formats.flat import LlmC, NanoGpt
     from lmprep_common.formats.format import Format
-    from lmprep_common.formats.hdf5 import Hdf5
-    from lmprep_common.formats.megatron import Megatron
-    from lmprep_common.formats.npy import Npy
-    from lmprep_common.formats.olmo import Olmo
-    from lmprep_common.formats.parquet import Parquet
-    from lmprep_common.formats.text import Text
     from lmprep_common.keys import (
         at_least,
         location,
@@ -60,8 +53,6 @@ with _collection_paused():
     from lmprep_common.storage.disk_array import OutputFile
     from lmprep_common.text.loading import load_tokenizer
     from lmprep_common.text.tokenizer import Tokenizer
-    from lmprep_common.tokens.finding import find_token_set as open
-    from lmprep_common.tokens.token_set import TokenSet as Tokens
 
 if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr__`
     from lmprep_common.chat.conversation import Conversation, Message
@@ -74,22 +65,48 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from lmprep_common.export.near_duplicates.step import near_dedup
     from lmprep_common.export.rows import Rows
     from lmprep_common.export.selection import budget, dedup, hold_out, shuffle
+    from lmprep_common.formats.flat import LlmC, NanoGpt
+    from lmprep_common.formats.hdf5 import Hdf5
+    from lmprep_common.formats.megatron import Megatron
+    from lmprep_common.formats.npy import Npy
+    from lmprep_common.formats.olmo import Olmo
+    from lmprep_common.formats.parquet import Parquet
+    from lmprep_common.formats.text import Text
     from lmprep_common.inspect import actions as inspecting
     from lmprep_common.inspect import report
+    from lmprep_common.tokens.finding import find_token_set as open
+    from lmprep_common.tokens.token_set import TokenSet as Tokens
 
+# Where each is found: "module:name", or "module:" for a module itself.
 _NAMES_ON_USE = {
-    "chat.conversation": ("Conversation", "Message"),
-    "chat.records": ("chat_keys",),
-    "chat.step": ("chat",),
-    "documents.format": ("Documents",),
-    "export.inputs": ("finished",),
-    "export.job": ("format_of",),
-    "export.mix": ("Mix", "MixSource"),
-    "export.near_duplicates.step": ("near_dedup",),
-    "export.rows": ("Rows",),
-    "export.selection": ("budget", "dedup", "hold_out", "shuffle"),
+    "Conversation": "chat.conversation:Conversation",
+    "Message": "chat.conversation:Message",
+    "chat_keys": "chat.records:chat_keys",
+    "chat": "chat.step:chat",
+    "Documents": "documents.format:Documents",
+    "finished": "export.inputs:finished",
+    "format_of": "export.job:format_of",
+    "Mix": "export.mix:Mix",
+    "MixSource": "export.mix:MixSource",
+    "near_dedup": "export.near_duplicates.step:near_dedup",
+    "Rows": "export.rows:Rows",
+    "budget": "export.selection:budget",
+    "dedup": "export.selection:dedup",
+    "hold_out": "export.selection:hold_out",
+    "shuffle": "export.selection:shuffle",
+    "LlmC": "formats.flat:LlmC",
+    "NanoGpt": "formats.flat:NanoGpt",
+    "Hdf5": "formats.hdf5:Hdf5",
+    "Megatron": "formats.megatron:Megatron",
+    "Npy": "formats.npy:Npy",
+    "Olmo": "formats.olmo:Olmo",
+    "Parquet": "formats.parquet:Parquet",
+    "Text": "formats.text:Text",
+    "inspecting": "inspect.actions:",
+    "report": "inspect.report:",
+    "open": "tokens.finding:find_token_set",
+    "Tokens": "tokens.token_set:TokenSet",
 }
-_MODULES_ON_USE = {"inspecting": "inspect.actions", "report": "inspect.report"}
 
 
 def job(source: Any, steps: Sequence[Any], format: "Format | Target") -> Job:
@@ -118,12 +135,11 @@ def tokenizer(settings: TokenizingSettings, need_pad: bool = False) -> Tokenizer
 
 
 def _import_on_use(name: str) -> Any:
-    if name in _MODULES_ON_USE:
-        return importlib.import_module(f"lmprep_common.{_MODULES_ON_USE[name]}")
-    for module, names in _NAMES_ON_USE.items():
-        if name in names:
-            return getattr(importlib.import_module(f"lmprep_common.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _NAMES_ON_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = pkgutil.resolve_name(f"lmprep_common.{_NAMES_ON_USE[name]}")
+    globals()[name] = value  # A script may use it for every document.
+    return value
 
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

@@ -44,9 +44,9 @@ def test_the_page_of_keys_is_current():
 
 
 def test_the_api_page_has_every_name():
-    imported_by_the_way = {"Any", "Sequence", "TYPE_CHECKING", "importlib", "load_tokenizer", "Reading", "TextJob"}
+    imported_by_the_way = {"Any", "Sequence", "TYPE_CHECKING", "pkgutil", "load_tokenizer", "Reading", "TextJob"}
     names = {name for name in vars(lm) if not name.startswith("_")} - imported_by_the_way
-    names |= {name for group in lm._NAMES_ON_USE.values() for name in group} | set(lm._MODULES_ON_USE)
+    names |= set(lm._NAMES_ON_USE)
     page = (ROOT / "docs" / "api.md").read_text()
     assert sorted(name for name in names if not re.search(rf"`{name}[`(.]", page)) == []
     assert all(getattr(lm, name) for name in names)

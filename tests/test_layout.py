@@ -1,6 +1,7 @@
 """The library's imports run one way, and a script loads only what it uses."""
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
@@ -16,6 +17,15 @@ FEATURES = ["older", "loaders", "inspect", "export", "chat", "documents", "decon
 COMMON = ["command", "status", "run", "identity", "tokens", "steps", "formats", "reading", "text", "storage"]
 # The two doors from the common module to a feature, each opened only by a job that needs it.
 DOORS = ["run/older_rules.py imports older", "steps/decontamination.py imports decontamination"]
+# Parts of the common module that a job with one local JSONL file, a BPE tokenizer and Megatron's format does not need.
+NOT_FOR_A_PLAIN_JOB = [
+    r"command\.(help|slurm|sweep.*)",
+    r"status.*",
+    r"reading\.remote\.(?!store$).*",
+    r"reading\.readers\.(archives|arrow|csv.*|parquet|tar|wet)",
+    r"text\.(sentence_piece|word.*)",
+]
+SLOW_LIBRARIES = {"cloudpickle", "fsspec", "ftfy", "h5py", "httpx", "nltk", "pyarrow", "sentencepiece", "submitit"}
 LIST_MODULES = """
 import atexit, runpy, sys
 from pathlib import Path
@@ -36,6 +46,10 @@ def test_an_original_script_loads_only_the_common_module(script):
     assert "run" in folders and list(Path("out").glob("*manifest.json"))
     assert folders & set(FEATURES) == set()
     assert {"torch", "jinja2", "matplotlib", "transformers"} & set(modules) == set()
+    if script == "prepare_megatron":
+        unneeded = re.compile(rf"lmprep_common\.({'|'.join(NOT_FOR_A_PLAIN_JOB)})")
+        assert list(filter(unneeded.fullmatch, modules)) == []
+        assert SLOW_LIBRARIES & set(modules) == set()
 
 
 def imported_folders(path):

@@ -20,7 +20,6 @@ from lmprep_common import CONF_DIR, UserError
 from lmprep_common.command import arguments, overrides
 from lmprep_common.command import config as configs
 from lmprep_common.command.arguments import Assignment, OriginalFlags
-from lmprep_common.command.help import help_text
 from lmprep_common.command.likely_tokenizer import preload_likely_tokenizer
 from lmprep_common.command.points import Point, PointMaker, command_line, in_point
 from lmprep_common.command.start import BuildJob, start
@@ -62,6 +61,8 @@ class _Command(ABC):
         if self._config_dir:
             configs.search_also(self._config_dir)
         if flags.help:
+            from lmprep_common.command.help import help_text  # on use, for start-up time
+
             print(help_text(self._docstring, self._maker.settings_class, self._flags))
         elif flags.cfg or flags.info or flags.hydra_help or flags.shell_completion:
             self._let_hydra_print()

@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lmprep_common import UserError
 from lmprep_common.command import config as configs
@@ -18,8 +18,9 @@ from lmprep_common.identity.script import Script
 from lmprep_common.run.job import Job
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.manifest import JobKind
-from lmprep_common.tokens.finding import token_sets_of
-from lmprep_common.tokens.token_set import TokenSet
+
+if TYPE_CHECKING:
+    from lmprep_common.tokens.token_set import TokenSet
 
 Settings = TypeVar("Settings")
 JobSettings = TypeVar("JobSettings", bound=RunSettings)
@@ -41,11 +42,13 @@ def tool(settings: type[Settings], act: Callable[[Settings], None]) -> None:
     gc.freeze()
 
 
-def run(settings: type[JobSettings], build_job: Callable[[JobSettings], Job], /, **keys: Any) -> TokenSet | None:
+def run(settings: type[JobSettings], build_job: Callable[[JobSettings], Job], /, **keys: Any) -> "TokenSet | None":
     """Runs a job in this process and its workers, and opens the result: of several keys or splits, the first.
 
     It gives None after a dry run, while other ranks are still to finish, and for an output that holds no tokens.
     """
+    from lmprep_common.tokens.finding import token_sets_of  # on use, for start-up time
+
     script = Script.from_python(settings, build_job)
     maker = PointMaker(config_name="lmprep_run", settings_class=settings, script=script)
     given = overrides.from_python(settings, keys)

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lmprep_common import UserError
-from lmprep_common.reading.remote.file import RemoteFile
-from lmprep_common.reading.remote.listing import stamp_of
 from lmprep_common.reading.remote.store import Stamp, require_same
 from lmprep_common.reading.streams import compression_of, signs_of_damage
 from lmprep_common.urls import is_url
@@ -47,6 +45,8 @@ class InputFile:
 def describe(path: str, format: str) -> InputFile:
     """Looks up a file's size, and its time or version."""
     if is_url(path):
+        from lmprep_common.reading.remote.listing import stamp_of  # on use, for start-up time
+
         stamp = stamp_of(path)
         return InputFile(path, stamp.size, 0, format, stamp.version)
     status = os.stat(path)
@@ -58,6 +58,8 @@ def describe(path: str, format: str) -> InputFile:
 def opened(file: InputFile, ranges: Iterable[tuple[int, int]] = ()) -> Any:
     """Opens a file without a buffer. `ranges` are the bytes that will be read, which a remote file fetches ahead."""
     if is_url(file.path):
+        from lmprep_common.reading.remote.file import RemoteFile  # on use, for start-up time
+
         return RemoteFile(file.path, Stamp(file.size, file.version), ranges)
     return open(file.path, "rb", buffering=0)
 

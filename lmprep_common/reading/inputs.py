@@ -12,8 +12,6 @@ from lmprep_common.messages import counted, printable, some_of, warn
 from lmprep_common.reading.described import OwnOutput, own_outputs_among, saved_data_sets, unlisted_by_saved_data_sets
 from lmprep_common.reading.files import InputFile, describe
 from lmprep_common.reading.local_files import each_once, expand, walk
-from lmprep_common.reading.overlaps import require_one_corpus, require_one_snapshot
-from lmprep_common.reading.remote.listing import files_at
 from lmprep_common.reading.remote.store import Stamp
 from lmprep_common.reading.side_files import data_among
 from lmprep_common.reading.table_logs import require_no_table_log
@@ -101,6 +99,8 @@ class _Search:
             raise UserError(self._nothing_found(pattern, outputs))
         files = [self._described(path, format, found[path]) for path, format in formats.items()]
         if not is_one_file and not self.may_overlap:
+            from lmprep_common.reading.overlaps import require_one_corpus, require_one_snapshot
+
             require_one_snapshot(files, self.key)
             require_one_corpus(each_once(files)[0], outputs, pattern, self.key)
         return files
@@ -108,6 +108,8 @@ class _Search:
     def _all_at(self, pattern: str) -> dict[str, Stamp | None]:
         """Every file, data or not. A remote one comes with its size and version."""
         if is_url(pattern):
+            from lmprep_common.reading.remote.listing import files_at  # on use, for start-up time
+
             return dict(files_at(pattern, self.files_filter))
         if os.path.isfile(pattern):
             return {pattern: None}

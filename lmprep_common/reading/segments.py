@@ -7,29 +7,26 @@ or more *batches*, the units of work and of resuming.
 
 import functools
 import io
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import IO
 
 from lmprep_common.reading.batches import Batch, ReadOptions
 from lmprep_common.reading.detect import HEAD_BYTES, actual_format, require_kind
 from lmprep_common.reading.files import InputFile, opened, require_unchanged, translate_read_errors
-from lmprep_common.reading.readers.archives import MembersBatch, dat_batches, tar_batches, zip_batches
-from lmprep_common.reading.readers.arrow import arrow_batches
 from lmprep_common.reading.readers.lines import LineBatch
-from lmprep_common.reading.readers.parquet import parquet_batches, parquet_bytes
-from lmprep_common.reading.readers.registry import line_batch_of
+from lmprep_common.reading.readers.registry import imported, line_batch_of
 from lmprep_common.reading.readers.text import text_batches
 from lmprep_common.urls import is_url
 
 _TYPICAL_COMPRESSION = 3
 _REMOTE_BATCHES = 16  # in a segment, whose first request is the only one waited for
 
-# The readers of binary formats that are read from their start.
-_CONTAINER_READERS: dict[str, Callable[[InputFile, IO[bytes], ReadOptions], Iterator[Batch]]] = {
-    "arrow": arrow_batches,
-    "tar": tar_batches,
-    "zip": zip_batches,
-    "dat": dat_batches,
+# The readers of binary formats that are read from their start. Each takes the file, its stream and the options.
+_CONTAINER_READERS = {
+    "arrow": "arrow:arrow_batches",
+    "tar": "archives:tar_batches",
+    "zip": "archives:zip_batches",
+    "dat": "archives:dat_batches",
 }
 
 
@@ -57,6 +54,8 @@ def segment_text_bytes(file: InputFile, segment: int, batch_bytes: int) -> int:
     """A rough measure of the work in a segment. It opens a Parquet file, since one row group may be all of it."""
     segment_bytes = _segment_bytes(file, batch_bytes)
     if file.format == "parquet" and file.size > segment_bytes:
+        from lmprep_common.reading.readers.parquet import parquet_bytes  # on use, for start-up time
+
         with translate_read_errors(file.path):
             return parquet_bytes(file, segment, segment_bytes) * _TYPICAL_COMPRESSION
     return expected_text_bytes(file) // segment_count(file, batch_bytes)
@@ -72,7 +71,11 @@ def read_segment(file: InputFile, segment: int, options: ReadOptions) -> Generat
                 yield _placed(held, file, segment)
             held = batch
         require_unchanged(file)
-    final = _placed(held or MembersBatch(), file, segment)
+    if not held:
+        from lmprep_common.reading.readers.archives import MembersBatch  # on use, for start-up time
+
+        held = MembersBatch()
+    final = _placed(held, file, segment)
     final.last = True
     yield final
 
@@ -104,6 +107,8 @@ def _segment_batches(file: InputFile, segment: int, options: ReadOptions) -> Ite
         return
     segment_bytes = _segment_bytes(file, options.batch_bytes)
     if file.format == "parquet":
+        from lmprep_common.reading.readers.parquet import parquet_batches  # on use, for start-up time
+
         yield from parquet_batches(file, segment, segment_bytes, options)
         return
     start = segment * segment_bytes
@@ -146,7 +151,7 @@ def _range_batches(
 def _whole_file_batches(file: InputFile, raw: IO[bytes], head: bytes, options: ReadOptions) -> Iterator[Batch]:
     require_kind(head, file.compression or file.outer_format, file.path)
     if file.outer_format in _CONTAINER_READERS:
-        return _CONTAINER_READERS[file.outer_format](file, raw, options)
+        return imported(_CONTAINER_READERS[file.outer_format])(file, raw, options)
     return text_batches(raw, file.compression, file.format, file.path, options, file.is_format_guessed)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from lmprep_common import UserError
-from lmprep_common.reading.remote.listing import files_at
 from lmprep_common.urls import is_url, parse_url
 
 
@@ -64,6 +63,8 @@ def _remote_tables(files: list[str], found: Iterable[str]) -> Iterator[tuple[str
 
 
 def _has_files(pattern: str) -> bool:
+    from lmprep_common.reading.remote.listing import files_at  # on use, for start-up time
+
     try:
         return bool(files_at(pattern))
     except UserError:  # a login may reach no further up than the data

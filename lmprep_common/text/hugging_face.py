@@ -2,8 +2,9 @@
 
 import codecs
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 import orjson
 
@@ -19,7 +20,11 @@ from lmprep_common.text.token_matcher import TokenMatcher
 from lmprep_common.text.tokenizer import AddedToken, LoadOptions, Role, Tokenizer
 from lmprep_common.text.tokenizer_files import TokenizerFile
 from lmprep_common.text.tokenizer_json import Json, parse_json, special_token
-from lmprep_common.text.word_cache import WordCache, word_cache_for
+
+if TYPE_CHECKING:
+    from lmprep_common.text.word_cache import WordCache
+
+_UNPARSED_VALUES = msgspec.json.Decoder(dict[str, msgspec.Raw])  # It splits an object, and makes nothing of its values.
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -33,7 +38,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self._roles_in_file = spec.get("role_to_token") or file.markers
         if spec["model"].get("dropout"):  # it would give other ids on every run
             spec["model"]["dropout"] = None
-            self.saved = orjson.dumps(spec)
+            self.saved = _as_file(spec)
         if settings.added_tokens and not file.is_built:
             self._add_configured_tokens(spec)
         self._compile(spec)
@@ -87,7 +92,7 @@ class HuggingFaceTokenizer(Tokenizer):
         added_tokens = with_configured_tokens(spec, declared)
         if added_tokens != (spec.get("added_tokens") or []):
             spec["added_tokens"] = added_tokens
-            self.saved = orjson.dumps(spec)
+            self.saved = _as_file(spec)
             self.has_tokens_from_configuration = True
 
     def _compile(self, spec: Json) -> None:
@@ -100,12 +105,15 @@ class HuggingFaceTokenizer(Tokenizer):
         self._special_ids = {
             token.content: token_id for token_id, token in sorted(self.added_tokens.items()) if token.special
         }
-        ids = _ids_in_model(spec["model"]) | self.added_tokens.keys()
+        ids = _ids_in_model(spec["model"])
+        ids.update(self.added_tokens)
         self.vocab_size = len(ids)
-        self.max_id = max([*ids, *self.own_markers.before, *self.own_markers.after])
+        self.max_id = max([max(ids, default=0), *self.own_markers.before, *self.own_markers.after])
 
-    def _fast_path(self, spec: Json) -> FastBpe | WordCache | None:
+    def _fast_path(self, spec: Json) -> "FastBpe | WordCache | None":
         if "merges" not in spec["model"]:
+            from lmprep_common.text.word_cache import word_cache_for  # on use, for start-up time
+
             return word_cache_for(spec, self._reference)
         # The library may number the added tokens otherwise than the file does.
         as_loaded = spec | {"added_tokens": self._reference.added_tokens}
@@ -131,7 +139,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def _add_pad_token(self, spec: Json) -> int:
         pad_id = self.vocabulary().get("<pad>", self.max_id + 1)
         spec["added_tokens"] = [*(spec.get("added_tokens") or []), special_token("<pad>", pad_id)]
-        self.saved = orjson.dumps(spec)
+        self.saved = _as_file(spec)
         self._compile(spec)
         return pad_id
 
@@ -158,10 +166,28 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 def _parse_spec(content: bytes, name: str) -> Json:
-    spec = parse_json(content, name)
-    if isinstance(spec.get("model"), dict):
-        return spec
-    raise UserError(f"{name} is not a tokenizer.json. A vocab.json goes in tokenizer.vocab_file.")
+    """The merges stay JSON text. Only the libraries read them, and as objects they would take much time and memory."""
+    try:
+        parts = _UNPARSED_VALUES.decode(content)
+        model_parts = _UNPARSED_VALUES.decode(parts["model"])
+        spec = _parsed(parts, leaving="model")
+        spec["model"] = _parsed(model_parts, leaving="merges")
+    except (KeyError, ValueError, msgspec.DecodeError):
+        parse_json(content, name)  # It says where the file is no valid JSON.
+        raise UserError(f"{name} is not a tokenizer.json. A vocab.json goes in tokenizer.vocab_file.") from None
+    if "merges" in model_parts:
+        spec["model"]["merges"] = orjson.Fragment(msgspec.json.format(model_parts["merges"], indent=-1))
+    return spec
+
+
+def _parsed(parts: dict[str, msgspec.Raw], leaving: str) -> Json:
+    """The key `leaving` keeps its place, with the value None."""
+    return {key: None if key == leaving else orjson.loads(memoryview(part)) for key, part in parts.items()}
+
+
+def _as_file(spec: Json) -> bytes:
+    """The merges are parsed after all, so that the bytes, and so the job's identity, ignore how they were spelled."""
+    return orjson.dumps(orjson.loads(orjson.dumps(spec)))
 
 
 def _ids_in_model(model: Json) -> set[int]:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from lmprep_common import UserError
 from lmprep_common.settings import TokenizerSettings
 from lmprep_common.text.hugging_face import HuggingFaceTokenizer
-from lmprep_common.text.sentence_piece import SentencePieceTokenizer
 from lmprep_common.text.tekken import TEKKEN_MARKERS, is_tekken, tekken_as_tokenizer_json
 from lmprep_common.text.tokenizer import LoadOptions, Tokenizer
 from lmprep_common.text.tokenizer_files import TokenizerFile, locate
@@ -54,6 +53,8 @@ def open_tokenizer(
     if is_json:
         tokenizer = HuggingFaceTokenizer(file, settings, options)
     else:
+        from lmprep_common.text.sentence_piece import SentencePieceTokenizer  # on use, for start-up time
+
         tokenizer = SentencePieceTokenizer(file, settings, options)
     tokenizer.chosen_eos_id()  # a wrong one is refused even by a job that would not use it
     return tokenizer

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,7 +20,9 @@ from lmprep_common.text.fast_bpe import FastBpe
 from lmprep_common.text.repository import content_of
 from lmprep_common.text.token_matcher import TokenMatcher
 from lmprep_common.text.tokenizer_files import TokenizerFile
-from lmprep_common.text.word_cache import WordCache
+
+if TYPE_CHECKING:
+    from lmprep_common.text.word_cache import WordCache
 
 # The names under which models end a chat's turn, and those under which they end a text, the likeliest first.
 _END_OF_TURN = re.compile(

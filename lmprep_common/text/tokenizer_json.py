@@ -1,5 +1,6 @@
 """The parts of the tokenizer.json format that several files need."""
 
+import codecs
 from typing import Any
 
 import orjson
@@ -28,7 +29,7 @@ BYTE_OF = _byte_alphabet()
 def parse_json(content: bytes, name: str) -> Json:
     """The object in a file's content. `name` is for the error's message."""
     try:
-        parsed = orjson.loads(content.decode("utf-8-sig"))
+        parsed = orjson.loads(content.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise UserError(f"{name} is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):

@@ -1,14 +1,12 @@
 """The formats of text, any of which may be compressed or lie in an archive. A new one is a line of `TEXT_FORMATS`."""
 
+import functools
+import pkgutil
 from collections.abc import Iterator
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 from lmprep_common.reading.batches import Batch, ReadOptions
-from lmprep_common.reading.readers.csv_rows import CsvBatch, TsvBatch
-from lmprep_common.reading.readers.json_records import JsonlBatch, JsonValuesBatch
-from lmprep_common.reading.readers.lines import BlocksBatch, LineBatch, PlainLinesBatch
-from lmprep_common.reading.readers.wet import WetBatch
-from lmprep_common.reading.readers.whole import WholeBatch
+from lmprep_common.reading.readers.lines import LineBatch
 
 JSON_VALUES = "json_values"  # what a file named as JSONL is read as, if its first bytes show an array or indenting
 PLAIN_TEXT_FORMATS = ("lines", "blocks", "whole")  # whose records have no fields
@@ -22,34 +20,40 @@ class Reader(Protocol):
 
 
 class TextFormat(NamedTuple):
-    reader: Reader
+    reader: str  # "module:class" of a `Reader` in this folder
     endings: tuple[str, ...] = ()  # of the names that mean this format
 
 
 # By the value of `input_format`.
 TEXT_FORMATS = {
-    "jsonl": TextFormat(JsonlBatch, (".jsonl", ".json", ".ndjson", ".jsonlines", ".ldjson")),
-    "csv": TextFormat(CsvBatch, (".csv",)),
-    "tsv": TextFormat(TsvBatch, (".tsv",)),
-    "wet": TextFormat(WetBatch, (".wet", ".warc", ".wat")),  # its reader refuses the last two by their records
-    "lines": TextFormat(PlainLinesBatch),
-    "blocks": TextFormat(BlocksBatch),
-    "whole": TextFormat(WholeBatch),
+    "jsonl": TextFormat("json_records:JsonlBatch", (".jsonl", ".json", ".ndjson", ".jsonlines", ".ldjson")),
+    "csv": TextFormat("csv_rows:CsvBatch", (".csv",)),
+    "tsv": TextFormat("csv_rows:TsvBatch", (".tsv",)),
+    "wet": TextFormat("wet:WetBatch", (".wet", ".warc", ".wat")),  # its reader refuses the last two
+    "lines": TextFormat("lines:PlainLinesBatch"),
+    "blocks": TextFormat("lines:BlocksBatch"),
+    "whole": TextFormat("whole:WholeBatch"),
 }
 INPUT_FORMATS = ("auto", *TEXT_FORMATS, "parquet", "arrow")
 
 
+@functools.cache
+def imported(name: str) -> Any:
+    """Finds "module:name" in this folder. With such names in the tables, a job loads only the readers it needs."""
+    return pkgutil.resolve_name(f"{__package__}.{name}")
+
+
 def reader_of(format: str) -> Reader:
     if format == JSON_VALUES:
-        return JsonValuesBatch
-    return TEXT_FORMATS[format].reader
+        return imported("json_records:JsonValuesBatch")
+    return imported(TEXT_FORMATS[format].reader)
 
 
 def line_batch_of(format: str) -> type[LineBatch] | None:
     """The format's class of batches, if a plain file of it can be entered anywhere."""
     if format not in TEXT_FORMATS:
         return None
-    reader = TEXT_FORMATS[format].reader
+    reader = reader_of(format)
     if isinstance(reader, type) and issubclass(reader, LineBatch):
         return reader
     return None
