@@ -15,6 +15,7 @@ with _collection_paused():
     from lmprep_common.command.arguments import OriginalFlags
     from lmprep_common.command.entry import main, run, tool
     from lmprep_common.formats.chunking import Chunking
+    from lmprep_common.formats.file_layout import FileLayout as _FileLayout
     from lmprep_common.formats.format import Format
     from lmprep_common.keys import (
         at_least,
@@ -109,11 +110,15 @@ _NAMES_ON_USE = {
 }
 
 
-def job(source: Any, steps: Sequence[Any], format: "Format | Target") -> Job:
+def job(source: Any, steps: Sequence[Any], format: "Format | Target | Documents") -> Job:
     """Joins a source, its steps and an output format into a job.
 
     After `read`, the steps take `Docs`, and one of them encodes. After `finished`, they take `Rows`.
     """
+    if isinstance(format, _FileLayout) and not isinstance(format, Format):
+        from lmprep_common.documents.job import FilterJob
+
+        return FilterJob(source, steps, format)
     if not isinstance(source, Reading):
         from lmprep_common.export.job import ExportJob
 

@@ -77,7 +77,7 @@ def show(settings: Settings) -> None:
         show_passages(tokens, settings)
 
 
-def show_passages(tokens: lm.Tokens, settings: Settings) -> None:
+def show_passages(tokens: inspecting.DocumentSet, settings: Settings) -> None:
     passages = inspecting.show.passages_at(
         tokens,
         document=settings.document,

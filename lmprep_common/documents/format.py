@@ -1,36 +1,36 @@
 """The format `lm.Documents`."""
 
+import shlex
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Self
 
 from zlib_ng import gzip_ng
 
 from lmprep_common import UserError
-from lmprep_common.formats.contents import Contents
-from lmprep_common.formats.documents import STEM, DocumentFiles
-from lmprep_common.formats.format import FileUnit
+from lmprep_common.documents.frames import FileContent
+from lmprep_common.formats.file_layout import FileLayout, FileUnit
 from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.whole_records import json_lines
-from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import OutputFile
-from lmprep_common.storage.manifest import TokenSetInfo
+from lmprep_common.storage.manifest import CORPUS_FOLDER, Manifest, TokenSetInfo
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
+# `datasets` takes files of such names for the data, and then leaves the bookkeeping files alone.
+_STEM = f"{CORPUS_FOLDER}/train-"
 _JSONL_SUFFIXES = {"zstd": ".jsonl.zst", "gzip": ".jsonl.gz", "none": ".jsonl"}
 _LEAST_DIGITS = 5
 _MOST_DIGITS = 7
 
 
 @dataclass
-class Documents(DocumentFiles):
+class Documents(FileLayout):
     """The kept records with all their fields, in `data/train-00000.jsonl.zst` and so on. Its job needs no encoder.
 
     `format` is jsonl or parquet, and `compression` is zstd, gzip or none. Each input that has a record left gives a
@@ -40,46 +40,42 @@ class Documents(DocumentFiles):
     format: str = "jsonl"
     compression: str = "zstd"
     bytes_per_file: float = 1e9
-    # `extending` sets this: by input, the Parquet files that hold its records already.
-    finished_files: dict[int, list[Path]] = field(default_factory=dict, kw_only=True)
 
-    def check(self, contents: Contents) -> Self:
+    name = "documents"
+
+    def __post_init__(self) -> None:
         if self.format not in ("jsonl", "parquet"):
             raise UserError(f"format={self.format} is not one of: jsonl, parquet.")
         if self.compression not in _JSONL_SUFFIXES:
             raise UserError(f"compression={self.compression} is not one of: {', '.join(_JSONL_SUFFIXES)}.")
-        if contents.is_export:
-            raise UserError("lm.Documents writes records, which finished tokens no longer have. Use lm.read.")
-        return super().check(contents)
 
     def patterns(self, key: str) -> list[str]:
         numbers = ["[0-9]" * digits for digits in range(_LEAST_DIGITS, _MOST_DIGITS + 1)]
-        return [f"{STEM}{number}{suffix}" for number in numbers for suffix in (*_JSONL_SUFFIXES.values(), ".parquet")]
+        return [f"{_STEM}{number}{suffix}" for number in numbers for suffix in (*_JSONL_SUFFIXES.values(), ".parquet")]
 
     @property
     def unit(self) -> FileUnit | None:
         return FileUnit.INPUT if self.format == "jsonl" else None
 
-    def extending(self, info: TokenSetInfo, folder: Path, places: Sequence[int]) -> Self:
-        if self.format != "parquet":
-            return self
-        from lmprep_common.documents import parquet
+    @classmethod
+    def path_of(cls, files: list[Path]) -> str:
+        return str(files[0].parent.parent)
 
-        return replace(self, finished_files=dict(zip(places, parquet.files_by_source(info, folder), strict=True)))
+    @classmethod
+    def trainer_lines(cls, manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[str]:
+        return [f"{shlex.quote(f'input={folder.absolute()}')}  # for any script that reads a corpus"]
 
-    def write(self, corpus: Corpus) -> Written:
+    def files_of(self, contents: Sequence[FileContent]) -> Iterator[OutputFile]:
+        """Yields a file for each of `contents`. Each must be written before the next is asked for."""
         if self.format == "parquet":
             from lmprep_common.documents import parquet  # pyarrow is slow to import
 
-            parts = parquet.parts_of(corpus, self.bytes_per_file, self.finished_files)
-            files = parquet.files_of(parts, _names(len(parts), ".parquet"), self.compression)
-        else:
-            slices = [piece for one in corpus.by_input() for piece in one.slices(self.bytes_per_file)]
-            names = _names(len(slices), _JSONL_SUFFIXES[self.compression])
-            files = (OutputFile(name, [piece.tokens]) for name, piece in zip(names, slices, strict=True))
-        return Written(self.name, files, corpus.rows())
+            return parquet.files_of(contents, _names(len(contents), ".parquet"), self.compression)
+        names = _names(len(contents), _JSONL_SUFFIXES[self.compression])
+        return (OutputFile(name, [content.data]) for name, content in zip(names, contents, strict=True))
 
     def frame_of(self, docs: Docs) -> bytes:
+        """Returns the stored form of one batch's records, of which there is at least one."""
         if self.format == "parquet":
             from lmprep_common.documents import parquet
 
@@ -92,6 +88,7 @@ class Documents(DocumentFiles):
         return lines
 
     def frame_versions(self) -> dict[str, str]:
+        """Returns the version of the library that makes the frames, since another may give other bytes."""
         if self.format == "parquet":
             return {"pyarrow": version("pyarrow")}
         if self.compression == "zstd":
@@ -103,4 +100,4 @@ class Documents(DocumentFiles):
 
 def _names(count: int, suffix: str) -> list[str]:
     digits = max(_LEAST_DIGITS, len(str(count - 1)))  # so that the names sort as the records do
-    return [f"{STEM}{number:0{digits}}{suffix}" for number in range(count)]
+    return [f"{_STEM}{number:0{digits}}{suffix}" for number in range(count)]

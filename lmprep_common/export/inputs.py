@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Holds
 from lmprep_common.messages import some_of, warn
 from lmprep_common.reading.inputs import patterns_of
 from lmprep_common.settings import TokenizerSettings
@@ -95,7 +94,7 @@ def require_compatible(inputs: Sequence[ExportInput]) -> None:
     """Refuses what can be seen to be unfit without reading a token. merge.py checks the rest."""
     token_sets = [each.token_set for each in inputs]
     for token_set in token_sets:
-        if token_set.format.holds is not Holds.TOKENS:
+        if token_set.format.is_text:
             raise UserError(f"{token_set.path} holds text, not tokens. Give it as input to a preparing script first.")
         if token_set.index.is_retrieval:
             raise UserError(f"{token_set.path} is retmmap, whose padding would become data. Prepare it as mmap.")

@@ -83,6 +83,7 @@ class ExportJob(Job):
     """Merges the inputs, runs the steps over their rows, and writes each split. A mix also has a `MixRequest`."""
 
     kind = JobKind.EXPORT
+    format: Format
 
     def __init__(
         self,

@@ -10,7 +10,8 @@ from typing import Self
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import FileUnit, Format, paths_in
+from lmprep_common.formats.file_layout import FileUnit, paths_in
+from lmprep_common.formats.format import Format
 from lmprep_common.messages import warn
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import DiskArray, OutputFile, concatenate, from_file

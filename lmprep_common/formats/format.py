@@ -1,9 +1,6 @@
 """The base class of the output formats: their rules, their writer and reader, and what to tell their trainer."""
 
-import glob
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
 from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar, Self
@@ -12,20 +9,13 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.contents import Contents
+from lmprep_common.formats.file_layout import FileLayout
 from lmprep_common.formats.megatron_index import Pair
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import DiskArray, from_file
-from lmprep_common.storage.manifest import Manifest, MarkerIds, TokenSetInfo
+from lmprep_common.storage.manifest import Manifest, MarkerIds
 
 LONGEST_ROW = 1 << 24
-
-
-class Holds(StrEnum):
-    """What a format's files hold. For all but tokens, a job's "tokens" are the bytes that it stores."""
-
-    TOKENS = "tokens"
-    TEXT = "text"  # UTF-8
-    RECORDS = "records"  # with all their fields, as formats/documents.py describes
 
 
 class Separator(StrEnum):
@@ -36,14 +26,6 @@ class Separator(StrEnum):
     OPTIONAL = "optional"  # an index or a row shows the ends, so the tokens are kept as they are
 
 
-class FileUnit(StrEnum):
-    """What one file holds, where that is tokens in input order."""
-
-    JOB = "job"
-    INPUT = "input"
-    MEMBER = "member"  # of an archive
-
-
 class RowStyle(StrEnum):
     """How a format stores documents that were packed into rows."""
 
@@ -51,21 +33,18 @@ class RowStyle(StrEnum):
     RAGGED = "ragged"
 
 
-class Format(ABC):
+class Format(FileLayout):
     """A layout of token files. A new one needs `name`, `dtype`, `patterns` and `write`; the rest has defaults.
 
-    The defaults describe files of bare ids, without a loss mask or packed rows.
+    The defaults describe files of bare ids, without a loss mask or packed rows. `FileLayout` has the hooks that do not
+    concern tokens.
     """
 
-    name: ClassVar[str]  # the value of the `format` key, and of `format` in manifests
-    prefix: str = ""  # starts the names of the bookkeeping files too
     separator: ClassVar[Separator] = Separator.REQUIRED
     starts_with_separator: ClassVar[bool] = False  # whether the EOS is stored before each document
-    holds: ClassVar[Holds] = Holds.TOKENS
+    is_text: ClassVar[bool] = False  # whether its ids are the bytes of UTF-8, and no tokenizer's
     holds_rows: ClassVar[RowStyle | None] = None
     mask_bytes: ClassVar[int] = 0  # for each token; 0 if it cannot hold a loss mask
-    index_bytes: ClassVar[int] = 0  # for each document
-    series_number: ClassVar[str | None] = None  # a regular expression for the number in a file's name
 
     # Before any work.
 
@@ -91,24 +70,6 @@ class Format(ABC):
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
         """The type in which the ids of such a vocabulary are stored."""
 
-    @abstractmethod
-    def patterns(self, key: str) -> list[str]:
-        """Globs for the files that a trainer would take for those of this JSON key."""
-
-    @property
-    def unit(self) -> FileUnit | None:
-        """What one file holds, if that is tokens in input order. Workers then write them where they will stay."""
-        return None
-
-    def header_bytes(self, dtype: np.dtype) -> int:
-        """The bytes before a file's first token. It matters only with a `unit`."""
-        return 0
-
-    @property
-    def variant(self) -> str | None:
-        """Part of a job's identity, for a choice that a script may make from more than its settings."""
-        return None
-
     def stored_markers(self, markers: MarkerIds) -> MarkerIds:
         """The ids around each document in the files, given those with which it was encoded."""
         if not self.starts_with_separator:
@@ -120,18 +81,6 @@ class Format(ABC):
     @abstractmethod
     def write(self, corpus: Corpus) -> Written:
         """Describes the files. It may read the corpus's rows, but should hand the tokens on unread."""
-
-    def extending(self, info: TokenSetInfo, folder: Path, places: Sequence[int]) -> Self:
-        """Returns the format with which to write a job that extends the finished files of `info`.
-
-        `places` has the number that each of `info.sources` has among the job's inputs. Only a format whose files
-        cannot give back what was stored needs to know.
-        """
-        return self
-
-    def assemble(self, arrays: dict[str, DiskArray]) -> Iterator[bytes]:
-        """Makes the bytes of one file, on any rank. Only a format that writes an `AssembledFile` needs this."""
-        raise NotImplementedError
 
     # Reading finished files.
 
@@ -166,38 +115,14 @@ class Format(ABC):
         """The loss masks that lie beside token files which have no manifest."""
         return []
 
-    @classmethod
-    def path_of(cls, files: list[Path]) -> str:
-        """What names these files and no others of their output, as far as a path can."""
-        if len(files) == 1:
-            return str(files[0])
-        return str(files[0].parent)
-
-    @classmethod
-    def series_glob(cls, name: str) -> str:
-        """A glob for the files that a trainer reads along with this one: their names differ only in a number."""
-        if cls.series_number is None:
-            return glob.escape(name)
-        return re.sub(cls.series_number, "*", glob.escape(name))
-
     # The hand-over to the trainer.
-
-    @classmethod
-    def trainer_lines(cls, manifest: Manifest, info: TokenSetInfo, folder: Path) -> list[str]:
-        """What to give the trainer, so that it reads the files of `info` in the output `folder`."""
-        return [cls.path_of(paths_in(folder, info))]
-
-    @classmethod
-    def trainer_notes(cls, manifest: Manifest, folder: Path) -> list[str]:
-        """What else the user must know to train rightly on this output, such as a cache that we cannot see."""
-        return []
 
     @classmethod
     def trainer_caches(cls, files: list[Path]) -> list[Path]:
         """Where a trainer keeps what it derived from these files. Those paths go when the files are replaced."""
         return []
 
-    def warn_about(self, manifest: Manifest) -> None:  # noqa: B027  # most formats have nothing to say
+    def warn_about(self, manifest: Manifest) -> None:  # most formats have nothing to say
         """Warns of what the trainer will miss in this finished export."""
 
     # The rules that `check` applies to every format.
@@ -252,8 +177,3 @@ class Format(ABC):
                 f"lm.encode pads to chunks, and in format={self.name} that padding would be trained on. "
                 "Leave out its chunking, or write lm.Megatron."
             )
-
-
-def paths_in(folder: Path, info: TokenSetInfo) -> list[Path]:
-    """The absolute paths of a token set's files, in the output `folder`."""
-    return [folder.absolute() / name for name in info.files]

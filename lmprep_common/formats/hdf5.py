@@ -13,7 +13,8 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.contents import Contents
-from lmprep_common.formats.format import FileUnit, Format, paths_in
+from lmprep_common.formats.file_layout import FileUnit, paths_in
+from lmprep_common.formats.format import Format
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import DiskArray, OutputFile, from_file, require_unchanged, stamp_of
 from lmprep_common.storage.manifest import Manifest, TokenSetInfo

@@ -15,7 +15,8 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.formats.chunking import Chunking
 from lmprep_common.formats.contents import Contents
-from lmprep_common.formats.format import FileUnit, Format, Separator, paths_in
+from lmprep_common.formats.file_layout import FileUnit, paths_in
+from lmprep_common.formats.format import Format, Separator
 from lmprep_common.formats.megatron_index import IndexLayout, Pair, lazy_index, mmap_index, read_pair, retrieval_index
 from lmprep_common.messages import some_of
 from lmprep_common.storage.corpus import Corpus, Written

@@ -13,7 +13,8 @@ from typing import Self
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Format, RowStyle, Separator, paths_in
+from lmprep_common.formats.file_layout import paths_in
+from lmprep_common.formats.format import Format, RowStyle, Separator
 from lmprep_common.storage.corpus import Corpus, Slice, Written
 from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, from_file
 from lmprep_common.storage.manifest import Manifest, TokenSetInfo

@@ -8,7 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from lmprep_common.formats.format import Format, paths_in
+from lmprep_common.formats.file_layout import paths_in
+from lmprep_common.formats.format import Format
 from lmprep_common.storage.corpus import Corpus, Written, with_offsets
 from lmprep_common.storage.disk_array import OutputFile
 from lmprep_common.storage.manifest import Manifest, MarkerIds, TokenizerFacts, TokenSetInfo

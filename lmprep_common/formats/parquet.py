@@ -14,7 +14,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Format, RowStyle, Separator, paths_in
+from lmprep_common.formats.file_layout import paths_in
+from lmprep_common.formats.format import Format, RowStyle, Separator
 from lmprep_common.storage.corpus import AssembledFile, Corpus, Written, with_columns
 from lmprep_common.storage.disk_array import DiskArray, from_file, read_ahead, spill
 from lmprep_common.storage.manifest import Manifest, TokenSetInfo

@@ -7,8 +7,9 @@ import shutil
 from pathlib import Path
 
 from lmprep_common import UserError
-from lmprep_common.formats import documents, flat, hdf5, megatron, npy, olmo, parquet, text
-from lmprep_common.formats.format import Format, Holds, paths_in
+from lmprep_common.formats import flat, hdf5, megatron, npy, olmo, parquet, text
+from lmprep_common.formats.file_layout import paths_in
+from lmprep_common.formats.format import Format
 from lmprep_common.storage.manifest import Manifest
 
 _CLASSES: list[type[Format]] = [
@@ -20,14 +21,13 @@ _CLASSES: list[type[Format]] = [
     parquet.Parquet,
     olmo.Olmo,
     text.Text,
-    documents.DocumentFiles,  # type: ignore[type-abstract]  # it only reads; documents/ has the writer
 ]
 FORMATS = {kind.name: kind for kind in _CLASSES}
 
 
 def export_format(name: str, prefix: str, token_per_file: int | None) -> Format:
     """The format that the keys of an export or mix describe."""
-    names = [kind.name for kind in FORMATS.values() if kind.holds is Holds.TOKENS]
+    names = [kind.name for kind in FORMATS.values() if not kind.is_text]
     if name not in names:
         raise UserError(f"format={name} is not one of: {', '.join(names)}.")
     return FORMATS[name].for_export(prefix, token_per_file)
@@ -36,7 +36,7 @@ def export_format(name: str, prefix: str, token_per_file: int | None) -> Format:
 def remove_trainer_caches(manifest: Manifest, folder: Path) -> None:
     """Removes what trainers derived from files of the names in `manifest`, which are about to be replaced."""
     for info in manifest.streams:
-        if info.format not in FORMATS:  # a script's own format
+        if info.format not in FORMATS:  # it holds no tokens, or is a script's own
             continue
         for cache in FORMATS[info.format].trainer_caches(paths_in(folder, info)):
             # An old manifest is only a file that anybody may have written.

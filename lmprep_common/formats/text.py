@@ -1,4 +1,4 @@
-"""Plain UTF-8 text, for loaders that tokenize on the fly. Its "tokens" are bytes."""
+"""Plain UTF-8 text, for loaders that tokenize on the fly. Its ids are the text's bytes."""
 
 import json
 from collections.abc import Callable
@@ -11,7 +11,8 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.contents import Contents
-from lmprep_common.formats.format import FileUnit, Format, Holds, Separator
+from lmprep_common.formats.file_layout import FileUnit
+from lmprep_common.formats.format import Format, Separator
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import OutputFile
 from lmprep_common.storage.manifest import Manifest, TokenSetInfo
@@ -34,7 +35,7 @@ class Text(Format):
 
     name = "text"
     separator = Separator.OPTIONAL
-    holds = Holds.TEXT
+    is_text = True
 
     def check(self, contents: Contents) -> Self:
         if contents.is_export or contents.vocabulary:

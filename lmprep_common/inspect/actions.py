@@ -11,6 +11,7 @@ from lmprep_common.inspect import dropped, show, summary
 from lmprep_common.inspect.compare import Comparison, of_outputs, with_recipe
 from lmprep_common.inspect.findings import Findings
 from lmprep_common.inspect.history import with_upstream
+from lmprep_common.inspect.opening import sets_at
 from lmprep_common.inspect.recipe import WrittenRecipe, write_recipe
 from lmprep_common.inspect.recipe_file import recipe_at
 from lmprep_common.inspect.show import numbers_in
@@ -25,11 +26,12 @@ from lmprep_common.settings import ToolSettings
 from lmprep_common.status.jobs import State, statuses_in
 from lmprep_common.status.table import StatusRow, rows_of, table_text
 from lmprep_common.storage.manifest import JobKind
+from lmprep_common.tokens.document_set import DocumentSet
 from lmprep_common.tokens.finding import Finder, UnfinishedError, paths_of
-from lmprep_common.tokens.own import OwnTokenSet
-from lmprep_common.tokens.token_set import TokenSet
+from lmprep_common.tokens.own_set import OwnSet
 
 __all__ = [
+    "DocumentSet",
     "as_csv",
     "as_text",
     "compare",
@@ -69,11 +71,11 @@ def summaries(settings: ToolSettings) -> list[Facts]:
     facts: list[Facts] = []
     for path in _job_paths(settings.input):
         try:
-            facts += map(summary.of_finished, finder.all_at(path))
+            facts += map(summary.of_finished, sets_at(finder, path))
         except UnfinishedError as unfinished:
             for job in statuses_in([unfinished.folder]):
                 if job.state is State.FINISHED:
-                    facts += map(summary.of_finished, finder.all_at(job.manifest_path))
+                    facts += map(summary.of_finished, sets_at(finder, job.manifest_path))
                 else:
                     facts.append(summary.of_unfinished(job))
     return facts
@@ -96,19 +98,19 @@ def verify(
         options = SourceCheckOptions(samples=samples, seed=seed, workers=workers, source_dir=source_dir)
     findings = Findings()
     finder = Finder(settings.tokenizer, settings.dtype)
-    token_sets: list[TokenSet] = []
+    document_sets: list[DocumentSet] = []
     for path in _job_paths(settings.input):
         try:
-            token_sets += finder.all_at(path)
+            document_sets += sets_at(finder, path)
         except UnfinishedError as error:  # the other points of a sweep are still checked
             findings.problems.append(str(error))
-    ours = [token_set for token_set in token_sets if isinstance(token_set, OwnTokenSet)]
-    for _, of_one_job in groupby(ours, lambda token_set: token_set.manifest_path):
+    ours = [document_set for document_set in document_sets if isinstance(document_set, OwnSet)]
+    for _, of_one_job in groupby(ours, lambda document_set: document_set.manifest_path):
         _verify_output(list(of_one_job), options, findings)
-    for token_set in token_sets:
-        if not token_set.manifest:
+    for document_set in document_sets:
+        if not document_set.manifest:
             with findings.catching_errors():
-                check_contents(token_set, findings)
+                check_contents(document_set, findings)
     return findings
 
 
@@ -122,7 +124,7 @@ def drops(
     reasons = None
     if reason is not None:
         reasons = [str(each) for each in (reason if isinstance(reason, list) else [reason])]
-    history = with_upstream(_token_sets(settings))
+    history = with_upstream(_document_sets(settings))
     known = set().union(*map(dropped.reasons_of, history))
     for each in reasons or ():
         if each not in known:
@@ -142,7 +144,7 @@ def compare(settings: ToolSettings, other: str | None) -> Comparison:
     recipe_path = recipe_at(other_path)
     if recipe_path:
         return with_recipe(_with_manifest(ours), recipe_path)
-    return of_outputs(ours, Finder(settings.tokenizer, settings.dtype).all_at(other_path))
+    return of_outputs(ours, sets_at(Finder(settings.tokenizer, settings.dtype), other_path))
 
 
 def recipe(settings: ToolSettings, output_dir: str | None) -> WrittenRecipe:
@@ -152,14 +154,18 @@ def recipe(settings: ToolSettings, output_dir: str | None) -> WrittenRecipe:
     return write_recipe(_with_manifest(token_sets_of(settings)), Path(output_dir).expanduser())
 
 
-def one_output(settings: ToolSettings) -> TokenSet:
+def one_output(settings: ToolSettings) -> DocumentSet:
     """Opens the input, which must be a single token set."""
-    return Finder(settings.tokenizer, settings.dtype).one_at(_one_path(settings))
+    found = token_sets_of(settings)
+    if len(found) > 1:
+        names = ", ".join(each.path for each in found)
+        raise UserError(f"{_one_path(settings)} holds several sets of tokens. Name one: {names}.")
+    return found[0]
 
 
-def token_sets_of(settings: ToolSettings) -> list[TokenSet]:
+def token_sets_of(settings: ToolSettings) -> list[DocumentSet]:
     """Opens the input, which must be one output, and gives each of its token sets."""
-    return Finder(settings.tokenizer, settings.dtype).all_at(_one_path(settings))
+    return sets_at(Finder(settings.tokenizer, settings.dtype), _one_path(settings))
 
 
 def _one_path(settings: ToolSettings) -> str:
@@ -169,12 +175,12 @@ def _one_path(settings: ToolSettings) -> str:
     return paths[0]
 
 
-def _with_manifest(token_sets: list[TokenSet]) -> OwnTokenSet:
+def _with_manifest(document_sets: list[DocumentSet]) -> OwnSet:
     """Gives the first of the sets, which must all be of one job of ours."""
-    first = token_sets[0]
-    if not isinstance(first, OwnTokenSet):
+    first = document_sets[0]
+    if not isinstance(first, OwnSet):
         raise UserError(f"{first.path} has no manifest of its own, so nothing is known of how it was made.")
-    manifests = sorted({str(each.manifest_path) for each in token_sets if isinstance(each, OwnTokenSet)})
+    manifests = sorted({str(each.manifest_path) for each in document_sets if isinstance(each, OwnSet)})
     if len(manifests) > 1:
         raise UserError(f"{first.folder} holds several jobs. Name one: {some_of(manifests)}.")
     return first
@@ -191,28 +197,28 @@ def _job_paths(given: Any) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
-def _token_sets(settings: ToolSettings) -> list[TokenSet]:
+def _document_sets(settings: ToolSettings) -> list[DocumentSet]:
     finder = Finder(settings.tokenizer, settings.dtype)
-    return [token_set for path in _job_paths(settings.input) for token_set in finder.all_at(path)]
+    return [document_set for path in _job_paths(settings.input) for document_set in sets_at(finder, path)]
 
 
-def _verify_output(token_sets: list[OwnTokenSet], options: SourceCheckOptions | None, findings: Findings) -> None:
+def _verify_output(document_sets: list[OwnSet], options: SourceCheckOptions | None, findings: Findings) -> None:
     """Checks the sets of one job. Without `options`, their sources are left out."""
     problems_before = len(findings.problems)
     changed_sources = 0
     with findings.catching_errors():
-        check_files(token_sets, findings)
+        check_files(document_sets, findings)
         if len(findings.problems) > problems_before:
             findings.unchecked.append("the contents of the damaged output")
         else:
-            for token_set in token_sets:
-                with findings.about(token_set):
-                    check_contents(token_set, findings)
+            for document_set in document_sets:
+                with findings.about(document_set):
+                    check_contents(document_set, findings)
             if options:
-                changed_sources = SourceCheck(token_sets, options, findings).run()
+                changed_sources = SourceCheck(document_sets, options, findings).run()
             else:
                 findings.unchecked.append("the sources: check_sources=false")
-    if token_sets[0].manifest.kind is JobKind.EXPORT:
+    if document_sets[0].manifest.kind is JobKind.EXPORT:
         problems_before += changed_sources  # running an export again would not read them
     if len(findings.problems) > problems_before:
-        findings.repairs.append(repair_of(token_sets[0]))
+        findings.repairs.append(repair_of(document_sets[0]))

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Holds
+from lmprep_common.documents.record_set import RecordSet
 from lmprep_common.inspect import recipe_file
-from lmprep_common.inspect.filtered import RecordFiles, record_files_of
+from lmprep_common.inspect.filtered import place_of
 from lmprep_common.inspect.frames import barred, excerpt
 from lmprep_common.inspect.history import chain_of
 from lmprep_common.inspect.job_facts import JobFacts, differences, facts_of
@@ -21,7 +21,8 @@ from lmprep_common.inspect.passages import TokenRange, passage_of
 from lmprep_common.messages import counted, some_of
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.manifest import Manifest, Output
-from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.tokens.document_set import DocumentSet
+from lmprep_common.tokens.own_set import OwnSet
 from lmprep_common.tokens.token_set import TokenSet
 
 _CONTEXT = 30  # tokens on each side of the first that differs
@@ -64,27 +65,27 @@ def data_files(manifest: Manifest) -> list[Output]:
     return [output for output in manifest.outputs if output.name in names]
 
 
-def with_recipe(token_set: OwnTokenSet, recipe_path: Path) -> Comparison:
+def with_recipe(document_set: OwnSet, recipe_path: Path) -> Comparison:
     """Reads an output's files, and compares them with the checksums in a recipe."""
     recipe = recipe_file.load(recipe_path)
-    written = {output.name for output in data_files(token_set.manifest)}
+    written = {output.name for output in data_files(document_set.manifest)}
     expected = {output.name: output for output in recipe.data}
     problems = [f"{name} is not in the recipe" for name in sorted(written - expected.keys())]
     for name, output in expected.items():
-        path = token_set.folder / name
+        path = document_set.folder / name
         if name not in written or not path.is_file():
             problems.append(f"{name} is missing")
         elif path.stat().st_size != output.size:
             problems.append(f"{name} has {path.stat().st_size:,} bytes, not {output.size:,}")
     present = [output for name, output in expected.items() if name in written]
-    problems += manifests.with_wrong_checksum(present, token_set.folder)
+    problems += manifests.with_wrong_checksum(present, document_set.folder)
     if not problems:
         return Comparison(data=[f"{counted(len(expected), 'file')} with the recorded checksums"])
-    causes = differences(_chain(token_set), [job.facts for job in recipe.jobs])
+    causes = differences(_chain(document_set), [job.facts for job in recipe.jobs])
     return Comparison(same=False, data=[some_of(problems, 10)], causes=causes)
 
 
-def of_outputs(ours: list[TokenSet], theirs: list[TokenSet]) -> Comparison:
+def of_outputs(ours: list[DocumentSet], theirs: list[DocumentSet]) -> Comparison:
     """Compares the documents of two outputs, set by set. Their formats and the names of their files do not count."""
     result = Comparison()
     if len(ours) != len(theirs):
@@ -93,31 +94,32 @@ def of_outputs(ours: list[TokenSet], theirs: list[TokenSet]) -> Comparison:
     else:
         for one, other in zip(ours, theirs, strict=True):
             _compare_sets(one, other, result)
-    if not result.same and isinstance(ours[0], OwnTokenSet) and isinstance(theirs[0], OwnTokenSet):
+    if not result.same and isinstance(ours[0], OwnSet) and isinstance(theirs[0], OwnSet):
         result.causes = differences(_chain(ours[0]), _chain(theirs[0]))
         if not result.causes:
             result.causes = ["no setting, code or input is known to differ. action=verify looks for damage"]
     return result
 
 
-def _chain(token_set: OwnTokenSet) -> list[JobFacts]:
-    return [facts_of(job) for job in chain_of(token_set)]
+def _chain(document_set: OwnSet) -> list[JobFacts]:
+    return [facts_of(job) for job in chain_of(document_set)]
 
 
-def _compare_sets(one: TokenSet, other: TokenSet, result: Comparison) -> None:
-    label = f"{one.info.name}: " if one.manifest and len(one.manifest.streams) > 1 else ""
-    token = None
-    document = None
-    our_records = record_files_of(one)
-    their_records = record_files_of(other)
-    if our_records and their_records:
-        document = _first_record_at_odds(our_records, their_records)
-    elif one.format.holds is not other.format.holds:
-        raise UserError(f"The formats {one.format.name} and {other.format.name} hold different kinds of data.")
+def _compare_sets(one: DocumentSet, other: DocumentSet, result: Comparison) -> None:
+    if isinstance(one, RecordSet) and isinstance(other, RecordSet):
+        _compare_records(one, other, result)
+    elif isinstance(one, TokenSet) and isinstance(other, TokenSet) and one.format.is_text == other.format.is_text:
+        _compare_tokens(one, other, result)
     else:
-        token = _first_token_at_odds(one, other)
-        if one.has_boundaries and other.has_boundaries:
-            document = _first_document_at_odds(one, other, token)
+        raise UserError(f"The formats {one.format.name} and {other.format.name} hold different kinds of data.")
+
+
+def _compare_tokens(one: TokenSet, other: TokenSet, result: Comparison) -> None:
+    label = f"{one.info.name}: " if one.manifest and len(one.manifest.streams) > 1 else ""
+    token = _first_token_at_odds(one, other)
+    document = None
+    if one.has_boundaries and other.has_boundaries:
+        document = _first_document_at_odds(one, other, token)
     if token is None and document is None:
         problem = _layout_problem(one, other)
         result.same &= problem is None
@@ -131,12 +133,25 @@ def _compare_sets(one: TokenSet, other: TokenSet, result: Comparison) -> None:
         result.first = [_side(token_set, document, token) for token_set in (one, other)]
 
 
-def _first_record_at_odds(one: RecordFiles, other: RecordFiles) -> int | None:
+def _compare_records(one: RecordSet, other: RecordSet, result: Comparison) -> None:
     """Compares whole records, whichever format and compression they are in."""
+    size = counted(len(one), "record")
     for number, (ours, theirs) in enumerate(zip_longest(one.records(), other.records())):
         if ours is None or theirs is None or _spelled(ours.value) != _spelled(theirs.value):
-            return number
-    return None
+            result.same = False
+            other_size = counted(len(other), "record")
+            result.data.append(f"{size}, and {other_size}; the first to differ is document {number:,}")
+            result.first = [_record_side(each, number) for each in (one, other)]
+            return
+    result.data.append(size)
+
+
+def _record_side(records: RecordSet, number: int) -> DocumentAtOdds:
+    if number >= len(records):
+        return DocumentAtOdds(output=records.path, document=number, origin=None, text="")
+    (document,) = records.pick([number])
+    origin = place_of(records, document.source, document.line)["origin"]
+    return DocumentAtOdds(output=records.path, document=number, origin=origin, text=records.text(number))
 
 
 def _spelled(record: Any) -> str:
@@ -145,9 +160,7 @@ def _spelled(record: Any) -> str:
 
 
 def _size_of(token_set: TokenSet) -> str:
-    if record_files_of(token_set):
-        return counted(len(token_set), "record")
-    size = counted(len(token_set.tokens), "token" if token_set.format.holds is Holds.TOKENS else "byte")
+    size = counted(len(token_set.tokens), "byte" if token_set.format.is_text else "token")
     if token_set.has_boundaries:
         return f"{counted(len(token_set), 'document')} of {size}"
     return size

@@ -13,8 +13,8 @@ from lmprep_common.inspect.drop_table import drops_in, with_reason
 from lmprep_common.inspect.history import with_upstream
 from lmprep_common.inspect.source_texts import SourceTexts
 from lmprep_common.storage.kept_table import NEAR_DUPLICATE
-from lmprep_common.tokens.own import OwnTokenSet
-from lmprep_common.tokens.token_set import TokenSet
+from lmprep_common.tokens.document_set import DocumentSet
+from lmprep_common.tokens.own_set import OwnSet
 
 _MOST_READ_BYTES = 1 << 30  # of all sources together, to find the texts of a few documents
 _MOST_CHARACTERS = 600  # of a text
@@ -52,27 +52,27 @@ class DropSamples:
     clusters: list[ClusterCount] = field(default_factory=list)
 
 
-def drops_of(token_sets: list[TokenSet], count: int) -> DropSamples:
+def drops_of(document_sets: list[DocumentSet], count: int) -> DropSamples:
     """Takes the first `count` documents that each job, and each job before it, dropped for each reason."""
-    history = with_upstream(token_sets)
+    history = with_upstream(document_sets)
     texts = SourceTexts(history)
-    listing = [each for each in history if isinstance(each, OwnTokenSet) and each.info.dropped_table]
+    listing = [each for each in history if isinstance(each, OwnSet) and each.info.dropped_table]
     samples = DropSamples()
-    for token_set in listing:
-        rows = _first_rows(token_set, count)
+    for document_set in listing:
+        rows = _first_rows(document_set, count)
         if rows:
-            _add_samples(samples, token_set, np.concatenate(rows), texts, _MOST_READ_BYTES / len(listing))
-    for _, splits in groupby(listing, lambda token_set: token_set.manifest_path):
+            _add_samples(samples, document_set, np.concatenate(rows), texts, _MOST_READ_BYTES / len(listing))
+    for _, splits in groupby(listing, lambda document_set: document_set.manifest_path):
         samples.clusters += _cluster_counts(list(splits))
     return samples
 
 
-def _first_rows(token_set: OwnTokenSet, count: int) -> list[np.ndarray]:
-    missing = dict.fromkeys(token_set.info.counts.dropped, count)
+def _first_rows(document_set: OwnSet, count: int) -> list[np.ndarray]:
+    missing = dict.fromkeys(document_set.info.counts.dropped, count)
     found = []
-    for rows in drops_in(token_set):
+    for rows in drops_in(document_set):
         for reason in missing:
-            some = with_reason(token_set, rows, [reason])[: missing[reason]]
+            some = with_reason(document_set, rows, [reason])[: missing[reason]]
             missing[reason] -= len(some)
             if len(some):
                 found.append(some)
@@ -82,14 +82,16 @@ def _first_rows(token_set: OwnTokenSet, count: int) -> list[np.ndarray]:
 
 
 def _add_samples(
-    samples: DropSamples, token_set: OwnTokenSet, rows: np.ndarray, texts: SourceTexts, max_bytes: float
+    samples: DropSamples, document_set: OwnSet, rows: np.ndarray, texts: SourceTexts, max_bytes: float
 ) -> None:
     # The kept copies are read in the same pass, as if they had been dropped too.
     copies = rows[~np.isnan(rows["similarity"])]
     copies["source"] = copies["kept_source"]
     copies["line"] = copies["kept_line"]
     together = np.concatenate([rows, copies])
-    documents = list(dropped.documents_of(token_set, together, texts, max_bytes / len(np.unique(together["source"]))))
+    documents = list(
+        dropped.documents_of(document_set, together, texts, max_bytes / len(np.unique(together["source"])))
+    )
     kept = iter(documents[len(rows) :])
     for document in documents[: len(rows)]:
         if "kept" not in document:
@@ -125,7 +127,7 @@ def _shown(document: dropped.DroppedDocument, start: int = 0) -> str | None:
     return f"[...] {shown}" if start else shown
 
 
-def _cluster_counts(splits: list[OwnTokenSet]) -> list[ClusterCount]:
+def _cluster_counts(splits: list[OwnSet]) -> list[ClusterCount]:
     """Counts one output's near-duplicates by the copy that was kept. Very many are counted in several passes."""
     total = sum(split.info.counts.dropped.get(NEAR_DUPLICATE, 0) for split in splits)
     passes = len(range(0, total, _COPIES_AT_ONCE))

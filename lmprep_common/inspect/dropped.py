@@ -18,8 +18,8 @@ from lmprep_common.reading.batches import BadRecord
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.kept_table import DUPLICATE
 from lmprep_common.storage.manifest import JobKind, Upstream
-from lmprep_common.tokens.own import OwnTokenSet
-from lmprep_common.tokens.token_set import TokenSet
+from lmprep_common.tokens.document_set import DocumentSet
+from lmprep_common.tokens.own_set import OwnSet
 
 _SHOWN_CHARACTERS = 200  # of a text, in a terminal
 _TEXTS_IN_MEMORY = 64 << 20  # bytes
@@ -45,7 +45,7 @@ class Note(TypedDict):
 
 
 def drops_of(
-    job: TokenSet | Upstream, reasons: Collection[str] | None, texts: SourceTexts | None
+    job: DocumentSet | Upstream, reasons: Collection[str] | None, texts: SourceTexts | None
 ) -> Iterator[DroppedDocument | Note]:
     """Yields what one job dropped: only for `reasons` if they are given, and with each text if `texts` is."""
     if isinstance(job, Upstream):
@@ -53,7 +53,7 @@ def drops_of(
         if counts:
             yield Note(output=job.manifest, note="this earlier output has been moved or replaced", dropped=counts)
         return
-    if not isinstance(job, OwnTokenSet):
+    if not isinstance(job, OwnSet):
         yield Note(output=job.path, note="it has no manifest of its own, so nothing is known of its drops", dropped={})
         return
     if job.manifest.kind is JobKind.EXPORT and not job.manifest.lineage:
@@ -65,7 +65,7 @@ def drops_of(
         yield from _counted_only(job, reasons)
 
 
-def reasons_of(job: TokenSet | Upstream) -> set[str]:
+def reasons_of(job: DocumentSet | Upstream) -> set[str]:
     """Gives the reasons for which one job dropped anything."""
     counts = job.total() if isinstance(job, Upstream) else job.info.counts
     return set(counts.dropped)
@@ -97,11 +97,11 @@ def shortened(text: str, most: int) -> str:
 
 
 def documents_of(
-    token_set: OwnTokenSet, rows: np.ndarray, texts: SourceTexts | None, max_bytes: float = math.inf
+    document_set: OwnSet, rows: np.ndarray, texts: SourceTexts | None, max_bytes: float = math.inf
 ) -> Iterator[DroppedDocument]:
     """Describes a block of DROP. At most `max_bytes` of each source are read for the texts."""
     if texts is None:
-        yield from (_described(token_set, row) for row in rows)
+        yield from (_described(document_set, row) for row in rows)
         return
     lines: dict[int, list[int]] = defaultdict(list)
     for source, line in zip(rows["source"].tolist(), rows["line"].tolist(), strict=True):
@@ -110,15 +110,15 @@ def documents_of(
     with tempfile.SpooledTemporaryFile(_TEXTS_IN_MEMORY) as spool:
         offsets = {}
         for number, wanted in lines.items():
-            source = token_set.info.sources[number]
+            source = document_set.info.sources[number]
             if source.recipe is None:
                 continue
-            for line, text in texts.read(source, token_set.recipes[source.recipe], wanted, max_bytes):
+            for line, text in texts.read(source, document_set.recipes[source.recipe], wanted, max_bytes):
                 offsets[number, line] = spool.tell()
                 found = {"text": "", "detail": text.detail} if isinstance(text, BadRecord) else {"text": text}
                 spool.write(json.dumps(found).encode() + b"\n")
         for row in rows:
-            document = _described(token_set, row)
+            document = _described(document_set, row)
             document["text"] = None
             offset = offsets.get((int(row["source"]), document["line"]))
             if offset is not None:
@@ -128,34 +128,34 @@ def documents_of(
 
 
 def _listed(
-    token_set: OwnTokenSet, reasons: Collection[str] | None, texts: SourceTexts | None
+    document_set: OwnSet, reasons: Collection[str] | None, texts: SourceTexts | None
 ) -> Iterator[DroppedDocument | Note]:
-    for rows in drops_in(token_set):
+    for rows in drops_in(document_set):
         if reasons is not None:
-            rows = with_reason(token_set, rows, reasons)
-        yield from documents_of(token_set, rows, texts)
+            rows = with_reason(document_set, rows, reasons)
+        yield from documents_of(document_set, rows, texts)
     if reasons is None:
-        for log in _bad_record_logs(token_set):
-            yield Note(output=token_set.path, note=f"{log} says what is wrong with each bad record", dropped={})
+        for log in _bad_record_logs(document_set):
+            yield Note(output=document_set.path, note=f"{log} says what is wrong with each bad record", dropped={})
 
 
-def _counted_only(token_set: OwnTokenSet, reasons: Collection[str] | None) -> Iterator[DroppedDocument | Note]:
+def _counted_only(document_set: OwnSet, reasons: Collection[str] | None) -> Iterator[DroppedDocument | Note]:
     """Yields what is known of an output without a table of drops: its counts, and the log of its bad records."""
-    counts = _among(token_set.info.counts.dropped, reasons)
+    counts = _among(document_set.info.counts.dropped, reasons)
     if not counts:
         return
-    if token_set.manifest.kind is JobKind.EXPORT:
-        yield Note(output=token_set.path, note="this export only counted them", dropped=counts)
+    if document_set.manifest.kind is JobKind.EXPORT:
+        yield Note(output=document_set.path, note="this export only counted them", dropped=counts)
     else:
-        yield Note(output=token_set.path, note="this output lists only bad records", dropped=counts)
-    for log in _bad_record_logs(token_set):
+        yield Note(output=document_set.path, note="this output lists only bad records", dropped=counts)
+    for log in _bad_record_logs(document_set):
         with log.open("rb") as lines:
             for bad in map(json.loads, lines):
                 if bad["reason"] not in counts:
                     continue
                 file = f"{bad['file']} ({bad['member']})" if "member" in bad else bad["file"]
                 yield DroppedDocument(
-                    output=token_set.path,
+                    output=document_set.path,
                     file=bad["file"],
                     line=bad["line"],
                     origin=f"{file}, line {bad['line']}",
@@ -164,18 +164,18 @@ def _counted_only(token_set: OwnTokenSet, reasons: Collection[str] | None) -> It
                 )
 
 
-def _bad_record_logs(token_set: OwnTokenSet) -> list[Path]:
-    names = [output.name for output in token_set.manifest.outputs]
-    return [token_set.folder / name for name in names if name.endswith(manifests.BAD_RECORDS)]
+def _bad_record_logs(document_set: OwnSet) -> list[Path]:
+    names = [output.name for output in document_set.manifest.outputs]
+    return [document_set.folder / name for name in names if name.endswith(manifests.BAD_RECORDS)]
 
 
-def _described(token_set: OwnTokenSet, row: np.void) -> DroppedDocument:
-    reason, detail = token_set.info.causes[row["cause"]]
-    place = place_of(token_set, int(row["source"]), int(row["line"]))
-    document = DroppedDocument(output=token_set.path, **place, reason=reason, detail=detail)
+def _described(document_set: OwnSet, row: np.void) -> DroppedDocument:
+    reason, detail = document_set.info.causes[row["cause"]]
+    place = place_of(document_set, int(row["source"]), int(row["line"]))
+    document = DroppedDocument(output=document_set.path, **place, reason=reason, detail=detail)
     similarity = float(row["similarity"])
     if not math.isnan(similarity):
-        document["kept"] = place_of(token_set, int(row["kept_source"]), int(row["kept_line"]))
+        document["kept"] = place_of(document_set, int(row["kept_source"]), int(row["kept_line"]))
         document["similarity"] = round(similarity, 4)
     return document
 

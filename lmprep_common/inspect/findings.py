@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from lmprep_common import UserError
 from lmprep_common.inspect.labelled import labelled
-from lmprep_common.tokens.token_set import TokenSet
+from lmprep_common.tokens.document_set import DocumentSet
 
 
 @dataclass
@@ -31,12 +31,12 @@ class Findings:
             self.passed.append(check)
 
     @contextmanager
-    def about(self, token_set: TokenSet) -> Iterator[None]:
+    def about(self, document_set: DocumentSet) -> Iterator[None]:
         """Adds a set's name to the checks that pass meanwhile, if its output has other sets."""
         first = len(self.passed)
         yield
-        if token_set.manifest and len(token_set.manifest.streams) > 1:
-            self.passed[first:] = [f"{check} ({token_set.info.name})" for check in self.passed[first:]]
+        if document_set.manifest and len(document_set.manifest.streams) > 1:
+            self.passed[first:] = [f"{check} ({document_set.info.name})" for check in self.passed[first:]]
 
     @contextmanager
     def catching_errors(self) -> Iterator[None]:

@@ -8,13 +8,28 @@ import numpy as np
 
 from lmprep_common.inspect.passages import Part, Passage, decoded, ids_at
 from lmprep_common.messages import printable
+from lmprep_common.tokens.document_set import DocumentSet
 from lmprep_common.tokens.token_set import TokenSet
 
 _NESTING = "⟧»«⟦"  # the order of marks that fall on one place
 
 
-def as_text(token_set: TokenSet, passages: Iterable[Passage]) -> Iterator[str]:
+def as_text(document_set: DocumentSet, passages: Iterable[Passage]) -> Iterator[str]:
     """Yields each passage in a frame, and before those of one token or sample, a line that names it."""
+    if isinstance(document_set, TokenSet):
+        return _framed_tokens(document_set, passages)
+    return (_frame(_origin_of(passage), passage["parts"][0]["text"]) for passage in passages)
+
+
+def _frame(heading: str, text: str) -> str:
+    return f"┌ {heading}\n{barred(text)}\n└"
+
+
+def _origin_of(passage: Passage) -> str:
+    return one_line(f"document {passage['document']}, from {passage['origin']}")
+
+
+def _framed_tokens(token_set: TokenSet, passages: Iterable[Passage]) -> Iterator[str]:
     for _, group in groupby(passages, lambda passage: (passage.get("token"), passage.get("sample"))):
         together = list(group)
         first = together[0]
@@ -24,7 +39,7 @@ def as_text(token_set: TokenSet, passages: Iterable[Passage]) -> Iterator[str]:
         elif "sample" in first:
             yield f"Step {first['step']:,} (in epoch {first['epoch']}) has sample {first['sample']:,}:"
         for passage in together:
-            yield f"┌ {_heading(token_set, passage)}\n{barred(excerpt(token_set, passage))}\n└"
+            yield _frame(_heading(token_set, passage), excerpt(token_set, passage))
 
 
 def barred(text: str) -> str:
@@ -79,7 +94,7 @@ def _heading(token_set: TokenSet, passage: Passage) -> str:
     if passage["document"] is None:
         return f"tokens {start:,} to {stop - 1:,}"
     if start == stop:
-        return one_line(f"document {passage['document']}, from {passage['origin']}")
+        return _origin_of(passage)
     first = ids_at(token_set, start, start + 1)
     last = ids_at(token_set, stop - 1, stop)
     facts = f"{stop - start:,} tokens from {start:,}, ids {first} to {last}"

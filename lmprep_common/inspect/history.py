@@ -3,55 +3,55 @@
 from pathlib import Path
 
 from lmprep_common import UserError
+from lmprep_common.inspect.opening import own_sets_of
 from lmprep_common.storage.lineage import as_upstream
 from lmprep_common.storage.manifest import Input, Manifest, Upstream
-from lmprep_common.tokens.finding import token_sets_of
-from lmprep_common.tokens.own import OwnTokenSet
-from lmprep_common.tokens.token_set import TokenSet
+from lmprep_common.tokens.document_set import DocumentSet
+from lmprep_common.tokens.own_set import OwnSet
 from lmprep_common.urls import is_url
 
 
-def reopened(job: Upstream) -> list[OwnTokenSet]:
-    """Opens the token sets of an earlier job. There are none if it has been moved or replaced."""
+def reopened(job: Upstream) -> list[OwnSet]:
+    """Opens the sets of an earlier job. There are none if it has been moved or replaced."""
     try:
-        token_sets = token_sets_of(job.manifest)
+        document_sets = own_sets_of(job.manifest)
     except (OSError, UserError):
         return []
-    now = token_sets[0].manifest
+    now = document_sets[0].manifest
     counts = {info.name: info.counts for info in now.streams}
     has_same_files = not job.outputs or now.outputs == job.outputs
     if has_same_files and now.settings == job.settings and now.tracked == job.tracked and counts == job.counts:
-        return token_sets
+        return document_sets
     return []
 
 
-def with_upstream(token_sets: list[TokenSet]) -> list[TokenSet | Upstream]:
+def with_upstream(document_sets: list[DocumentSet]) -> list[DocumentSet | Upstream]:
     """Gives the sets after those of all earlier jobs, each once. A job that cannot be opened stays a description."""
     earlier: dict[str, list[Upstream]] = {}
-    for token_set in token_sets:
-        for job in token_set.lineage:
+    for document_set in document_sets:
+        for job in document_set.lineage:
             in_same_place = earlier.setdefault(job.manifest, [])
             if job not in in_same_place:
                 in_same_place.append(job)
 
-    history: dict[str | int, TokenSet | Upstream] = {}
+    history: dict[str | int, DocumentSet | Upstream] = {}
     for jobs in earlier.values():
         for job in jobs:
             opened = reopened(job)
-            history.update({token_set.path: token_set for token_set in opened})
+            history.update({document_set.path: document_set for document_set in opened})
             if not opened:
                 history[id(job)] = job
-    history.update({token_set.path: token_set for token_set in token_sets})
+    history.update({document_set.path: document_set for document_set in document_sets})
     return list(history.values())
 
 
-def chain_of(token_set: OwnTokenSet) -> list[Upstream]:
+def chain_of(document_set: OwnSet) -> list[Upstream]:
     """Describes every job that an output came from, its own last. A scant record is filled in from its manifest."""
     chain = []
-    for job in token_set.manifest.lineage:
+    for job in document_set.manifest.lineage:
         opened = [] if job.inputs else reopened(job)
         chain.append(as_upstream(opened[0].manifest_path, opened[0].manifest) if opened else job)
-    return [*chain, as_upstream(token_set.manifest_path, token_set.manifest)]
+    return [*chain, as_upstream(document_set.manifest_path, document_set.manifest)]
 
 
 def input_path(job: Manifest | Upstream, file: Input) -> str:

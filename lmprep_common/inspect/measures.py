@@ -1,17 +1,19 @@
-"""What the report shows of one token set: its lengths, its inputs and a sample of its documents."""
+"""What the report shows of one set: its lengths, its inputs and a sample of its documents."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from lmprep_common.formats.format import Holds
 from lmprep_common.inspect import summary
 from lmprep_common.inspect.dropped import shortened
+from lmprep_common.inspect.filtered import place_of
 from lmprep_common.inspect.frames import excerpt
+from lmprep_common.inspect.opening import tokens_in
 from lmprep_common.inspect.passages import TokenRange, decoded, ids_at, passage_of
-from lmprep_common.tokens.token_set import Document, TokenSet
+from lmprep_common.tokens.document_set import Document, DocumentSet
+from lmprep_common.tokens.token_set import TokenSet
 
 LENGTH_EDGES = np.ceil(2 ** np.append(0, np.arange(1, 32.5, 0.5)))
 _MOST_DECODED = 20_000  # tokens of one document
@@ -34,12 +36,13 @@ class TextSize(NamedTuple):
 
 @dataclass(kw_only=True)
 class Measured:
-    token_set: TokenSet
+    document_set: DocumentSet
     facts: summary.Facts
-    lengths: np.ndarray  # how many documents lie between each two of LENGTH_EDGES
-    tokens_by_input: Counter[str]
-    sizes: list[TextSize]  # of sampled documents
     examples: list[Example]
+    # The next three stay empty without tokens. `lengths` counts the documents between each two of LENGTH_EDGES.
+    lengths: np.ndarray = field(default_factory=lambda: np.zeros(len(LENGTH_EDGES) - 1, np.int64))
+    tokens_by_input: Counter[str] = field(default_factory=Counter)
+    sizes: list[TextSize] = field(default_factory=list)  # of sampled documents
     name: str = ""  # which tells it from the others on the page
 
     @property
@@ -49,39 +52,44 @@ class Measured:
         return sum(size.bytes for size in self.sizes) / sum(size.tokens for size in self.sizes)
 
 
-def measure(token_set: TokenSet, samples: int, shown: int, seed: int) -> Measured:
+def measure(document_set: DocumentSet, samples: int, shown: int, seed: int) -> Measured:
     """Goes through the document table once, decodes `samples` documents, and keeps the start of `shown` of them."""
-    sources = token_set.info.sources
-    lengths = np.zeros(len(LENGTH_EDGES) - 1, np.int64)
-    by_source = np.zeros(len(sources), np.int64)
-    for rows in token_set.rows() if token_set.format.holds is Holds.TOKENS else ():
-        lengths += np.histogram(rows["length"], LENGTH_EDGES)[0]
-        np.add.at(by_source, rows["source"], rows["length"].astype(np.int64))
-    tokens_by_input: Counter[str] = Counter()
-    for source, tokens in zip(sources, by_source.tolist(), strict=True):
-        tokens_by_input[source.path] += tokens
-
-    sample = token_set.pick(token_set.at_random(samples, seed))
-    sizes = []
-    if token_set.tokenizer:
-        sizes = [_text_size(token_set, document) for document in sample]
-    return Measured(
-        token_set=token_set,
-        facts=summary.of_finished(token_set),
-        lengths=lengths,
-        tokens_by_input=tokens_by_input,
-        sizes=[size for size in sizes if size.tokens],
-        examples=[_example(token_set, document) for document in sample[:shown]],
+    sample = document_set.pick(document_set.at_random(samples, seed))
+    measured = Measured(
+        document_set=document_set,
+        facts=summary.of_finished(document_set),
+        examples=[_example(document_set, document) for document in sample[:shown]],
     )
+    token_set = tokens_in(document_set)
+    if token_set:
+        _measure_tokens(measured, token_set, sample)
+    return measured
+
+
+def _measure_tokens(measured: Measured, token_set: TokenSet, sample: list[Document]) -> None:
+    sources = token_set.info.sources
+    by_source = np.zeros(len(sources), np.int64)
+    for rows in token_set.rows():
+        measured.lengths += np.histogram(rows["length"], LENGTH_EDGES)[0]
+        np.add.at(by_source, rows["source"], rows["length"].astype(np.int64))
+    for source, tokens in zip(sources, by_source.tolist(), strict=True):
+        measured.tokens_by_input[source.path] += tokens
+    if token_set.tokenizer:
+        sizes = (_text_size(token_set, document) for document in sample)
+        measured.sizes = [size for size in sizes if size.tokens]
 
 
 def _head(document: Document, most: int) -> TokenRange:
     return TokenRange(document.start, document.start + min(document.length, most))
 
 
-def _example(token_set: TokenSet, document: Document) -> Example:
-    passage = passage_of(token_set, document, [_head(document, _MOST_SHOWN)])
-    return Example(passage["origin"], document.length, shortened(excerpt(token_set, passage), _MOST_CHARACTERS))
+def _example(document_set: DocumentSet, document: Document) -> Example:
+    if isinstance(document_set, TokenSet):
+        text = excerpt(document_set, passage_of(document_set, document, [_head(document, _MOST_SHOWN)]))
+    else:
+        text = document_set.text(document.number)
+    origin = place_of(document_set, document.source, document.line)["origin"]
+    return Example(origin, document.length, shortened(text, _MOST_CHARACTERS))
 
 
 def _text_size(token_set: TokenSet, document: Document) -> TextSize:

@@ -6,8 +6,9 @@ from itertools import accumulate, groupby
 from typing import NamedTuple, NotRequired, TypedDict
 
 from lmprep_common import UserError
-from lmprep_common.inspect.filtered import place_of, record_files_of
-from lmprep_common.tokens.token_set import Document, TokenSet
+from lmprep_common.inspect.filtered import place_of
+from lmprep_common.tokens.document_set import Document, DocumentSet
+from lmprep_common.tokens.token_set import TokenSet
 
 
 class TokenRange(NamedTuple):
@@ -60,10 +61,6 @@ def passage_of(token_set: TokenSet, document: Document | None, shown: list[Token
             parts=[_part_of(token_set, span)],
         )
     place = place_of(token_set, document.source, document.line)
-    records = record_files_of(token_set)
-    if records:  # which have a text, but no tokens
-        whole = Part(start=0, text=records.text(document.number), ids=[])
-        return Passage(output=token_set.path, document=document.number, start=0, tokens=0, **place, parts=[whole])
     parts = [_part_of(token_set, span) for span in shown]
     return Passage(
         output=token_set.path,
@@ -73,6 +70,13 @@ def passage_of(token_set: TokenSet, document: Document | None, shown: list[Token
         **place,
         parts=parts,
     )
+
+
+def whole_text_of(document_set: DocumentSet, document: Document) -> Passage:
+    """Describes a document that has a text, but no tokens."""
+    place = place_of(document_set, document.source, document.line)
+    whole = Part(start=0, text=document_set.text(document.number), ids=[])
+    return Passage(output=document_set.path, document=document.number, start=0, tokens=0, **place, parts=[whole])
 
 
 def ids_at(token_set: TokenSet, start: int, stop: int) -> list[int]:

@@ -37,7 +37,7 @@ def plots_of(outputs: list[Measured]) -> dict[str, str | None]:
     if not outputs:
         return {}
     names = [output.name for output in outputs]
-    drops = [output.token_set.info.counts.dropped for output in outputs]
+    drops = [output.document_set.info.counts.dropped for output in outputs]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # missing from the font that only measures the text
         return {

@@ -16,6 +16,7 @@ from lmprep_common.inspect.compare import data_files
 from lmprep_common.inspect.history import chain_of, folder_of, reopened
 from lmprep_common.inspect.job_facts import facts_of
 from lmprep_common.inspect.labelled import labelled
+from lmprep_common.inspect.opening import tokens_in
 from lmprep_common.inspect.pretrained import pretrained_files
 from lmprep_common.inspect.recipe_file import OUTPUT_PLACE, RECIPE_FILE, RECIPE_PLACE, RecipeFile, RecipeJob
 from lmprep_common.inspect.recipe_texts import (
@@ -27,7 +28,7 @@ from lmprep_common.inspect.recipe_texts import (
 )
 from lmprep_common.storage.files import save
 from lmprep_common.storage.manifest import JobKind, Upstream
-from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.tokens.own_set import OwnSet
 
 Files = dict[str, bytes]  # by their path in the recipe's folder
 
@@ -46,14 +47,14 @@ class WrittenRecipe:
         return labelled({"wrote": self.files, "not in it": lacks, "to rebuild": [self.command]})
 
 
-def write_recipe(token_set: OwnTokenSet, folder: Path) -> WrittenRecipe:
-    """Writes the recipe of the output that `token_set` belongs to."""
-    builder = _Builder(token_set)
+def write_recipe(own_set: OwnSet, folder: Path) -> WrittenRecipe:
+    """Writes the recipe of the output that `own_set` belongs to."""
+    builder = _Builder(own_set)
     files = builder.files()
     for name in files:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or "\0" in name:
-            raise UserError(f"{token_set.manifest_path} is damaged: it names the file {name}, outside its folder.")
+            raise UserError(f"{own_set.manifest_path} is damaged: it names the file {name}, outside its folder.")
     _require_room(folder, files)
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -81,9 +82,10 @@ def _require_room(folder: Path, files: Files) -> None:
 
 
 class _Builder:
-    def __init__(self, token_set: OwnTokenSet) -> None:
-        self._token_set = token_set
-        self._chain = chain_of(token_set)
+    def __init__(self, own_set: OwnSet) -> None:
+        self._manifest = own_set.manifest
+        self._token_set = tokens_in(own_set)
+        self._chain = chain_of(own_set)
         for job in self._chain:
             _require_rebuildable(job)
         self._inputs = recipe_inputs.Inputs(self._chain)
@@ -108,9 +110,7 @@ class _Builder:
                 follows_decontamination=any(earlier.decontaminated for earlier in self._chain[:number]),
             )
             commands.append(command)
-        recipe = RecipeFile(
-            jobs=self.jobs, data=data_files(self._token_set.manifest), packages=pinned_packages(self._chain)
-        )
+        recipe = RecipeFile(jobs=self.jobs, data=data_files(self._manifest), packages=pinned_packages(self._chain))
         texts = {
             RECIPE_FILE: recipe_file.encode(recipe),
             _SCRIPT: reproduce_sh(commands).encode(errors="backslashreplace"),
@@ -140,8 +140,8 @@ class _Builder:
 
     def _add_trainers_tokenizer(self) -> None:
         """Fills tokenizer/, for whoever trains on the output. With conversations in it, that has their template."""
-        facts = self._token_set.manifest.tokenizer
-        if facts:
+        facts = self._manifest.tokenizer
+        if facts and self._token_set:
             markers = self._token_set.markers_with_eos_last
             chat = next((recipe.chat for recipe in self._token_set.recipes if recipe.chat), None)
             self._folder_for(pretrained_files(self._token_set.saved_tokenizer, facts, markers, chat))
@@ -166,9 +166,9 @@ class _Builder:
 
     def _saved_tokenizer(self, job: Upstream) -> bytes:
         """Takes the job's own file if it can be had, or else the output's, which has the same vocabulary."""
-        saved = self._token_set.saved_tokenizer
+        saved = self._token_set.saved_tokenizer if self._token_set else b""
         if job.tokenizer and hashlib.sha256(saved).hexdigest() != job.tokenizer.sha256:
-            for token_set in reopened(job):
+            for token_set in filter(None, map(tokens_in, reopened(job))):
                 return token_set.saved_tokenizer
         return saved
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from lmprep_common import UserError
 from lmprep_common.inspect.drop_samples import DropSamples, drops_of
 from lmprep_common.inspect.measures import Measured, measure
+from lmprep_common.inspect.opening import sets_at
 from lmprep_common.inspect.status import by_numbers, holds_only_other_jobs, jobs_at
 from lmprep_common.keys import flatten
 from lmprep_common.messages import printable
@@ -19,8 +20,8 @@ from lmprep_common.settings import ToolSettings
 from lmprep_common.status.jobs import State
 from lmprep_common.status.table import StatusRow, rows_of, spelled
 from lmprep_common.storage.manifest import MANIFEST, JobKind, Upstream
+from lmprep_common.tokens.document_set import DocumentSet
 from lmprep_common.tokens.finding import Finder, paths_of
-from lmprep_common.tokens.token_set import TokenSet
 
 __all__ = ["destination", "drops_of", "jobs_of", "measure", "outputs_of", "page"]
 
@@ -48,22 +49,22 @@ def destination(given: str) -> Path:
     return path
 
 
-def outputs_of(settings: ToolSettings) -> list[TokenSet]:
+def outputs_of(settings: ToolSettings) -> list[DocumentSet]:
     """Opens the input's finished token sets. A folder of jobs, such as a sweep leaves, stands for all of them."""
     output_file = getattr(settings, "output_file", None)
     if output_file:  # a copy of the script may write there without asking `destination`
         destination(output_file)
     finder = Finder(settings.tokenizer, settings.dtype)
-    token_sets: list[TokenSet] = []
+    document_sets: list[DocumentSet] = []
     for path in paths_of(settings.input):
         jobs = jobs_at([path])
         if holds_only_other_jobs(path) or any(job.state is not State.FINISHED for job in jobs):
             for job in jobs:
                 if job.state is State.FINISHED:
-                    token_sets += finder.all_at(job.manifest_path)
+                    document_sets += sets_at(finder, job.manifest_path)
         else:
-            token_sets += finder.all_at(path)
-    return token_sets
+            document_sets += sets_at(finder, path)
+    return document_sets
 
 
 def jobs_of(settings: ToolSettings) -> list[StatusRow]:
@@ -119,15 +120,15 @@ def _is_in_an_output(path: Path) -> bool:
 
 def _name(outputs: list[Measured]) -> None:
     """Names each output by its path below the folder that they share."""
-    folders = Counter(output.token_set.folder for output in outputs)
+    folders = Counter(output.document_set.folder for output in outputs)
     paths = []
-    for token_set in (output.token_set for output in outputs):
-        if folders[token_set.folder] == 1:
-            paths.append(str(token_set.folder))
-        elif token_set.manifest and token_set.manifest.kind is JobKind.EXPORT:
-            paths.append(f"{token_set.folder}/{token_set.info.name}")
+    for document_set in (output.document_set for output in outputs):
+        if folders[document_set.folder] == 1:
+            paths.append(str(document_set.folder))
+        elif document_set.manifest and document_set.manifest.kind is JobKind.EXPORT:
+            paths.append(f"{document_set.folder}/{document_set.info.name}")
         else:
-            paths.append(token_set.path)
+            paths.append(document_set.path)
     for output, name in zip(outputs, _short_names(paths, folders), strict=True):
         output.name = printable(name)
 
@@ -136,20 +137,20 @@ def _lineage_of(outputs: list[Measured]) -> list[_EarlierJob]:
     """Lists each earlier job once, since a sweep's outputs share them."""
     jobs: dict[str, _EarlierJob] = {}
     for output in outputs:
-        for job in output.token_set.lineage:
+        for job in output.document_set.lineage:
             jobs.setdefault(repr(job), _EarlierJob(job, [])).went_into.append(output.name)
     return list(jobs.values())
 
 
 def _is_one_job(outputs: list[Measured]) -> bool:
-    return all(output.token_set.manifest is outputs[0].token_set.manifest for output in outputs)
+    return all(output.document_set.manifest is outputs[0].document_set.manifest for output in outputs)
 
 
 def _settings_of(outputs: list[Measured]) -> dict[str, list[str]]:
     """Gives each output's value by key: all keys of a single job, and of several those that differ."""
     settings = []
     for output in outputs:
-        manifest = output.token_set.manifest
+        manifest = output.document_set.manifest
         settings.append(flatten(manifest.settings) if manifest else {})
     shown = {}
     for key in sorted(set().union(*settings)):

@@ -7,9 +7,11 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.inspect.frames import as_text
-from lmprep_common.inspect.passages import Passage, TokenRange, ids_at, passage_of
+from lmprep_common.inspect.passages import Passage, TokenRange, ids_at, passage_of, whole_text_of
 from lmprep_common.storage.sample_order import permuted
-from lmprep_common.tokens.token_set import Document, TokenSet
+from lmprep_common.tokens.document_set import Document, DocumentSet
+from lmprep_common.tokens.finding import NoTokensError
+from lmprep_common.tokens.token_set import TokenSet
 
 __all__ = ["as_text", "at_step", "at_tokens", "of_documents", "passages_at"]
 
@@ -22,7 +24,7 @@ class _Overlap(NamedTuple):
 
 
 def passages_at(
-    token_set: TokenSet,
+    document_set: DocumentSet,
     *,
     document: Any,
     token: Any,
@@ -41,22 +43,25 @@ def passages_at(
     if step is not None:
         if not sequence_length or not global_batch_size:
             raise UserError("step needs the run's sequence_length and global_batch_size, and its random_seed.")
-        return at_step(token_set, step, sequence_length, global_batch_size, seed, context)
+        return at_step(document_set, step, sequence_length, global_batch_size, seed, context)
     if token is not None:
-        return at_tokens(token_set, numbers_in("token", token), context)
-    numbers = token_set.at_random(count, seed) if document is None else numbers_in("document", document)
-    return of_documents(token_set, numbers, context)
+        return at_tokens(document_set, numbers_in("token", token), context)
+    numbers = document_set.at_random(count, seed) if document is None else numbers_in("document", document)
+    return of_documents(document_set, numbers, context)
 
 
-def of_documents(token_set: TokenSet, numbers: Sequence[int], context: int) -> Iterator[Passage]:
+def of_documents(document_set: DocumentSet, numbers: Sequence[int], context: int) -> Iterator[Passage]:
     """Yields these documents, each with at most `context` tokens from either end."""
-    for document in token_set.pick(numbers):
-        yield passage_of(token_set, document, _ends_of(TokenRange(document.start, document.stop), context))
+    for document in document_set.pick(numbers):
+        if isinstance(document_set, TokenSet):
+            yield passage_of(document_set, document, _ends_of(TokenRange(document.start, document.stop), context))
+        else:
+            yield whole_text_of(document_set, document)
 
 
-def at_tokens(token_set: TokenSet, offsets: Sequence[int], context: int) -> Iterator[Passage]:
+def at_tokens(document_set: DocumentSet, offsets: Sequence[int], context: int) -> Iterator[Passage]:
     """Yields, for each offset, a passage of each document within `context` tokens of it."""
-    token_set.refuse_records()
+    token_set = _token_set(document_set)
     total = len(token_set.tokens)
     spans = []
     for offset in offsets:
@@ -72,9 +77,11 @@ def at_tokens(token_set: TokenSet, offsets: Sequence[int], context: int) -> Iter
             yield passage
 
 
-def at_step(token_set: TokenSet, step: int, length: int, batch: int, seed: int, context: int) -> Iterator[Passage]:
+def at_step(
+    document_set: DocumentSet, step: int, length: int, batch: int, seed: int, context: int
+) -> Iterator[Passage]:
     """Yields what `GlobalBatchSampler(TokenDataset(path, length), batch, seed)` gives first after `seek(step)`."""
-    token_set.refuse_records()
+    token_set = _token_set(document_set)
     count = _sample_count(token_set, length)
     if count < batch:
         raise UserError(f"{count:,} samples of {length} tokens are too few for a global batch of {batch}.")
@@ -93,6 +100,12 @@ def at_step(token_set: TokenSet, step: int, length: int, batch: int, seed: int, 
             passage["epoch"] = epoch
             passage["sample"] = sample
             yield passage
+
+
+def _token_set(document_set: DocumentSet) -> TokenSet:
+    if not isinstance(document_set, TokenSet):
+        raise NoTokensError(document_set.folder)
+    return document_set
 
 
 def _sample_count(token_set: TokenSet, length: int) -> int:

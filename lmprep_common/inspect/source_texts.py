@@ -13,14 +13,14 @@ from lmprep_common.reading.files import InputFile, describe
 from lmprep_common.reading.records import Record, records_of
 from lmprep_common.storage.files import checksum_of
 from lmprep_common.storage.manifest import Input, JobKind, Recipe, Source, Upstream
-from lmprep_common.tokens.token_set import TokenSet
+from lmprep_common.tokens.document_set import DocumentSet
 from lmprep_common.urls import is_url
 
 
 class SourceTexts:
     """Gives texts only from local files that are still what the jobs in `history` read."""
 
-    def __init__(self, history: list[TokenSet | Upstream], source_dir: str | None = None) -> None:
+    def __init__(self, history: list[DocumentSet | Upstream], source_dir: str | None = None) -> None:
         self._as_read: dict[str, list[Input]] = defaultdict(list)
         for each in history:
             job = each if isinstance(each, Upstream) else each.manifest

@@ -5,13 +5,14 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Holds
+from lmprep_common.inspect.opening import tokens_in
 from lmprep_common.messages import printable, some_of
 from lmprep_common.run.summary import Line, counted_lines, lineage_lines, mix_lines, packing_lines
 from lmprep_common.status.jobs import JobStatus
 from lmprep_common.status.table import rows_of
 from lmprep_common.storage.manifest import Manifest, Share, TokenSetInfo, Upstream
-from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.tokens.document_set import DocumentSet
+from lmprep_common.tokens.own_set import OwnSet
 from lmprep_common.tokens.token_set import TokenSet
 
 _MOST_LINEAGE = 20
@@ -52,23 +53,24 @@ def as_text(facts: Facts) -> str:
     return printable("\n".join(map(str, facts.lines)))
 
 
-def of_finished(token_set: TokenSet) -> Facts:
-    """Describes a token set. Of another tool's files without an index, it reads all tokens to count the documents."""
+def of_finished(document_set: DocumentSet) -> Facts:
+    """Describes a set. Of another tool's files without an index, it reads all tokens to count the documents."""
     facts = Facts()
-    facts.add("path", token_set.path)
-    facts.add("state", "finished" if token_set.manifest else "unknown: it has no manifest")
-    layouts = sorted(token_set.index.layouts)
-    facts.add("format", " ".join([*layouts, token_set.format.name]))
-    facts.add("files", len(token_set.files))
-    facts.add("documents", len(token_set) if token_set.has_boundaries else None)
-    if token_set.format.holds is Holds.TOKENS:
+    facts.add("path", document_set.path)
+    facts.add("state", "finished" if document_set.manifest else "unknown: it has no manifest")
+    token_set = tokens_in(document_set)
+    layouts = sorted(token_set.index.layouts) if token_set else []
+    facts.add("format", " ".join([*layouts, document_set.format.name]))
+    facts.add("files", len(document_set.files))
+    facts.add("documents", len(document_set) if document_set.has_boundaries else None)
+    if token_set:
         _add_tokens(facts, token_set)
     else:
-        token_set.pieces  # noqa: B018  # which refuses files that are missing or cut
-        facts.add("bytes", sum(path.stat().st_size for path in token_set.files))
+        document_set.require_intact(document_set.files)
+        facts.add("bytes", sum(path.stat().st_size for path in document_set.files))
         facts.update(dtype=None, tokenizer=None, markers=None)
-    if isinstance(token_set, OwnTokenSet):
-        _add_from_manifest(facts, token_set)
+    if isinstance(document_set, OwnSet):
+        _add_from_manifest(facts, document_set)
     else:
         facts.update(dict.fromkeys(["read", "dropped", "trainer", "packing", "mix", "lineage"]))
     return facts
@@ -112,12 +114,12 @@ def shares_in(mix: list[Share], info: TokenSetInfo) -> list[SplitShare]:
     return shares
 
 
-def _require_tables(token_set: OwnTokenSet) -> None:
-    info = token_set.info
+def _require_tables(document_set: OwnSet) -> None:
+    info = document_set.info
     names = [info.table, info.dropped_table]
     if info.packing:
         names += [info.packing.table, info.packing.places]
-    problems = token_set.size_problems([token_set.folder / name for name in names if name])
+    problems = document_set.size_problems([document_set.folder / name for name in names if name])
     if problems:
         raise UserError(f"The output is damaged: {problems[0]}. action=verify names the command that repairs it.")
 
@@ -131,18 +133,18 @@ def _add_tokens(facts: Facts, token_set: TokenSet) -> None:
     facts.add("markers", asdict(markers) if markers else None, str(markers))
 
 
-def _add_from_manifest(facts: Facts, token_set: OwnTokenSet) -> None:
-    manifest = token_set.manifest
-    info = token_set.info
-    _require_tables(token_set)
+def _add_from_manifest(facts: Facts, document_set: OwnSet) -> None:
+    manifest = document_set.manifest
+    info = document_set.info
+    _require_tables(document_set)
     facts.add("read", info.counts.read)
     drops = "; ".join(f"{count:,} {reason}" for reason, count in info.counts.dropped.items())
     facts.add("dropped", info.counts.dropped, drops or "none")
     if info.counts.noted:
         facts.add_table("counted", info.counts.noted, counted_lines(info.counts.noted))
-    facts.add("trainer", "\n".join(token_set.format.trainer_lines(manifest, info, token_set.folder)))
+    facts.add("trainer", "\n".join(document_set.format.trainer_lines(manifest, info, document_set.folder)))
     if info is manifest.streams[-1]:
-        notes = token_set.format.trainer_notes(manifest, token_set.folder)
+        notes = document_set.format.trainer_notes(manifest, document_set.folder)
         facts.add_table("notes", notes, [Line("note", note) for note in notes])
 
     facts.update(packing=None, mix=None, lineage=None)

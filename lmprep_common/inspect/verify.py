@@ -3,27 +3,29 @@
 import glob
 import os
 import shlex
+from collections.abc import Iterator
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Holds
 from lmprep_common.inspect.findings import Findings
 from lmprep_common.inspect.history import input_path
+from lmprep_common.inspect.opening import tokens_in
 from lmprep_common.status.jobs import command_of
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.manifest import MarkerIds
-from lmprep_common.tokens.own import OwnTokenSet
+from lmprep_common.tokens.document_set import DocumentSet
+from lmprep_common.tokens.own_set import OwnSet
 from lmprep_common.tokens.packed import PackedRows
 from lmprep_common.tokens.rows import Window, windows
 from lmprep_common.tokens.token_set import TokenSet
 from lmprep_common.urls import is_url
 
 
-def check_files(token_sets: list[OwnTokenSet], findings: Findings) -> None:
+def check_files(document_sets: list[OwnSet], findings: Findings) -> None:
     """Checks every file of the output that these sets belong to, and looks for files that do not belong there."""
-    manifest = token_sets[0].manifest
-    folder = token_sets[0].folder
+    manifest = document_sets[0].manifest
+    folder = document_sets[0].folder
     problems = manifests.missing_or_resized(manifest, folder) + manifests.with_wrong_checksum(manifest.outputs, folder)
     findings.add(f"sizes and checksums of {len(manifest.outputs):,} files", problems)
 
@@ -31,41 +33,42 @@ def check_files(token_sets: list[OwnTokenSet], findings: Findings) -> None:
     for info in manifest.streams:
         names.update(info.files)
     in_series = set()
-    for pattern in {token_sets[0].format.series_glob(name) for name in names}:
+    for pattern in {document_sets[0].format.series_glob(name) for name in names}:
         in_series.update(glob.glob(pattern, root_dir=folder))
     for name in sorted(in_series - names):
         findings.problems.append(f"{folder / name} is not of this job, but a trainer would read it")
 
 
-def repair_of(token_set: OwnTokenSet) -> str:
+def repair_of(document_set: OwnSet) -> str:
     """Gives the command that makes an output anew. A finished job is never run again, so its manifest goes first."""
-    job = token_set.manifest
+    job = document_set.manifest
     for file in job.inputs:
         path = input_path(job, file)
         if not is_url(path) and not os.path.exists(path):  # the command would fail, with the manifest already gone
-            return f"# {token_set.folder} cannot be made anew until its input {path!r} is back"
-    command = command_of(job, token_set.folder, "overwrite=true")
-    return f"rm {shlex.quote(str(token_set.manifest_path))} && {command}"
+            return f"# {document_set.folder} cannot be made anew until its input {path!r} is back"
+    command = command_of(job, document_set.folder, "overwrite=true")
+    return f"rm {shlex.quote(str(document_set.manifest_path))} && {command}"
 
 
-def check_contents(token_set: TokenSet, findings: Findings) -> None:
+def check_contents(document_set: DocumentSet, findings: Findings) -> None:
     """Checks what the files hold: their index, ids, rows, mask, counts and separators."""
-    if token_set.index.pairs:
-        problems = token_set.index.problems()
-        findings.add("index", problems)
-        if problems:
-            return
-    if token_set.format.holds is Holds.TOKENS:
+    token_set = tokens_in(document_set)
+    if token_set:
+        if token_set.index.pairs:
+            problems = token_set.index.problems()
+            findings.add("index", problems)
+            if problems:
+                return
         _check_ids(token_set, findings)
-    if token_set.packed_rows:
-        _check_rows(token_set, token_set.packed_rows, findings)
-    if token_set.has_mask:
-        _check_mask(token_set, findings)
-    if isinstance(token_set, OwnTokenSet):
-        _check_counts(token_set, findings)
+        if token_set.packed_rows:
+            _check_rows(token_set, token_set.packed_rows, findings)
+        if token_set.has_mask:
+            _check_mask(token_set, findings)
+    if isinstance(document_set, OwnSet):
+        _check_counts(document_set, findings)
     else:
-        findings.unchecked.append(f"checksums, counts and sources: {token_set.path} has no manifest")
-    if token_set.format.holds is Holds.TOKENS:
+        findings.unchecked.append(f"checksums, counts and sources: {document_set.path} has no manifest")
+    if token_set:
         _check_separators(token_set, findings)
 
 
@@ -115,15 +118,14 @@ def _check_mask(token_set: TokenSet, findings: Findings) -> None:
         findings.problems.append(f"the mask of {token_set.path} holds more than 0 and 1")
 
 
-def _check_counts(token_set: OwnTokenSet, findings: Findings) -> None:
+def _check_counts(own: OwnSet, findings: Findings) -> None:
     """Raises a `UserError` if the counts do not balance, since later checks rely on them."""
-    counts = token_set.info.counts
-    sources = token_set.info.sources
+    counts = own.info.counts
     row_count = 0
-    by_source = np.zeros(len(sources), np.int64)
-    for rows in token_set.rows():
+    lengths_by_source = np.zeros(len(own.info.sources), np.int64)
+    for rows in own.rows():
         row_count += len(rows)
-        np.add.at(by_source, rows["source"], rows["length"].astype(np.int64))
+        np.add.at(lengths_by_source, rows["source"], rows["length"].astype(np.int64))
 
     unbalanced = []
     taken = counts.read + counts.repeated
@@ -132,16 +134,25 @@ def _check_counts(token_set: OwnTokenSet, findings: Findings) -> None:
         unbalanced.append(f"{taken:,} records were read or repeated, but {accounted:,} written or dropped")
     if counts.written != row_count:
         unbalanced.append(f"it counts {counts.written:,} documents, but the table has {row_count:,}")
-    for place, tokens in [("the files have", len(token_set.tokens)), ("the table has", int(by_source.sum()))]:
-        if counts.tokens != tokens:
-            unbalanced.append(f"it counts {counts.tokens:,} tokens, but {place} {tokens:,}")
-    for source, tokens in zip(sources, by_source.tolist(), strict=True):
-        if source.tokens != tokens:
-            unbalanced.append(f"it counts {source.tokens:,} tokens from {source.path}, but the table has {tokens:,}")
-            break
+    in_files = sum(own.info.documents_by_file)
+    if own.info.documents_by_file and in_files != row_count:
+        unbalanced.append(f"it counts {in_files:,} documents in its files, but the table has {row_count:,}")
+    if isinstance(own, TokenSet):
+        unbalanced += _unbalanced_tokens(own, lengths_by_source.tolist())
     if unbalanced:
-        raise UserError(f"{token_set.manifest_path} does not balance: {'; '.join(unbalanced)}")
+        raise UserError(f"{own.manifest_path} does not balance: {'; '.join(unbalanced)}")
     findings.passed.append("counts")
+
+
+def _unbalanced_tokens(token_set: TokenSet, in_table_by_source: list[int]) -> Iterator[str]:
+    counted = token_set.info.counts.tokens
+    for place, tokens in [("the files have", len(token_set.tokens)), ("the table has", sum(in_table_by_source))]:
+        if counted != tokens:
+            yield f"it counts {counted:,} tokens, but {place} {tokens:,}"
+    for source, tokens in zip(token_set.info.sources, in_table_by_source, strict=True):
+        if source.tokens != tokens:
+            yield f"it counts {source.tokens:,} tokens from {source.path}, but the table has {tokens:,}"
+            break
 
 
 def _check_separators(token_set: TokenSet, findings: Findings) -> None:

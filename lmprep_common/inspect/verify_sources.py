@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Holds
 from lmprep_common.inspect.findings import Findings
 from lmprep_common.inspect.moved_files import new_places
+from lmprep_common.inspect.opening import tokens_in
 from lmprep_common.inspect.second_encoder import Encoded, SecondEncoder
 from lmprep_common.inspect.source_scan import Line, SourceScan
 from lmprep_common.messages import counted, some_of
 from lmprep_common.reading.files import InputFile, describe
 from lmprep_common.storage.manifest import Recipe, Source
-from lmprep_common.tokens.own import OwnTokenSet
-from lmprep_common.tokens.token_set import Document
+from lmprep_common.tokens.document_set import Document
+from lmprep_common.tokens.own_set import OwnSet
+from lmprep_common.tokens.token_set import TokenSet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +35,14 @@ class _Reading(NamedTuple):
 
 
 class SourceCheck:
-    """Checks the token sets of one output. It reads each source once, however many splits draw on it."""
+    """Checks the sets of one output. It reads each source once, however many splits draw on it."""
 
-    def __init__(self, token_sets: list[OwnTokenSet], options: SourceCheckOptions, findings: Findings) -> None:
+    def __init__(self, own_sets: list[OwnSet], options: SourceCheckOptions, findings: Findings) -> None:
         self._options = options
         self._findings = findings
-        self._recipes = token_sets[0].recipes
+        self._recipes = own_sets[0].recipes
+        self._sources = [source for each in own_sets for source in each.info.sources]
+        token_sets = filter(None, map(tokens_in, own_sets))
         self._samples = {token_set: self._sample_of(token_set) for token_set in token_sets}
         self._unchanged: set[_Reading] = set()
         self._texts: dict[tuple[_Reading, int], str] = {}  # of the sampled documents, by file and line
@@ -59,15 +62,15 @@ class SourceCheck:
                 self._compare(token_set, documents)
         return len(changed)
 
-    def _sample_of(self, token_set: OwnTokenSet) -> list[Document]:
-        if not len(token_set) or token_set.format.holds is not Holds.TOKENS:
+    def _sample_of(self, token_set: TokenSet) -> list[Document]:
+        if not len(token_set):
             return []
         drawn = token_set.at_random(self._options.samples, self._options.seed)
         return token_set.pick(sorted({0, len(token_set) - 1, *drawn}))
 
     def _find_files(self) -> dict[_Reading, InputFile]:
         """Describes the sources that can be read, and reports the others."""
-        sources = [source for token_set in self._samples for source in token_set.info.sources]
+        sources = self._sources
         readings = dict.fromkeys(filter(None, map(_reading_of, sources)))
         source_dir = self._options.source_dir
         moved = {}
@@ -112,10 +115,8 @@ class SourceCheck:
         for line, text in scan.texts_at(wanted).items():
             self._texts[readings[line.file], line.line] = text
 
-    def _compare(self, token_set: OwnTokenSet, documents: list[Document]) -> None:
+    def _compare(self, token_set: TokenSet, documents: list[Document]) -> None:
         """Tokenizes the sampled documents again."""
-        if token_set.format.holds is not Holds.TOKENS:
-            return
         if not token_set.info.markers or not token_set.tokenizer_facts:
             self._findings.unchecked.append("tokenizing again: the output's tokenizer or markers are unknown")
             return
@@ -152,7 +153,7 @@ def _reading_of(source: Source) -> _Reading | None:
     return _Reading(source.path, source.format, source.recipe, source.digest)
 
 
-def _stored(token_set: OwnTokenSet, document: Document) -> Encoded:
+def _stored(token_set: TokenSet, document: Document) -> Encoded:
     ids = token_set.tokens.read(document.start, document.stop)
     mask = token_set.loss_mask.read(document.start, document.stop)
     return Encoded(ids.tolist(), mask.tolist())

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Holds
 from lmprep_common.loaders.samples import Rows, Samples, SampleSpan, Windows
 from lmprep_common.storage.disk_array import stamp_of
 from lmprep_common.text.comparison import require_one_tokenizer
@@ -112,8 +111,7 @@ class TokenDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
 
 def _require_usable(token_set: TokenSet, first: TokenSet, sequence_length: int) -> None:
-    token_set.refuse_records()
-    if token_set.format.holds is not Holds.TOKENS:
+    if token_set.format.is_text:
         raise UserError(f"{token_set.path} holds text, not tokens. GptTextDataProcessor reads its metadata.list.")
     if token_set.index.is_retrieval:
         raise UserError(f"{token_set.path} is retmmap, whose padding would be trained on. Prepare it as mmap.")

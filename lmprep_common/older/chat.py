@@ -12,7 +12,7 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.segments import read_segment, segment_count
-from lmprep_common.steps.encoded_batch import KeyTokens
+from lmprep_common.steps.encoded_batch import KeyData
 from lmprep_common.steps.pipeline import Pipeline
 from lmprep_common.storage.manifest import MANIFEST, TABLE, Manifest
 from lmprep_common.tokens.finding import token_sets_of
@@ -35,21 +35,21 @@ def problem_with(pipeline: Pipeline, inputs: Sequence[InputFile], manifest: Mani
     return f"whose earlier rules for chat misread some records, and {difference}."
 
 
-def _encoded(pipeline: Pipeline, inputs: Sequence[InputFile]) -> Iterator[KeyTokens]:
+def _encoded(pipeline: Pipeline, inputs: Sequence[InputFile]) -> Iterator[KeyData]:
     for file in inputs:
         for segment in range(segment_count(file, pipeline.options.batch_bytes)):
             for batch in read_segment(file, segment, pipeline.options):
                 yield pipeline.encode(batch, np.dtype(np.int64)).keys[0]
 
 
-def _first_difference(batches: Iterator[KeyTokens], stored: TokenSet) -> str | None:
+def _first_difference(batches: Iterator[KeyData], stored: TokenSet) -> str | None:
     stored_ids = stored.tokens
     start = 0
     for batch in batches:
-        stop = start + len(batch.ids)
+        stop = start + len(batch.values)
         if stop > len(stored_ids):
             return "today its input gives more tokens"
-        if not np.array_equal(batch.ids, stored_ids.read(start, stop)):
+        if not np.array_equal(batch.values, stored_ids.read(start, stop)):
             return "today its input gives other tokens"
         if batch.mask is None or not np.array_equal(batch.mask, stored.loss_mask.read(start, stop)):
             return "today its input gives another mask"

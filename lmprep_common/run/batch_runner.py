@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
-from lmprep_common.formats.format import FileUnit, Format, Holds
+from lmprep_common.formats.file_layout import FileLayout, FileUnit
 from lmprep_common.messages import counted, format_bytes
 from lmprep_common.run.batch_writer import BatchWriter, OffsetTable, Synced
 from lmprep_common.run.input_checksums import checksum_of_range
@@ -36,7 +36,14 @@ class BatchRunner:
     """A rank is known to the others as `WORLD_SIZE-RANK`. That starts the names of its ledgers and of its two marks."""
 
     def __init__(
-        self, run: Run, plan: WorkPlan, parts: Parts, pipeline: Pipeline, format: Format, dtype: np.dtype
+        self,
+        run: Run,
+        plan: WorkPlan,
+        parts: Parts,
+        pipeline: Pipeline,
+        format: FileLayout,
+        dtype: np.dtype,
+        announcement: str,
     ) -> None:
         self._run = run
         self._plan = plan
@@ -44,6 +51,7 @@ class BatchRunner:
         self._pipeline = pipeline
         self._format = format
         self._dtype = dtype
+        self._announcement = announcement  # is logged if there is work to do
         self._world = f"{run.world_size}-"
         self._name = f"{self._world}{run.rank}"
 
@@ -131,7 +139,7 @@ class BatchRunner:
         part_bytes = work_bytes // (_PARTS_PER_WORKER * max(1, workers))
         part_bytes = min(_MOST_PART_BYTES, max(_LEAST_PART_BYTES, part_bytes))
         log_interval = run.settings.log_interval if isinstance(run.settings, JobSettings) else None
-        counts_tokens = self._format.holds is Holds.TOKENS
+        counts_tokens = self._pipeline.tokenizer is not None
         progress = Progress(pending.total_bytes, pending.done_bytes, log_interval, counts_tokens)
         job_bytes = max(1, sum(file.size for file in plan.inputs))
         done = []
@@ -173,10 +181,5 @@ class BatchRunner:
         files = counted(len({task.input for task in pending.tasks}), "file")
         size = format_bytes(pending.total_bytes)
         log.info("Working on %s in %s with %s%s.", size, files, counted(workers, "worker"), resumed)
-        tokenizer = self._pipeline.tokenizer
-        if tokenizer:
-            markers = self._format.stored_markers(self._pipeline.encoder.markers)
-            before = ", ".join(f"{tokenizer.id_to_token(token)} ({token})" for token in markers.before)
-            after = ", ".join(f"{tokenizer.id_to_token(token)} ({token})" for token in markers.after)
-            start = f" before each document: {before};" if before else ""
-            log.info("Tokenizer %s;%s after each document: %s.", tokenizer.name, start, after or "nothing")
+        if self._announcement:
+            log.info("%s", self._announcement)

@@ -107,7 +107,7 @@ class BatchWriter:
         """Queues the `batch` that `read` gave. `segment` counts across the job, and `checksum` is of the input."""
         if self._thread.failure:
             raise self._thread.failure
-        arrays = [as_bytes(array) for array in self._shape.in_order((key.ids, key.mask) for key in batch.keys)]
+        arrays = [as_bytes(array) for key in batch.keys for array in key.arrays]
         notes = notes_bytes(batch)
         entry = Entry(
             input=task.input,

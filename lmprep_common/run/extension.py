@@ -1,10 +1,11 @@
 """All that `extend=true` decides: which inputs' tokens are taken from the finished output, and what is refused."""
 
 import logging
+from abc import abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Format, Holds
 from lmprep_common.identity.inputs import input_changes
 from lmprep_common.messages import counted, some_of
 from lmprep_common.reading.files import InputFile
@@ -17,15 +18,26 @@ from lmprep_common.run.kept_results import OldOutput
 from lmprep_common.run.results import KeyTotals
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.manifest import Manifest
-from lmprep_common.tokens.finding import token_sets_of
 
 log = logging.getLogger(__name__)
+
+
+class ExtendableJob(Job):
+    """What `Extension` asks of a job."""
+
+    @abstractmethod
+    def open_old(self, manifest_path: Path, places: list[int]) -> OldOutput:
+        """Opens the output that is to be extended. `places` has the number that each of its inputs has in the job."""
+
+    def can_extend(self, old: Manifest) -> bool:
+        """Tells whether what each input gave can be taken out of a finished output of this job."""
+        return True
 
 
 class Extension:
     """`describe` gives the job's folder, with the job described as having these inputs."""
 
-    def __init__(self, job: Job, describe: Callable[[list[InputFile]], OutputFolder]) -> None:
+    def __init__(self, job: ExtendableJob, describe: Callable[[list[InputFile]], OutputFolder]) -> None:
         self.output = describe(job.inputs)
         self.inputs = job.inputs  # with those that are deleted
         self.old: OldOutput | None = None  # None if every input is read
@@ -38,7 +50,7 @@ class Extension:
             lineage[:0] = [each for each in earlier.lineage if each not in lineage]
 
         manifest = self.output.extendable()
-        if manifest and _can_be_taken_apart(manifest, job.format):
+        if manifest and job.can_extend(manifest):
             self._keep(manifest, job)
         elif self._deleted:
             self._refuse_to_lose_deleted()
@@ -73,7 +85,7 @@ class Extension:
             raise UserError(f"{problem} Add overwrite=true to read all inputs again.")
         self.old = None
 
-    def _keep(self, manifest: Manifest, job: Job) -> None:
+    def _keep(self, manifest: Manifest, job: ExtendableJob) -> None:
         """Keeps the old tokens, unless their inputs might no longer give them."""
         places = input_changes(manifest, self.output.job).kept
         try:
@@ -85,7 +97,7 @@ class Extension:
             if self._deleted or not self.output.overwrite:
                 raise
             return
-        self.old = OldOutput(token_sets=token_sets_of(self.output.manifest_path), places=places)
+        self.old = job.open_old(self.output.manifest_path, places)
         log.info("Keeping the tokens of %s.", counted(len(places), "input"))
 
     def _require_same_libraries(self, old: Manifest) -> None:
@@ -119,12 +131,3 @@ class Extension:
 
     def _deleted_names(self) -> str:
         return some_of([file.path for file in self._deleted], 2)
-
-
-def _can_be_taken_apart(old: Manifest, format: Format) -> bool:
-    recipe = old.recipes[0]
-    if format.holds is Holds.TEXT:
-        return False  # files of text are named after archives' members, which no table records
-    if recipe.chunking and recipe.sentences:
-        return False  # retmmap's index does not say which sentences make up a document
-    return recipe.own_encoding is not None  # or its script may have changed the ids as it wrote them

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.format import Format
+from lmprep_common.formats.file_layout import FileLayout
 from lmprep_common.reading.files import InputFile
 from lmprep_common.run.claims import TaskClaims
 from lmprep_common.run.estimate import Effort, Estimate
@@ -42,7 +42,7 @@ class Job(ABC):
     """The methods stand in the order in which they are called."""
 
     inputs: list[InputFile]
-    format: Format
+    format: FileLayout
     kind: JobKind
 
     def configure(self, settings: RunSettings) -> None:  # noqa: B027  # optional

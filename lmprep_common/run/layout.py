@@ -1,7 +1,7 @@
-"""The plan of a job's files, made by one task. It writes all but the tokens, and says where those come from.
+"""The plan of a job's files, made by one task. It writes all but the bulk data, and says where that comes from.
 
-A *backing array* is an array of tokens that any rank can open. A file whose tokens lie ready in a part file takes
-that file over. All other tokens are cut into *pieces*, each a list of spans of a backing array, for any rank to copy.
+A *backing array* is an array, as a rule of tokens, that any rank can open. A file whose data lies ready in a part file
+takes that file over. All other data is cut into *pieces*, each a list of spans of a backing array, for any rank.
 """
 
 import os
@@ -38,7 +38,7 @@ from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, close
 from lmprep_common.storage.files import Writer, as_bytes, crc32
 from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Source, TokenSetInfo, prefixed
 from lmprep_common.storage.spans import merge_adjacent
-from lmprep_common.tokens.token_set import TokenSet
+from lmprep_common.tokens.document_set import DocumentSet
 
 CHECK_BYTES = 32 << 20  # the size of a range that one task checks
 _ALIGNMENT = 4 << 20  # NFS clients write whole pages, so two must never share one
@@ -47,7 +47,7 @@ _MOST_PIECE_BYTES = 32 << 20
 _VALUES_AT_ONCE = 8 << 20
 
 
-class TokenRange(NamedTuple):
+class ArrayRange(NamedTuple):
     """A stretch of one of the backing arrays."""
 
     array: int
@@ -56,10 +56,10 @@ class TokenRange(NamedTuple):
 
 
 class _ReadyFile(NamedTuple):
-    """A file that holds exactly one `TokenRange`, so that it can become an output as it is."""
+    """A file that holds exactly one `ArrayRange`, so that it can become an output as it is."""
 
     number: int
-    header_bytes: int | None  # the room before a part file's tokens; None for a finished file, which has its header
+    header_bytes: int | None  # the room before a part file's data; None for a finished file, which has its header
 
 
 class Layout:
@@ -80,38 +80,38 @@ class Layout:
         self._files: list[PlannedFile] = []
         self._checks: list[Check] = []
         self._pieces: list[Piece] = []
-        self._ready: dict[TokenRange, _ReadyFile] = {}
+        self._ready: dict[ArrayRange, _ReadyFile] = {}
         self._writer = Writer()
         self._new_file(name=None)  # the SPANS_FILE
 
-    # What the tokens are read from.
+    # What the data is read from.
 
-    def add_part(self, path: Path, ranges: Sequence[RangeChecksum], tokens: TokenRange, is_whole: bool) -> None:
-        """Adds a part file. It `is_whole` if it holds exactly these tokens, in order, after room for a header."""
+    def add_part(self, path: Path, ranges: Sequence[RangeChecksum], values: ArrayRange, is_whole: bool) -> None:
+        """Adds a part file. It `is_whole` if it holds exactly these values, in order, after room for a header."""
         number = len(self._files)
         if is_whole:
-            self._ready[tokens] = _ReadyFile(number, header_bytes=ranges[0].offset)
+            self._ready[values] = _ReadyFile(number, header_bytes=ranges[0].offset)
         self._checks += [Check(number, each.offset, each.size, each.crc) for each in ranges]
         size = ranges[-1].offset + ranges[-1].size
         self._files.append(
-            PlannedFile(path=str(path.relative_to(self._work)), size=size, array=tokens.array, stop=tokens.stop)
+            PlannedFile(path=str(path.relative_to(self._work)), size=size, array=values.array, stop=values.stop)
         )
 
-    def add_finished(self, token_set: TokenSet, ranges: Mapping[Path, TokenRange] | None = None) -> None:
-        """Has finished files checked, or the new checksums would vouch for damaged tokens.
+    def add_finished(self, finished: DocumentSet, ranges: Mapping[Path, ArrayRange] | None = None) -> None:
+        """Has finished files checked, or the new checksums would vouch for damaged data.
 
-        What the layout itself reads is checked now. An output of just the tokens in one of `ranges` links to that file.
+        What the layout itself reads is checked now. An output of just the values in one of `ranges` links to that file.
         """
-        problems = token_set.problems_outside_bulk()
+        problems = finished.problems_outside_bulk()
         if problems:
             raise DamagedInputError(problems[0])
-        for path, output in token_set.bulk_checksums().items():
+        for path, output in finished.bulk_checksums().items():
             self.add_input(path, output, ranges.get(path) if ranges else None)
 
-    def add_input(self, path: Path, output: manifests.Output, tokens: TokenRange | None = None) -> None:
+    def add_input(self, path: Path, output: manifests.Output, values: ArrayRange | None = None) -> None:
         number = len(self._files)
-        if tokens:
-            self._ready[tokens] = _ReadyFile(number, header_bytes=None)
+        if values:
+            self._ready[values] = _ReadyFile(number, header_bytes=None)
         self._checks.append(Check(number, 0, output.size, int(output.crc32, 16)))
         self._files.append(PlannedFile(path=os.path.abspath(path), size=output.size, input_path=str(path)))
 
@@ -135,8 +135,7 @@ class Layout:
         files = [self.add(file) for file in written.files]
         self._require_only_tokens(written.format, files, corpus)
         masks = [self.add(file) for file in written.masks]
-        rows = _table_rows(written.rows, corpus.documents) if table_bytes is None else [table_bytes]
-        table = self.add(npy.write_chunks(prefixed(stem, manifests.TABLE), TABLE_ROW, corpus.documents, rows))
+        table = self.add_table(stem, written.rows, corpus.documents, table_bytes)
         for file in written.side_files:
             self.add(file)
         info = TokenSetInfo(
@@ -153,6 +152,11 @@ class Layout:
             info.masks = masks or files  # without files of its own, it lies in those of the tokens
         self.manifest.streams.append(info)
         return info
+
+    def add_table(self, stem: str, rows: Iterable[np.ndarray], documents: int, stored: DiskArray | None) -> str:
+        """Adds a document table, and returns its name. `stored` stands in for `rows`, if a backing array has them."""
+        chunks = _table_rows(rows, documents) if stored is None else [stored]
+        return self.add(npy.write_chunks(prefixed(stem, manifests.TABLE), TABLE_ROW, documents, chunks))
 
     def add_tokenizer(self, prefix: str, content: bytes) -> None:
         assert self.manifest.tokenizer
@@ -278,7 +282,7 @@ class Layout:
                 return number
         return None
 
-    def _range_of(self, values: Chunk) -> TokenRange | None:
+    def _range_of(self, values: Chunk) -> ArrayRange | None:
         """Returns the one stretch of a backing array that these values are, if they are one."""
         if not isinstance(values, DiskArray) or values.dtype != values.backing_array.dtype:
             return None
@@ -288,16 +292,16 @@ class Layout:
         starts, lengths = merge_adjacent(values.spans(0, len(values)))
         if len(starts) != 1:
             return None
-        return TokenRange(backing, int(starts[0]), int(starts[0] + lengths[0]))
+        return ArrayRange(backing, int(starts[0]), int(starts[0] + lengths[0]))
 
     def _take_over(self, name: str, chunks: list[Chunk]) -> bool:
-        """Makes a ready file the output `name`, if the chunks are a header and then just that file's tokens."""
+        """Makes a ready file the output `name`, if the chunks are a header and then just that file's data."""
         if not chunks or not self._ready or any(isinstance(chunk, DiskArray) for chunk in chunks[:-1]):
             return False
-        tokens = self._range_of(chunks[-1])
-        if tokens is None or tokens not in self._ready:
+        values = self._range_of(chunks[-1])
+        if values is None or values not in self._ready:
             return False
-        ready = self._ready.pop(tokens)
+        ready = self._ready.pop(values)
         file = self._files[ready.number]
         header = b"".join(as_bytes(chunk) for chunk in chunks[:-1])
         if ready.header_bytes is None:

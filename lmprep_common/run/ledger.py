@@ -1,8 +1,8 @@
 """Finished batches on disk: the ledgers that list them, and the reading of them.
 
-Tokens lie in *part* files, and each batch's rows and counts in a *notes* file. Each run of a rank has a *ledger*, and
-enters a batch there, with checksums taken from memory, once its bytes are synced. No byte has two writers, so no
-lock is needed, and a batch that is done twice does no harm.
+A batch's data, as a rule tokens, lies in *part* files, and its rows and counts in a *notes* file. Each run of a rank
+has a *ledger*, and enters a batch there, with checksums taken from memory, once its bytes are synced. No byte has two
+writers, so no lock is needed, and a batch that is done twice does no harm.
 """
 
 import functools
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
     # These have a value for each key.
     documents: Sequence[int]
     sequences: Sequence[int]
-    # These have a value for each array. A key has an array of ids, and perhaps a second one for its mask.
+    # These have a value for each array. A key has an array of values, and perhaps a second one for its mask.
     sizes: Sequence[int]
     crcs: Sequence[int]
     notes_size: int

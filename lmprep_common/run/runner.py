@@ -17,6 +17,7 @@ from lmprep_common.run.assembler import Assembler
 from lmprep_common.run.claims import TaskClaims
 from lmprep_common.run.copier import Copier, check_stored_bytes
 from lmprep_common.run.copy_plan import CopyPlan, DamagedInputError
+from lmprep_common.run.corpus_job import CorpusJob
 from lmprep_common.run.extension import Extension
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.job import Job, Run, UnresumableError
@@ -25,7 +26,6 @@ from lmprep_common.run.pool import usable_cpus
 from lmprep_common.run.publisher import publish
 from lmprep_common.run.status_records import TaskRecorder
 from lmprep_common.run.summary import Summary, as_text
-from lmprep_common.run.text_job import TextJob
 from lmprep_common.run.work_folder import CLAIMS, DRAFT_PREFIX, current_plan
 from lmprep_common.settings import JobSettings, RunSettings
 from lmprep_common.storage.disk_array import close_files
@@ -49,7 +49,7 @@ def output_of(job: Job, settings: RunSettings, script: Script) -> OutputFolder:
         return OutputFolder(settings, job.format.prefix, job.patterns(), description)
 
     job.configure(settings)
-    if isinstance(job, TextJob) and isinstance(settings, JobSettings) and settings.extend:
+    if isinstance(job, CorpusJob) and isinstance(settings, JobSettings) and settings.extend:
         job.extension = Extension(job, described_with)
         output = job.extension.output
     else:
@@ -140,7 +140,7 @@ def _new_run(settings: RunSettings, output: OutputFolder) -> Run:
 def _finish(job: Job, run: Run) -> None:
     """Lays out, copies and publishes. Damage voids the plan, and the next one does again what is lost."""
     output = run.output
-    extension = job.extension if isinstance(job, TextJob) else None
+    extension = job.extension if isinstance(job, CorpusJob) else None
     for repairs in range(_MOST_REPAIRS + 1):
         plan_folder = None
         try:

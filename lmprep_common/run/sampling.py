@@ -1,5 +1,6 @@
 """Estimates a job that reads text, by running its steps on a sample of the input. Nothing is written."""
 
+import copy
 import dataclasses
 import math
 import time
@@ -10,7 +11,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from lmprep_common.formats.format import Format
+from lmprep_common.formats.file_layout import FileLayout
 from lmprep_common.messages import counted, format_bytes, printable
 from lmprep_common.reading.batches import Batch
 from lmprep_common.reading.files import InputFile
@@ -24,7 +25,7 @@ from lmprep_common.run.work_plan import WorkPlan
 from lmprep_common.settings import RunSettings
 from lmprep_common.steps.encoded_batch import BatchMeta, EncodedBatch
 from lmprep_common.steps.pipeline import Pipeline
-from lmprep_common.steps.source import Reading
+from lmprep_common.steps.step import EncodeStep
 from lmprep_common.storage.corpus import TABLE_ROW
 from lmprep_common.storage.manifest import Counts
 from lmprep_common.text.tokenizer import Tokenizer
@@ -39,21 +40,21 @@ _GOLDEN_RATIO = 0.6180339887498949
 
 
 def estimate_from_sample(
-    pipeline: Pipeline, dtype: np.dtype, format: Format, settings: RunSettings, effort: Effort
+    pipeline: Pipeline, dtype: np.dtype, format: FileLayout, settings: RunSettings, effort: Effort
 ) -> Estimate:
     sample = _Sample(pipeline, dtype, effort)
     sample.take()
     workers = settings.workers or usable_cpus()
     documents = sample.scaled(sample.counts.written)
-    token_bytes = sample.scaled(sample.token_bytes)
-    output_bytes = token_bytes + documents * (TABLE_ROW.itemsize + format.index_bytes)
+    data_bytes = sample.scaled(sample.data_bytes)
+    output_bytes = data_bytes + documents * (TABLE_ROW.itemsize + format.index_bytes)
 
     # The three cases are the rows of the table in docs/jobs.md.
     work_bytes = documents * _METADATA_BYTES
     if format.unit is None:
-        work_bytes += token_bytes + documents * ORDERING_BYTES
+        work_bytes += data_bytes + documents * ORDERING_BYTES
     elif not WorkPlan(pipeline.inputs, pipeline.options).is_in_place(settings.world_size, format.unit, workers):
-        work_bytes += min(token_bytes, token_bytes // 4 + settings.world_size * workers * _IN_FLIGHT_BYTES)
+        work_bytes += min(data_bytes, data_bytes // 4 + settings.world_size * workers * _IN_FLIGHT_BYTES)
 
     estimate = Estimate(output_bytes=output_bytes, peak_bytes=output_bytes + work_bytes)
     if effort is Effort.THOROUGH:
@@ -70,11 +71,12 @@ class _Sample:
     """Batches from all over the input. A compressed file is sampled only as far as it unpacks in the time given."""
 
     def __init__(self, pipeline: Pipeline, dtype: np.dtype, effort: Effort) -> None:
-        steps = pipeline.steps
+        self._pipeline = copy.copy(pipeline)
+        self._pipeline.options = dataclasses.replace(pipeline.options, batch_bytes=_BATCH_BYTES)
         if effort is Effort.ROUGH:
-            steps = [step for step in steps if not step.is_user_code or step is pipeline.encoder]
-        options = dataclasses.replace(pipeline.options, batch_bytes=_BATCH_BYTES)
-        self._pipeline = Pipeline(Reading(pipeline.inputs, options), steps)
+            self._pipeline.steps = [
+                step for step in pipeline.steps if not step.is_user_code or isinstance(step, EncodeStep)
+            ]
         self._dtype = dtype
         self._seconds = _THOROUGH_SECONDS if effort is Effort.THOROUGH else 0
         self._started = 0.0
@@ -88,7 +90,7 @@ class _Sample:
 
         self.counts = Counts()
         self.metas: list[BatchMeta] = []  # of the batches before the example
-        self.token_bytes = 0
+        self.data_bytes = 0
         self.busy_seconds = 0.0
         self.example: EncodedBatch | None = None  # the first batch that kept a document
 
@@ -145,7 +147,7 @@ class _Sample:
         for key in result.meta.keys:
             self.counts.add(key.counts)
         for encoded in result.keys:
-            self.token_bytes += sum(array.nbytes for array in encoded.arrays)
+            self.data_bytes += sum(array.nbytes for array in encoded.arrays)
         if not self.example and len(result.keys[0].rows.lengths):
             self.example = result
         if not self.example:
@@ -194,7 +196,7 @@ def _first_document(batch: EncodedBatch, tokenizer: Tokenizer | None) -> Iterato
         yield Line("a document", repr(text.decode(errors="ignore") if isinstance(text, bytes) else text))
         return
     length = encoded.rows.lengths[0]
-    ids = encoded.ids[:length].tolist()
+    ids = encoded.values[:length].tolist()
     yield Line("a document", _both_ends([repr(tokenizer.id_to_token(token)) for token in ids]))
     yield Line("its ids", _both_ends([str(token) for token in ids]))
     if encoded.mask is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from lmprep_common.formats.format import Format, Holds
+from lmprep_common.formats.file_layout import FileLayout
 from lmprep_common.messages import counted, format_bytes, printable, some_of
 from lmprep_common.storage.manifest import (
     BAD_RECORDS,
@@ -46,7 +46,7 @@ class TokenSetSummary:
     files: list[str] | None = None
     size_bytes: int = 0  # of those files
     has_boundaries: bool = True  # another tool's files may not say where documents end
-    holds_tokens: bool = True  # or else text
+    holds_tokens: bool = True  # or else text or records
     tokenizer: str | None = None
     markers: MarkerIds | None = None
     recipe: Recipe | None = None  # only if this very job read the text
@@ -91,7 +91,7 @@ class Summary:
     after: list[Line] = field(default_factory=list)
 
     @classmethod
-    def of_output(cls, manifest: Manifest, folder: Path, format: Format) -> Self:
+    def of_output(cls, manifest: Manifest, folder: Path, format: FileLayout) -> Self:
         """The summary of a finished output, from its manifest."""
         sizes = {output.name: output.size for output in manifest.outputs}
         token_sets = []
@@ -101,7 +101,7 @@ class Summary:
                 dtype=info.dtype,
                 files=info.files,
                 size_bytes=sum(sizes[name] for name in info.files),
-                holds_tokens=bool(manifest.tokenizer) or format.holds is Holds.TOKENS,
+                holds_tokens=manifest.has_tokens,
                 tokenizer=manifest.tokenizer.name if manifest.tokenizer else None,
                 markers=info.markers,
                 packing=info.packing,

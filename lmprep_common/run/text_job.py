@@ -1,194 +1,102 @@
-"""A job that reads a corpus. Every batch goes through its steps in a worker, and its format lays out the files."""
+"""A job that reads a corpus and encodes it. Its format lays out the tokens."""
 
-import dataclasses
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from lmprep_common import UserError
-from lmprep_common.formats.documents import manifests_behind
-from lmprep_common.formats.format import FileUnit, Format, Holds
+from lmprep_common.formats.format import Format
 from lmprep_common.messages import counted, warn
 from lmprep_common.reading.docs import Docs
-from lmprep_common.run import work_folder
-from lmprep_common.run.batch_runner import BatchRunner
-from lmprep_common.run.document_columns import DocumentColumns
-from lmprep_common.run.estimate import Effort, Estimate
-from lmprep_common.run.extension import Extension
-from lmprep_common.run.job import Job, Run, UnresumableError
-from lmprep_common.run.kept_results import KeptResults, OldOutput
+from lmprep_common.run.corpus_job import CorpusJob
+from lmprep_common.run.input_tokens import InputTokens, LedgerTokens, add_token_set
+from lmprep_common.run.job import Run
+from lmprep_common.run.kept_results import OldOutput
 from lmprep_common.run.layout import Layout
-from lmprep_common.run.ledger import LedgerShape, Parts
 from lmprep_common.run.ledger_results import LedgerResults
-from lmprep_common.run.results import InputResults, Results
-from lmprep_common.run.sampling import estimate_from_sample
-from lmprep_common.run.unknown_tokens import is_often_unknown, refuse_if_often_unknown
-from lmprep_common.run.work_plan import WorkPlan
-from lmprep_common.settings import JobSettings, RunSettings
-from lmprep_common.steps.decontamination import decontaminate
-from lmprep_common.steps.pipeline import Pipeline
+from lmprep_common.run.results import SetToWrite
+from lmprep_common.run.unknown_tokens import is_often_unknown
+from lmprep_common.settings import RunSettings
 from lmprep_common.steps.source import Reading
-from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.disk_array import DiskArray
-from lmprep_common.storage.lineage import lineage_of
-from lmprep_common.storage.manifest import JobKind, Manifest
-
-log = logging.getLogger(__name__)
-
-_LEAST_BATCH_BYTES = 1024
+from lmprep_common.steps.token_pipeline import TokenPipeline
+from lmprep_common.storage.manifest import Counts, JobKind, Manifest, TokenSetInfo
 
 
-class TextJob(Job):
+class TextJob(CorpusJob):
+    """What `lm.job` makes of a corpus and a format of tokens."""
+
+    kind = JobKind.PREPARE
+    pipeline: TokenPipeline
+    format: Format
+
     def __init__(self, reading: Reading, steps: Sequence[Callable[[Docs], Docs]], format: Format) -> None:
         self.inputs = reading.inputs
-        self.pipeline = Pipeline(reading, steps, format)
+        self.pipeline = TokenPipeline(reading, steps)
         tokenizer = self.pipeline.tokenizer
-        if not tokenizer and format.holds is Holds.TOKENS:
+        if not tokenizer and not format.is_text:
             raise UserError(f"Give lm.encode_with the tokenizer, whose size decides the dtype of {format.name}.")
         self.format = format.check(self.pipeline.contents())
         self.dtype = self.format.dtype(tokenizer.vocab_size, tokenizer.max_id) if tokenizer else self.format.dtype(0, 0)
-        self.kind = JobKind.FILTER if format.holds is Holds.RECORDS else JobKind.PREPARE
-        self.extension: Extension | None = None  # with extend=true
-
-    # Before any work.
-
-    def configure(self, settings: RunSettings) -> None:
-        self.pipeline.check_settings(settings)
-        if isinstance(settings, JobSettings) and settings.decontaminate and not self.pipeline.is_decontaminating:
-            self.pipeline = self.pipeline.with_step_before_encoder(decontaminate(settings))
-
-    def patterns(self) -> list[str]:
-        return [pattern for key in self.pipeline.options.keys for pattern in self.format.patterns(key)]
 
     def describe(self, manifest: Manifest, folder: Path) -> None:
         from importlib.metadata import version  # it is slow to import
 
+        super().describe(manifest, folder)
         tokenizer = self.pipeline.tokenizer
-        for step in self.pipeline.steps:
-            manifest.versions |= {library: version(library) for library in step.libraries}
-            manifest.versions |= step.versions
-            manifest.tracked |= step.tracked
         if tokenizer:
             manifest.versions[tokenizer.library] = version(tokenizer.library)
             manifest.tokenizer = tokenizer.facts()
         manifest.markers = self.format.stored_markers(self.pipeline.encoder.markers)
-        manifest.lineage = lineage_of(manifests_behind(file.path for file in self.inputs))
-        decontaminated = self.pipeline.recipe(self.pipeline.options.keys[0]).decontaminated
-        if decontaminated and decontaminated.rule:
-            manifest.derived["the reading of the evaluation items"] = decontaminated.rule
 
-    def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:
-        return estimate_from_sample(self.pipeline, self.dtype, self.format, settings, effort)
+    def can_extend(self, old: Manifest) -> bool:
+        recipe = old.recipes[0]
+        if self.format.is_text:
+            return False  # files of text are named after archives' members, which no table records
+        if recipe.chunking and recipe.sentences:
+            return False  # retmmap's index does not say which sentences make up a document
+        return recipe.own_encoding is not None  # or its script may have changed the ids as it wrote them
 
-    # The work.
+    def open_old(self, manifest_path: Path, places: list[int]) -> OldOutput:
+        from lmprep_common.run.kept_tokens import OldTokens  # only an extension opens finished tokens
 
-    def begin(self, run: Run) -> None:
-        start = work_folder.read_start(run.output.work)
-        first = start.batch_bytes if start else None
-        if first and first >= _LEAST_BATCH_BYTES and first != self.pipeline.options.batch_bytes:
-            log.info("Keeping batch_bytes=%d, with which this job was started.", first)
-            self.pipeline.options = dataclasses.replace(self.pipeline.options, batch_bytes=first)
-
-    def do_share(self, run: Run) -> bool:
-        return self._batch_runner(run, self._plan(), self._parts(run)).do_share()
+        return OldTokens(manifest_path, places, self._shape())
 
     def lay_out(self, run: Run, layout: Layout) -> None:
-        plan = self._plan()
-        parts = self._parts(run)
-        layout.state = self._batch_runner(run, plan, parts).all_entries()
-        arrays = self._token_arrays(parts, layout.state)
-        columns = self._columns(parts, layout.state)
-        layout.backing_arrays = _backing_arrays(arrays, columns)
-
-        files = {input: plan.inputs[input] for input in plan.to_read}
-        read = LedgerResults(files, parts, layout.state, arrays, columns, self.pipeline.encoder.hash_of, run.verify_all)
-        kept = KeptResults(self._old, plan.inputs, parts.shape, layout) if self._old else None
-        all_parts: list[InputResults] = [read, kept] if kept else [read]
-        keys = self.pipeline.options.keys
-        results = Results(all_parts, keys, layout)
-        self._check(results, read, run.settings)
-
-        for key, total in zip(keys, results.totals, strict=True):
-            layout.manifest.recipes.append(self.pipeline.recipe(key, total.counts.edited_by_script > 0))
-        if kept:
-            kept.add_recipes_to(layout.manifest.recipes)
-        old = self._old
-        results.lay_out(self.format.extending(old.token_sets[0].info, old.folder, old.places) if old else self.format)
+        super().lay_out(run, layout)
         if self.pipeline.tokenizer:
             layout.add_tokenizer(self.format.prefix, self.pipeline.tokenizer.saved)
 
-    def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:
-        parts = self._parts(run)
-        return _backing_arrays(self._token_arrays(parts, state), self._columns(parts, state))
-
-    # The finished output.
-
-    def check_finished(self, manifest: Manifest, folder: Path) -> None:
-        if not self.pipeline.options.skip_bad and any(info.counts.bad_records for info in manifest.streams):
-            raise UserError(f"{folder} is finished, but was made with on_bad_record=skip and left bad records out.")
-
     def warn_about(self, manifest: Manifest, folder: Path, settings: RunSettings) -> None:
-        counts = manifests.Counts()
-        for info in manifest.streams:
-            counts.add(info.counts)
-        if counts.bad_records:
-            listing = folder / manifests.prefixed(self.format.prefix, manifests.BAD_RECORDS)
-            warn(f"left out {counted(counts.bad_records, 'bad record')}. See {listing}.")
-        if counts.surrogates_replaced:
-            warn(f"{counted(counts.surrogates_replaced, 'lone surrogate')} became U+FFFD.")
+        super().warn_about(manifest, folder, settings)
+        counts = manifest.total()
         if counts.special_tokens_in_text:
-            advice = "" if self.pipeline.encoder.has_mask else " See special_tokens."
+            advice = "" if self.pipeline.has_mask else " See special_tokens."
             times = counted(counts.special_tokens_in_text, "time")
             warn(f"text that spells a special token became that token {times}.{advice}")
         if is_often_unknown(counts, 1.0, settings):  # too few to stop the job, or it was finished under another limit
             share = counts.unknown_tokens / counts.tokens
             warn(f"{share:.0%} of the tokens are unknown. Does this tokenizer cover the language?")
-        self.pipeline.warn_about(manifest)
 
-    @property
-    def _old(self) -> OldOutput | None:
-        return self.extension.old if self.extension else None
+    def _add_set(self, layout: Layout, read: LedgerResults, to_write: SetToWrite) -> TokenSetInfo:
+        parts: list[InputTokens] = [LedgerTokens(read, to_write.key)]
+        if not self._old:
+            return add_token_set(layout, self.format, to_write, parts, read.table_bytes(to_write.key))
+        from lmprep_common.run.kept_tokens import KeptTokens, OldTokens
 
-    def _token_arrays(self, parts: Parts, entries: np.ndarray) -> list[DiskArray]:
-        dtypes = parts.shape.for_each_array(self.dtype, np.dtype(np.uint8))
-        arrays = [parts.array(entries, number, dtype) for number, dtype in enumerate(dtypes)]
-        return self._old.appended_to(arrays, parts.shape) if self._old else arrays
+        assert isinstance(self._old, OldTokens)
+        parts.append(KeptTokens(self._old, to_write.key, to_write.sources, layout))
+        return add_token_set(layout, self.format, to_write, parts, table_bytes=None)
 
-    def _columns(self, parts: Parts, entries: np.ndarray) -> list[DocumentColumns]:
-        keys = range(parts.shape.keys)
-        return [DocumentColumns(parts, entries, key, self.dtype, self.format.unit is FileUnit.INPUT) for key in keys]
+    def _lack_in(self, counts: Counts) -> str | None:
+        if counts.tokens:
+            return None
+        return "tokens" if self.pipeline.tokenizer else "documents"
 
-    def _plan(self) -> WorkPlan:
-        inputs = self.extension.inputs if self.extension else self.inputs
-        return WorkPlan(inputs, self.pipeline.options, skipped=set(self._old.places) if self._old else ())
-
-    def _parts(self, run: Run) -> Parts:
-        options = self.pipeline.options
-        shape = LedgerShape.of(len(options.keys), self.pipeline.encoder.has_mask, options.batch_bytes)
-        return Parts(run.output.work / work_folder.PARTS, shape)
-
-    def _batch_runner(self, run: Run, plan: WorkPlan, parts: Parts) -> BatchRunner:
-        return BatchRunner(run, plan, parts, self.pipeline, self.format, self.dtype)
-
-    def _check(self, results: Results, read: LedgerResults, settings: RunSettings) -> None:
-        """Refuses results that must not become an output."""
-        for key, total in zip(self.pipeline.options.keys, results.totals, strict=True):
-            if not total.counts.tokens:
-                nothing = "no tokens" if self.format.holds is Holds.TOKENS else "no documents"
-                message = f"The job gave {nothing} for {key!r}: {total.counts.read:,} records read"
-                message += f"{total.counts.drops()}.{self.pipeline.explain_no_tokens(read.metas())}"
-                if results.has_bad_records:
-                    message += f" The first bad record: {next(results.bad_records()).decode()}"
-                raise UnresumableError(message)
-            self.pipeline.check_counts(total.counts, 1.0)
-            refuse_if_often_unknown(total.counts, 1.0, settings)
-        if results.has_bad_records and not self.pipeline.options.skip_bad:
-            raise UserError("This job skipped bad records earlier. Finish it with on_bad_record=skip.")
-        if self.extension:
-            self.extension.check_new_inputs(results.totals[0], read.totals[0])
-
-
-def _backing_arrays(token_arrays: list[DiskArray], columns: list[DocumentColumns]) -> list[DiskArray]:
-    return token_arrays + [array for of_key in columns for array in of_key.backing_arrays]
+    def _announcement(self) -> str:
+        tokenizer = self.pipeline.tokenizer
+        if not tokenizer:
+            return ""
+        markers = self.format.stored_markers(self.pipeline.encoder.markers)
+        before = ", ".join(f"{tokenizer.id_to_token(token)} ({token})" for token in markers.before)
+        after = ", ".join(f"{tokenizer.id_to_token(token)} ({token})" for token in markers.after)
+        start = f" before each document: {before};" if before else ""
+        return f"Tokenizer {tokenizer.name};{start} after each document: {after or 'nothing'}."

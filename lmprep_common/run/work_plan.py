@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmprep_common.formats.format import FileUnit
+from lmprep_common.formats.file_layout import FileUnit
 from lmprep_common.reading.batches import Batch, ReadOptions
 from lmprep_common.reading.files import InputFile
 from lmprep_common.reading.segments import expected_text_bytes, read_segment, segment_count, segment_text_bytes

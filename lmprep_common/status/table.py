@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmprep_common.formats.format import Holds
-from lmprep_common.formats.registry import FORMATS
 from lmprep_common.keys import flatten
 from lmprep_common.messages import counted, format_bytes, printable
 from lmprep_common.run.progress import format_seconds
@@ -61,7 +59,7 @@ def rows_of(statuses: Sequence[JobStatus]) -> list[StatusRow]:
                 state=status.state,
                 settings=settings,
                 documents=counts.written if counts else None,
-                tokens=counts.tokens if counts and _holds_tokens(status) else None,
+                tokens=counts.tokens if counts and status.manifest and status.manifest.has_tokens else None,
                 dropped=counts.dropped if counts else None,
                 share_done=status.share_done,
                 text_bytes_per_second=status.text_bytes_per_second,
@@ -111,11 +109,6 @@ def _differing_settings(statuses: Sequence[JobStatus]) -> list[dict[str, Any]]:
         for key, value in own.items():
             values[key].add(repr(value))
     return [{key: value for key, value in own.items() if len(values[key]) > 1} for own in complete]
-
-
-def _holds_tokens(status: JobStatus) -> bool:
-    names = [info.format for info in status.manifest.streams] if status.manifest else []
-    return all(FORMATS[name].holds is Holds.TOKENS for name in names if name in FORMATS)
 
 
 def _command_to_finish(status: JobStatus) -> str | None:

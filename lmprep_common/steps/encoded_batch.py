@@ -1,4 +1,4 @@
-"""What the steps make of one batch: its tokens, a row for each document, and the account of all the others.
+"""What the steps make of one batch: the data to store, a row for each document, and the account of all the others.
 
 Lines count from 1 within the batch. `BatchMeta` is stored as JSON, so it holds plain data only.
 """
@@ -21,7 +21,7 @@ from lmprep_common.storage.manifest import Counts
 class DocumentRows:
     """A value for each document that is kept."""
 
-    lengths: np.ndarray
+    lengths: np.ndarray  # in tokens or, where there are none, in the bytes of its text
     hashes: np.ndarray
     lines: np.ndarray
     sequences: np.ndarray | None = None  # None if each document is one sequence
@@ -29,19 +29,19 @@ class DocumentRows:
 
 
 @dataclass(kw_only=True)
-class KeyTokens:
-    """The documents of one JSON key."""
+class KeyData:
+    """What is stored of the documents of one JSON key."""
 
-    ids: np.ndarray
-    mask: np.ndarray | None
+    values: np.ndarray  # their ids, or the bytes that a job without tokens makes of them
+    mask: np.ndarray | None  # a byte for each value
     rows: DocumentRows
 
     @property
     def arrays(self) -> list[np.ndarray]:
-        """The arrays that have a value for each token."""
+        """The arrays to store, in the order of `LedgerShape`."""
         if self.mask is None:
-            return [self.ids]
-        return [self.ids, self.mask]
+            return [self.values]
+        return [self.values, self.mask]
 
 
 class DroppedLines(NamedTuple):
@@ -73,7 +73,7 @@ class KeyCounts:
 
 @dataclass(kw_only=True)
 class BatchMeta:
-    """All that is kept of a batch but its tokens and rows."""
+    """All that is kept of a batch but its data and rows."""
 
     member: str  # the file inside an archive that the batch is from
     lines_before: int | None
@@ -85,7 +85,7 @@ class BatchMeta:
 class EncodedBatch:
     """One batch after all the steps."""
 
-    keys: list[KeyTokens]
+    keys: list[KeyData]
     meta: BatchMeta
     line_count: int
     sample: RawTexts  # a few of the texts, as the encoder got them
@@ -95,14 +95,12 @@ class EncodedBatch:
         return sum(getattr(key.counts, name) for key in self.meta.keys)
 
 
-def tokens_of(docs: Docs, dtype: np.dtype, has_mask: bool) -> KeyTokens:
+def tokens_of(docs: Docs, dtype: np.dtype, has_mask: bool) -> KeyData:
     """Returns the tokens of documents that have been through all steps, having checked what a script may spoil."""
     if docs.ids is None or docs.lengths is None or len(docs.lengths) != len(docs):
         raise UserError("After the script's steps, docs.lengths does not match the documents.")
     if docs.lengths.sum() != len(docs.ids):
         raise UserError("After the script's steps, docs.lengths does not match docs.ids.")
-    if len(docs) + sum(len(drop.numbers) for drop in docs.dropped) != len(docs.as_read.lines):
-        raise UserError("A step of the script lost documents without docs.drop().")
     if (docs.mask is not None) != has_mask or (docs.mask is not None and len(docs.mask) != len(docs.ids)):
         raise UserError("docs.mask needs a value for each id, and an encoding step that says has_mask.")
 
@@ -111,7 +109,7 @@ def tokens_of(docs: Docs, dtype: np.dtype, has_mask: bool) -> KeyTokens:
         rows.sequences = docs.sequences
         rows.sequence_lengths = docs.sequence_lengths
     mask = None if docs.mask is None else docs.mask.astype(np.uint8, copy=False)
-    return KeyTokens(ids=_in_dtype(docs.ids, dtype), mask=mask, rows=rows)
+    return KeyData(values=_in_dtype(docs.ids, dtype), mask=mask, rows=rows)
 
 
 def _in_dtype(ids: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -137,6 +135,8 @@ def bad_lines_of(docs: Docs) -> list[BadLine]:
 
 def counts_of(docs: Docs, bad: list[BadLine]) -> KeyCounts:
     """Returns the account of documents that have been through all steps."""
+    if len(docs) + sum(len(drop.numbers) for drop in docs.dropped) != len(docs.as_read.lines):
+        raise UserError("A step of the script lost documents without docs.drop().")
     drops = []
     for drop in docs.dropped:
         if not drop.is_bad:
@@ -153,11 +153,12 @@ def counts_of(docs: Docs, bad: list[BadLine]) -> KeyCounts:
         read=docs.as_read.record_count,
         written=len(docs),
         dropped=dict(dropped),
-        tokens=0 if docs.ids is None else len(docs.ids),
-        sequences=len(docs) if docs.sequence_lengths is None else len(docs.sequence_lengths),
         text_bytes=int(docs.as_read.text_bytes),
         bad_records=len(bad),
         surrogates_replaced=docs.as_read.surrogates_replaced,
     )
+    if docs.ids is not None:
+        counts.tokens = len(docs.ids)
+        counts.sequences = len(docs) if docs.sequence_lengths is None else len(docs.sequence_lengths)
     counts.noted = {name: int(count) for name, count in docs.counts.items() if count}
     return KeyCounts(counts=counts, digest=docs.as_read.digest(), drops=drops, fields=field_use_of(docs))

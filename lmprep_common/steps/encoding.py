@@ -1,4 +1,4 @@
-"""The steps that turn texts into ids, or records into stored bytes."""
+"""The steps that turn texts into ids."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -8,7 +8,6 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.chunking import Chunking
-from lmprep_common.formats.documents import DocumentFiles
 from lmprep_common.reading.docs import Docs
 from lmprep_common.steps.special_tokens import count_spelled_tokens, refuse_if_often_spelled
 from lmprep_common.steps.step import EncodeStep
@@ -92,20 +91,6 @@ def encode_with(function: Callable[[str], Sequence[np.ndarray]], tokenizer: Toke
     if tokenizer and tokenizer.special_tokens == "auto":
         step.check_counts = refuse_if_often_spelled
     return step
-
-
-def store_records(format: DocumentFiles) -> EncodeStep:
-    """Takes the place of the encoder in a job that writes records. Its "ids" are the bytes of the batch's frame."""
-
-    def apply(docs: Docs) -> Docs:
-        frame = format.frame_of(docs) if len(docs) else b""
-        docs.ids = np.frombuffer(frame, np.uint8)
-        docs.lengths = np.zeros(len(docs), np.int64)
-        docs.lengths[-1:] = len(frame)  # a frame cannot be cut, so a file can end only after its last record
-        return docs
-
-    no_markers = MarkerIds(before=[], after=[])
-    return EncodeStep(apply=apply, takes_utf8=True, markers=no_markers, versions=format.frame_versions())
 
 
 def _checked_markers(tokenizer: Tokenizer, before: Sequence[int] | None, after: Sequence[int]) -> MarkerIds:

@@ -16,14 +16,19 @@ def run_step(step: Step, docs: Docs, place: Callable[[int], str]) -> Docs:
     try:
         return _checked(step, docs, given)
     except Exception as error:
-        if type(error).__name__ == "BdbQuit":  # somebody left the debugger, and would not want to enter it again
-            raise
-        suspects = _fewest_that_fail(step, given, type(error))
-        if len(suspects) == 1:
-            error.add_note(f"The document is at {place(int(suspects.lines[0]))}.")
-        elif len(suspects):
-            error.add_note(f"The batch of {len(suspects)} documents starts at {place(int(suspects.lines[0]))}.")
+        note_place(error, lambda some: _checked(step, some, some.copy()), given, place)
         raise
+
+
+def note_place(error: Exception, function: Callable[[Docs], object], docs: Docs, place: Callable[[int], str]) -> None:
+    """Notes on an error, which `function` raised for `docs`, which of them it arose from."""
+    if type(error).__name__ == "BdbQuit":  # somebody left the debugger, and would not want to enter it again
+        return
+    suspects = _fewest_that_fail(function, docs, type(error))
+    if len(suspects) == 1:
+        error.add_note(f"The document is at {place(int(suspects.lines[0]))}.")
+    elif len(suspects):
+        error.add_note(f"The batch of {len(suspects)} documents starts at {place(int(suspects.lines[0]))}.")
 
 
 def _checked(step: Step, docs: Docs, given: Docs) -> Docs:
@@ -44,22 +49,22 @@ def _checked(step: Step, docs: Docs, given: Docs) -> Docs:
     return result
 
 
-def _fewest_that_fail(step: Step, docs: Docs, kind: type[Exception]) -> Docs:
+def _fewest_that_fail(function: Callable[[Docs], object], docs: Docs, kind: type[Exception]) -> Docs:
     """A step sees whole batches, so the document that fails it is found by halving."""
     while len(docs) > 1:
         is_first_half = np.arange(len(docs)) < len(docs) // 2
-        if _fails(step, docs.only(is_first_half), kind):
+        if _fails(function, docs.only(is_first_half), kind):
             docs = docs.only(is_first_half)
-        elif _fails(step, docs.only(~is_first_half), kind):
+        elif _fails(function, docs.only(~is_first_half), kind):
             docs = docs.only(~is_first_half)
         else:
             break
     return docs
 
 
-def _fails(step: Step, docs: Docs, kind: type[Exception]) -> bool:
+def _fails(function: Callable[[Docs], object], docs: Docs, kind: type[Exception]) -> bool:
     try:
-        _checked(step, docs, docs.copy())
+        function(docs)
     except Exception as error:
         return type(error) is kind
     return False

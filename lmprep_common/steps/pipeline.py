@@ -1,14 +1,11 @@
 """A job's source and steps, and the way of one batch through them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats.chunking import Chunking
-from lmprep_common.formats.contents import Contents, Vocabulary
-from lmprep_common.formats.documents import DocumentFiles
-from lmprep_common.formats.format import Format
 from lmprep_common.reading.batches import Batch, RawTexts
 from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.records import ParsedBatch
@@ -18,38 +15,32 @@ from lmprep_common.steps.encoded_batch import (
     BadRecordNote,
     BatchMeta,
     EncodedBatch,
+    KeyData,
     bad_lines_of,
     counts_of,
-    tokens_of,
 )
-from lmprep_common.steps.encoding import store_records
 from lmprep_common.steps.guard import run_step
 from lmprep_common.steps.source import Reading
-from lmprep_common.steps.step import EncodeStep, Step
+from lmprep_common.steps.step import Step
 from lmprep_common.steps.where import WhereSettings, WhereStep, conditions_of
-from lmprep_common.storage.manifest import Counts, Manifest, Recipe
-from lmprep_common.text.advice import warn_of_lost_text
+from lmprep_common.storage.manifest import Counts, HashOf, Manifest, Recipe
+from lmprep_common.text.tokenizer import Tokenizer
 
 _SAMPLE_TEXTS = 20
-_LONGEST_SAMPLE_TEXT = 1 << 16
 
 
-class Pipeline:
-    """The steps are `Step`s or a script's bare functions. Exactly one encodes, unless `format` holds records."""
+class Pipeline(ABC):
+    """The steps are `Step`s or a script's bare functions. A subclass says what is stored of the documents they keep."""
 
-    def __init__(self, reading: Reading, steps: Sequence[Callable[[Docs], Docs]], format: Format | None = None) -> None:
+    tokenizer: Tokenizer | None = None
+    has_mask = False
+    hash_of = HashOf.TEXT
+    _to_prose: Callable[[str], str] | None = None
+
+    def __init__(self, reading: Reading, steps: Sequence[Callable[[Docs], Docs]]) -> None:
         self.inputs = reading.inputs
         self.options = reading.options
         self.steps = [step if isinstance(step, Step) else Step(apply=step, is_user_code=True) for step in steps]
-        if isinstance(format, DocumentFiles):
-            if self._encoders():
-                raise UserError(f"format={format.name} holds no tokens. Take the step that encodes out of the job.")
-            self.steps.append(store_records(format))
-        encoders = self._encoders()
-        if len(encoders) != 1:
-            raise UserError(f"A job needs exactly one step that encodes, such as lm.encode, but has {len(encoders)}.")
-        self.encoder = encoders[0]
-        self.tokenizer = self.encoder.tokenizer
 
     # Before any work.
 
@@ -57,10 +48,9 @@ class Pipeline:
     def is_decontaminating(self) -> bool:
         return self.recipe(self.options.keys[0]).decontaminated is not None
 
-    def with_step_before_encoder(self, step: Step) -> "Pipeline":
-        steps = list(self.steps)
-        steps.insert(steps.index(self.encoder), step)
-        return Pipeline(Reading(self.inputs, self.options), steps)
+    def add_last_text_step(self, step: Step) -> None:
+        """Adds a step that sees the texts as they are stored or encoded."""
+        self.steps.append(step)
 
     def check_settings(self, settings: RunSettings) -> None:
         """Refuses a condition that no step would apply."""
@@ -68,30 +58,9 @@ class Pipeline:
         if conditions and not any(isinstance(step, WhereStep) for step in self.steps):
             raise UserError(f"{conditions[0]} would do nothing. Put lm.where(settings) among the script's steps.")
 
-    def contents(self) -> Contents:
-        """Describes the tokens to come, for `Format.check`."""
-        recipe = self.recipe(self.options.keys[0])
-        tokenizer = self.tokenizer
-        return Contents(
-            keys=self.options.keys,
-            vocabulary=Vocabulary(tokenizer.vocab_size, tokenizer.max_id) if tokenizer else None,
-            markers=self.encoder.markers,
-            has_own_encoding=bool(recipe.own_encoding),
-            has_mask=self.encoder.has_mask,
-            sentences=None if recipe.own_encoding and not recipe.sentences else recipe.sentences,
-            chunking=Chunking(**recipe.chunking) if recipe.chunking else None,
-        )
-
     def recipe(self, key: str, edited_by_script: bool = False) -> Recipe:
-        """Says how the texts at `key` become tokens. Only the finished job knows whether the script edited any."""
-        after_encoder = self.steps[self.steps.index(self.encoder) :]
-        recipe = Recipe(
-            key=key,
-            reading=self.options.stored(),
-            special_tokens=self.tokenizer.special_tokens if self.tokenizer else None,
-            edited_by_script=edited_by_script,
-            own_encoding=any(step.is_user_code for step in after_encoder),
-        )
+        """Says how the texts at `key` are treated. Only the finished job knows whether the script edited any."""
+        recipe = Recipe(key=key, reading=self.options.stored(), edited_by_script=edited_by_script, own_encoding=False)
         for step in self.steps:
             step.fill_recipe(recipe)
         return recipe
@@ -99,7 +68,7 @@ class Pipeline:
     # In a worker.
 
     def encode(self, batch: Batch, dtype: np.dtype) -> EncodedBatch:
-        """Takes a batch through all steps, once for each key. The ids come out as `dtype`."""
+        """Takes a batch through all steps, once for each key. Its values come out as `dtype`."""
         parsed = ParsedBatch(batch, self.options)
         meta = BatchMeta(member=batch.member, lines_before=batch.lines_before)
         keys = []
@@ -107,7 +76,7 @@ class Pipeline:
         sample: RawTexts = []
         for key in self.options.keys:
             docs = parsed.select(key, as_utf8=all(step.takes_utf8 for step in self.steps))
-            docs.to_prose = self.encoder.to_prose
+            docs.to_prose = self._to_prose
             for step in self.steps:
                 docs = run_step(step, docs, parsed.place)
             bad = bad_lines_of(docs)
@@ -119,26 +88,19 @@ class Pipeline:
                 )
             for record in bad:
                 bad_notes.add(BadRecordNote(record.line, record.reason, record.detail, parsed.member(record.line)))
-            tokens = tokens_of(docs, dtype, self.encoder.has_mask)
-            account = counts_of(docs, bad)
-            if self.tokenizer and self.tokenizer.unk_id is not None:
-                account.counts.unknown_tokens = int(np.count_nonzero(tokens.ids == self.tokenizer.unk_id))
-            keys.append(tokens)
-            meta.keys.append(account)
+            keys.append(self._data_of(docs, dtype, parsed.place))
+            meta.keys.append(counts_of(docs, bad))
             sample = sample or docs.raw_texts[:: max(1, len(docs) // _SAMPLE_TEXTS)]
         meta.bad = sorted(bad_notes)
         # Only now is the number of lines known without a parsing of its own.
         return EncodedBatch(keys=keys, meta=meta, line_count=parsed.line_count, sample=sample)
 
-    def advise(self, batch: EncodedBatch) -> None:
-        """Warns if the tokenizer loses some of the texts in `batch`."""
-        if not self.tokenizer or self.encoder.has_mask:
-            return
-        sample = []
-        for text in batch.sample:
-            if len(text) < _LONGEST_SAMPLE_TEXT:
-                sample.append(text.decode() if isinstance(text, bytes) else text)
-        warn_of_lost_text(self.tokenizer, sample)
+    @abstractmethod
+    def _data_of(self, docs: Docs, dtype: np.dtype, place: Callable[[int], str]) -> KeyData:
+        """Returns what is stored of documents that have been through all steps. `place` words one of their lines."""
+
+    def advise(self, batch: EncodedBatch) -> None:  # noqa: B027  # optional
+        """Warns of what the job's first batch shows."""
 
     # On the results.
 
@@ -155,6 +117,3 @@ class Pipeline:
         """Lets each step warn of what may surprise in the finished output."""
         for step in self.steps:
             step.warn_about(manifest)
-
-    def _encoders(self) -> list[EncodeStep]:
-        return [step for step in self.steps if isinstance(step, EncodeStep)]

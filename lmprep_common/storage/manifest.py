@@ -20,6 +20,7 @@ TABLE = "documents.table"
 DROPPED = "dropped.table"
 TOKENIZER = "tokenizer.saved"
 BAD_RECORDS = "bad_records.log"
+CORPUS_FOLDER = "data"  # of an output that is itself a corpus; its manifest lies beside that folder
 WORK_FOLDER = "lmprep-work-"  # hidden, and followed by the job's fingerprint
 
 
@@ -206,14 +207,14 @@ class Packing:
 
 @dataclass(kw_only=True)
 class TokenSetInfo:
-    """Files that are read as one run of tokens. A job has one for each JSON key; an export, one for each split."""
+    """Files that are read as one run of documents. A job has one for each JSON key; an export, one for each split."""
 
     name: str
     format: str
     files: list[str]
     table: str
-    dtype: str
-    markers: MarkerIds | None  # None if another tool's files left them unknown
+    dtype: str  # of the tokens; empty if there are none
+    markers: MarkerIds | None  # None if there are no tokens, or if another tool's files left them unknown
     counts: Counts
     sources: list[Source]
     masks: list[str] = field(default_factory=list)
@@ -221,6 +222,7 @@ class TokenSetInfo:
     causes: list[tuple[str, str]] = field(default_factory=list)  # of that table's rows: a reason and its detail
     kept_table: str | None = None  # beside `dropped_table`, row for row: the copy that was kept of each duplicate
     packing: Packing | None = None
+    documents_by_file: list[int] = field(default_factory=list)  # only if there are no tokens to find them by
 
 
 @dataclass(kw_only=True)
@@ -317,6 +319,17 @@ class Manifest:
     outputs: list[Output] = field(default_factory=list)
     is_cleaning_counted: bool = True  # whether `Counts.cleaned` is known
 
+    def total(self) -> Counts:
+        total = Counts()
+        for info in self.streams:
+            total.add(info.counts)
+        return total
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether the output holds a tokenizer's ids, and not text or records. An export may not know the tokenizer."""
+        return self.tokenizer is not None or self.kind is JobKind.EXPORT
+
 
 def prefixed(*parts: str) -> str:
     """Joins the parts of a file's name with dots, leaving out those that are empty."""
@@ -324,10 +337,6 @@ def prefixed(*parts: str) -> str:
 
 
 def encode(record: Manifest | dict[str, Any], indent: int | None = 1) -> bytes:
-    if isinstance(record, Manifest) and JobKind.FILTER in [record.kind, *(job.kind for job in record.lineage)]:
-        values = json.loads(json.dumps(record, default=vars))
-        _rename_sizes_of_records(values, "tokens", "stored_bytes")
-        record = values
     # A file name that is not UTF-8 holds surrogates, which become JSON escapes.
     text = json.dumps(record, indent=indent, ensure_ascii=False, default=vars)
     return text.encode(errors="backslashreplace") + b"\n"
@@ -340,24 +349,9 @@ def decode(content: bytes, path: Path) -> Manifest:
         if version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer lmprep. Upgrade to read it.")
         upgrade(values, path)
-        _rename_sizes_of_records(values, "stored_bytes", "tokens")
         return msgspec.convert(values, Manifest)
     except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError):
         raise UserError(f"{path} is damaged, or is not an lmprep manifest.") from None
-
-
-def _rename_sizes_of_records(manifest: dict[str, Any], old: str, new: str) -> None:
-    """A filter job has no tokens. The engine counts its stored bytes in their place, and the file names them so."""
-    sized = []
-    if manifest["kind"] == JobKind.FILTER:
-        for info in manifest.get("streams", []):
-            sized += [info["counts"], *info["sources"]]
-    for job in manifest.get("lineage", []):
-        if job["kind"] == JobKind.FILTER:
-            sized += job["counts"].values()
-    for values in sized:
-        if old in values:
-            values[new] = values.pop(old)
 
 
 def load(path: Path) -> Manifest:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,13 @@ class UnfinishedError(UserError):
         self.folder = folder
 
 
+class NoTokensError(UserError):
+    """The path leads to an output of records, which documents/ opens."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"{folder} holds records, not tokens. Read its files, or give it to a preparing script.")
+
+
 class Finder:
     """Opens the token sets at any number of paths, and reads each folder's manifests once.
 
@@ -44,7 +52,7 @@ class Finder:
         self._by_folder: dict[Path, list[OwnTokenSet]] = {}
 
     def all_at(self, path: PathName) -> list[TokenSet]:
-        found = self._find(_absolute(path))
+        found = self._find(absolute(path))
         for token_set in found:
             token_set.require_given_tokenizer_fits()
         return found
@@ -61,6 +69,8 @@ class Finder:
         manifest = manifests.load(path)
         if not manifest.streams:
             raise UserError(f"{path} is damaged.")
+        if manifest.kind is manifests.JobKind.FILTER:
+            raise NoTokensError(path.parent)
         token_sets = []
         for info in manifest.streams:
             if info.format not in FORMATS:
@@ -73,7 +83,8 @@ class Finder:
         if folder not in self._by_folder:
             ours = []
             for path in manifests_in(folder):
-                ours += self.of_manifest(path)
+                with suppress(NoTokensError):  # another job's tokens may lie beside those
+                    ours += self.of_manifest(path)
             if not ours and _may_be_a_split(folder):
                 ours = [each for each in self.ours_in(folder.parent) if each.files[0].is_relative_to(folder)]
             self._by_folder[folder] = ours
@@ -93,6 +104,8 @@ class Finder:
         _require_finished(folder, ours)
         if ours:
             return list(ours)
+        if manifests_in(folder):
+            raise NoTokensError(folder)
         return [self._foreign(list(folder.iterdir()), folder)]
 
     def _by_name(self, path: Path) -> list[TokenSet]:
@@ -125,7 +138,7 @@ def find_token_set(path: PathName, tokenizer: TokenizerSettings | None = None, d
 
 def token_sets_of(manifest_path: PathName) -> list[OwnTokenSet]:
     """The sets of one finished job, in the order of its keys or splits."""
-    return Finder().of_manifest(_absolute(manifest_path))
+    return Finder().of_manifest(absolute(manifest_path))
 
 
 def paths_of(given: Any) -> list[str]:
@@ -135,7 +148,7 @@ def paths_of(given: Any) -> list[str]:
     """
     paths: set[Path] = set()
     for pattern in patterns_of(given):
-        paths.update(_absolute(path) for path in expand(pattern) or [pattern])
+        paths.update(absolute(path) for path in expand(pattern) or [pattern])
     finder = Finder()
     for folder in {path.parent for path in paths if path.is_file()}:
         for token_set in finder.ours_in(folder):
@@ -149,7 +162,7 @@ def paths_of(given: Any) -> list[str]:
     return sorted(str(path) for path in paths)
 
 
-def _absolute(path: PathName) -> Path:
+def absolute(path: PathName) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
@@ -186,5 +199,7 @@ def _require_finished(folder: Path, ours: list[OwnTokenSet]) -> None:
                 raise UnfinishedError(place)
     tables = {path.name for path in folder.glob(f"*{manifests.TABLE}")}
     orphans = tables - {token_set.info.table for token_set in ours}
+    if manifests.TABLE in orphans and folder / manifests.MANIFEST in manifests_in(folder):
+        orphans.remove(manifests.TABLE)  # it is of an output without tokens
     if orphans:
         raise UserError(f"{folder} has {min(orphans)} but not its {manifests.MANIFEST}, so it may be a partial copy.")

@@ -67,7 +67,7 @@ class ForeignTokenSet(TokenSet):
     def problems_outside_bulk(self) -> list[str]:
         return self.index.problems()
 
-    def _require_intact(self, files: list[Path]) -> None:
+    def require_intact(self, files: list[Path]) -> None:
         """Nothing was recorded of these files."""
 
     def __len__(self) -> int:
@@ -112,5 +112,5 @@ class PartialTokenSet(ForeignTokenSet):
             return []
         return [self._whole.mask_files[self._whole.token_files.index(path)] for path in self.token_files]
 
-    def _require_intact(self, files: list[Path]) -> None:
-        self._whole._require_intact(files)
+    def require_intact(self, files: list[Path]) -> None:
+        self._whole.require_intact(files)

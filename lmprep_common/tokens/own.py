@@ -2,93 +2,46 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from lmprep_common import UserError
-from lmprep_common.formats import npy
 from lmprep_common.formats.format import Format
 from lmprep_common.settings import TokenizerSettings
-from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.corpus import ROW, with_columns, with_offsets
 from lmprep_common.storage.disk_array import DiskArray
-from lmprep_common.storage.manifest import Manifest, MarkerIds, Output, Recipe, TokenizerFacts, TokenSetInfo
+from lmprep_common.storage.manifest import Manifest, MarkerIds, TokenizerFacts, TokenSetInfo
 from lmprep_common.text.comparison import require_one_tokenizer
 from lmprep_common.text.loading import open_tokenizer
 from lmprep_common.text.tokenizer import Tokenizer
 from lmprep_common.text.tokenizer_files import TokenizerFile
 from lmprep_common.tokens.given_tokenizer import GivenTokenizer
+from lmprep_common.tokens.own_set import OwnSet
 from lmprep_common.tokens.packed import PackedRows
 from lmprep_common.tokens.rows import ROWS_AT_ONCE
 from lmprep_common.tokens.starts import DocumentStarts
 from lmprep_common.tokens.token_set import TokenSet
 
 
-class OwnTokenSet(TokenSet):
+class OwnTokenSet(OwnSet, TokenSet):
     """One of the sets in a manifest. It has a document table and, as a rule, carries its tokenizer."""
 
-    manifest: Manifest
-    manifest_path: Path
+    format: type[Format]
 
     def __init__(
         self, manifest_path: Path, manifest: Manifest, info: TokenSetInfo, format: type[Format], given: GivenTokenizer
     ) -> None:
-        super().__init__(format, [manifest_path.parent / name for name in info.files], info.dtype, given)
-        self.manifest_path = manifest_path
-        self.manifest = manifest
-        self._info = info
+        OwnSet.__init__(self, manifest_path, manifest, info, format)
+        TokenSet.__init__(self, format, self.files, info.dtype, given)
 
     @property
-    def info(self) -> TokenSetInfo:
-        return self._info
-
-    @functools.cached_property
-    def path(self) -> str:
-        return self.format.path_of(self.files)
-
-    @property
-    def folder(self) -> Path:
-        return self.manifest_path.parent
-
-    @property
-    def recipes(self) -> list[Recipe]:
-        return self.manifest.recipes
+    def data_files(self) -> list[Path]:
+        return self.token_files
 
     @functools.cached_property
     def mask_files(self) -> list[Path]:
         return [self.folder / name for name in self.info.masks]
-
-    # Checks
-
-    def bulk_checksums(self) -> dict[Path, Output]:
-        bulk = {*self.token_files, *self.mask_files}
-        return {path: output for path, output in self._outputs.items() if path in bulk}
-
-    def problems_outside_bulk(self) -> list[str]:
-        unread: set[Path] = set()
-        for info in self.manifest.streams:
-            unread.update(self.folder / name for name in [*info.files, *info.masks])
-        unread -= set(self.files) - set(self.token_files)  # this set's indexes are read now
-        read_now = [output for path, output in self._outputs.items() if path not in unread]
-        problems = manifests.missing_or_resized(self.manifest, self.folder)
-        return problems + manifests.with_wrong_checksum(read_now, self.folder)
-
-    def size_problems(self, files: list[Path]) -> list[str]:
-        """A clause for each of `files` that is missing, or differs in size from what the manifest says."""
-        # Only these files are handed over, since a loader may ask for each of thousands in turn.
-        only_these = replace(self.manifest, outputs=[self._outputs[path] for path in files])
-        return manifests.missing_or_resized(only_these, self.folder)
-
-    def _require_intact(self, files: list[Path]) -> None:
-        problems = self.size_problems(files)
-        if problems:
-            raise UserError(f"The output is damaged: {problems[0]}.")
-
-    @functools.cached_property
-    def _outputs(self) -> dict[Path, Output]:
-        return {self.folder / output.name: output for output in self.manifest.outputs}
 
     # Packed rows
 
@@ -138,14 +91,6 @@ class OwnTokenSet(TokenSet):
             raise UserError(f"{self.path} ends its documents with {self.eos_id}. Leave out tokenizer.eos_id.")
 
     # The documents
-
-    def __len__(self) -> int:
-        return self.info.counts.written
-
-    @functools.cached_property
-    def table(self) -> DiskArray:
-        """The document table: a TABLE_ROW for each document."""
-        return npy.read(self.folder / self.info.table)
 
     def rows(self) -> Iterator[np.ndarray]:
         return with_offsets(self.table_rows(0, len(self.table)))

@@ -7,11 +7,13 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import zstandard
 
+import lmprep_common.api as lm
 from crashing import Task
 from support import (
     TINY,
@@ -173,13 +175,26 @@ def test_parquet_keeps_the_records_of_a_deleted_input_when_a_new_one_brings_a_co
 
 
 def test_no_manifest_calls_a_filters_bytes_tokens():
-    corpus(0)
-    run("filter_documents", *KEYS, "output_dir=kept")
+    kept = corpus(0)
+    run("filter_documents", *KEYS, "bytes_per_file=2000", "output_dir=kept")
     (info,) = manifest_of("kept")["streams"]
     run("prepare_megatron", "input=kept", TINY, "workers=0", "output_dir=tokens")
     (upstream,) = manifest_of("tokens")["lineage"]
     for sizes in (info["counts"], *info["sources"], *upstream["counts"].values()):
-        assert sizes["stored_bytes"] == files_in("kept")[0].stat().st_size and "tokens" not in sizes
+        assert sizes["tokens"] == 0
+    assert info["documents_by_file"] == [len(records_in(path)) for path in files_in("kept")]
+    assert np.load("kept/documents.table")["length"].tolist() == [len(record["text"].encode()) for record in kept]
+
+
+def test_tokens_may_share_a_folder_with_records():
+    kept = corpus(0)
+    run("filter_documents", *KEYS, "output_dir=both")
+    run("prepare_megatron", "input=in", TINY, "workers=0", "output_dir=both")
+    summaries = json.loads(run("inspect_tokens", "input=both", "json=true"))
+    assert sorted(each["documents"] for each in summaries) == [len(kept), 120]
+    assert len(lm.open("both")) == 120
+    with pytest.raises(lm.UserError, match="holds records, not tokens"):
+        lm.open("both/manifest.json")
 
 
 def test_mistakes():
