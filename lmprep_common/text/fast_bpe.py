@@ -18,6 +18,7 @@ from lmprep_common.text.tokenizer_json import special_token
 _SEPARATOR = b"\0\x1e\0"
 _SHORT_TEXT_BYTES = 1500
 _FEWEST_JOINED = 32
+_LONGEST_CHARACTER_BYTES = 4
 
 
 class FastBpe:
@@ -115,11 +116,12 @@ class _Screen:
         for byte in self._missing_bytes:
             if byte in data:
                 return True
-        if not data.isascii():
-            for byte in self._disputed_first_bytes:
-                if byte in data:
-                    return bool(self._disputed.search(data))
-        return False
+        present = [byte for byte in self._disputed_first_bytes if byte in data]
+        if not present:
+            return False
+        start = min(map(data.find, present))
+        end = max(map(data.rfind, present)) + _LONGEST_CHARACTER_BYTES
+        return bool(self._disputed.search(data, start, end))
 
 
 def _can_join_texts(spec: FastSpec) -> bool:
@@ -130,10 +132,9 @@ def _can_join_texts(spec: FastSpec) -> bool:
 
 
 def _join(texts: list[bytes], leading: int, trailing: int) -> bytes:
-    """Two or more texts in one, with so many separators before and after each."""
-    first = _SEPARATOR * leading + texts[0]
-    last = texts[-1] + _SEPARATOR * trailing
-    return (_SEPARATOR * (trailing + leading)).join([first, *texts[1:-1], last])
+    """The texts in one, with so many separators before and after each."""
+    between = (_SEPARATOR * (trailing + leading)).join(texts)
+    return b"".join([_SEPARATOR * leading, between, _SEPARATOR * trailing])
 
 
 def _count_nuls(data: bytes) -> int:

@@ -96,6 +96,16 @@ def revealing(steps, use_regex, normalizer=None):
     }
 
 
+@pytest.mark.parametrize("new_letter", ["\u088f", "\ua7ce", "\U00010940"])
+def test_a_disputed_character_is_found_wherever_it_stands(new_letter):
+    """Its neighbours start with the same bytes as disputed characters do, and so widen the search."""
+    path = saved(revealing([], use_regex=True))
+    tokenizer = load_fast(path)
+    for before, after in itertools.product(["", "क ", "🙂 가 "], ["", " 가", " 🙂 क"]):
+        text = f"{before}a{new_letter}{after}"
+        assert tokenizer.encode(text).tolist() == ids_of(text, path), ascii(text)
+
+
 def splits(patterns):
     return [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
 
