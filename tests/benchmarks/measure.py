@@ -1,6 +1,7 @@
 """Times whole commands, and samples the memory of all their processes."""
 
 import os
+import select
 import shutil
 import statistics
 import subprocess
@@ -27,11 +28,12 @@ def measure(*commands, folder):
         running = [subprocess.Popen(list(map(str, c)), cwd=folder, stdout=log, stderr=log) for c in commands]
         largest = total = 0
         for process in running:
-            while process.poll() is None:
+            ended = os.pidfd_open(process.pid)  # `wait` with a timeout polls, and would notice up to 50 ms late
+            while not select.select([ended], [], [], 0.1)[0]:
                 sizes = _resident_sizes(running)
                 largest, total = max([largest, *sizes]), max(total, sum(sizes))
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(0.1)
+            os.close(ended)
+            process.wait()
         seconds = time.perf_counter() - started
         log.seek(0)
         printed = log.read()
