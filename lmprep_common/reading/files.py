@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from lmprep_common.reading.streams import compression_of, signs_of_damage
 from lmprep_common.urls import is_url
 
 TABLE_FORMATS = ("parquet", "arrow")
+_ADVISED_BYTES = 1 << 17  # Linux heeds no more in one call than its window for reading ahead, by default this
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,16 @@ def opened(file: InputFile, ranges: Iterable[tuple[int, int]] = ()) -> Any:
 
         return RemoteFile(file.path, Stamp(file.size, file.version), ranges)
     return open(file.path, "rb", buffering=0)
+
+
+def read_ahead(file: InputFile, stored: range) -> None:
+    """Has the system fetch these bytes of a local file in the background, so that their reader need not wait."""
+    is_read_whole = file.format not in TABLE_FORMATS  # most of a table may be columns that nobody reads
+    if is_url(file.path) or not is_read_whole or not hasattr(os, "posix_fadvise"):
+        return
+    with suppress(OSError), open(file.path, "rb", buffering=0) as raw:  # the reader will report what is wrong
+        for start in stored[::_ADVISED_BYTES]:
+            os.posix_fadvise(raw.fileno(), start, _ADVISED_BYTES, os.POSIX_FADV_WILLNEED)
 
 
 def require_unchanged(file: InputFile) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from lmprep_common.formats.file_layout import FileUnit
 from lmprep_common.reading.batches import Batch, ReadOptions
-from lmprep_common.reading.files import InputFile
+from lmprep_common.reading.files import InputFile, read_ahead
 from lmprep_common.reading.segments import expected_text_bytes, read_segment, segment_count, segment_text_bytes
 from lmprep_common.run.ledger import complete_segments
 
@@ -146,14 +146,19 @@ class WorkPlan:
             yield task.batch
             return
         file = self.inputs[task.input]
-        segments = self._segment_counts[task.input]
-        start = file.size * task.segment // segments
-        end = file.size * (task.segment + 1) // segments
+        stored = self._stored_range(task)
+        start = stored.start
         for number, batch in enumerate(read_segment(file, task.segment, self.options)):
-            stop = end if batch.last else min(end, start + batch.stored_bytes)
+            stop = stored.stop if batch.last else min(stored.stop, start + batch.stored_bytes)
             if number not in task.done:
                 yield NumberedBatch(number, batch, stored=range(start, stop))
             start = stop
+
+    def _stored_range(self, task: Task) -> range:
+        """The bytes of its file that a task's segment stands for. Its records lie there, or near there."""
+        size = self.inputs[task.input].size
+        segments = self._segment_counts[task.input]
+        return range(size * task.segment // segments, size * (task.segment + 1) // segments)
 
     def _weight_of_range(self, each: SegmentRange) -> float:
         return self.weight(each.input) * len(each.segments)
@@ -191,6 +196,8 @@ class WorkPlan:
                 for batch in self.read(task):
                     yield task._replace(batch=batch)
             else:
+                # Tasks are handed out a few before their turn, which is time enough for the disk.
+                read_ahead(self.inputs[task.input], self._stored_range(task)[: 2 * batch_bytes])
                 yield task
             remaining -= self.weight(task.input)
 
