@@ -16,8 +16,8 @@ _MOST_CACHED = 1 << 16
 _LONGEST_CACHED_CONTEXT = 80
 # A word of plain letters, a sentence's end, and the start of one more token.
 _PLAIN_CONTEXT = re.compile(r"""([A-Za-z]{2,})[.?!](?:[ \n]+[!-\-/-~]|["')])""")
-# The commonest end of a sentence, with the gap after it.
-_PLAIN_GAP = re.compile(r"\.(?<=[a-z][a-z]\.)[ \n]+(?=[A-Za-z])")
+# The commonest end of a sentence, with the gap after it. A quotation may end before the gap, and one start after it.
+_PLAIN_GAP = re.compile(r'(?P<ending>\.(?<=[a-z][a-z]\.)["”]?)[ \n]+(?=["“]?[A-Za-z])')
 
 
 class FastPunkt:
@@ -48,9 +48,9 @@ class FastPunkt:
                 continue
             part = text[start:period]
             if "." in part or "?" in part or "!" in part:
-                sentences += self._sentences_by_candidates(part + ".")
+                sentences += self._sentences_by_candidates(part + gap["ending"])
             else:
-                sentences.append(part + ".")
+                sentences.append(part + gap["ending"])
             start = next_start
         return sentences + self._sentences_by_candidates(text[start:])
 

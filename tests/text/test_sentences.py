@@ -11,8 +11,8 @@ from support import real_texts
 
 PIECES = [
     *["word", "The", "Mr", "U.S", "etc", "J", "a", "12", "3.5", "No", "Jan", "e.g", "well-Dr", "é", "中", "i", "who"],
-    *[". ", "word. ", " and. The "] * 4,
-    *".....??!!     \n\n\t\r\xa0\x1c\u2003\"'()[]}”’«,;:-*@_",
+    *[". ", "word. ", " and. The ", ' and." ', " and.” ", " and. “"] * 4,
+    *".....??!!     \n\n\t\r\xa0\x1c\u2003\"'()[]}“”’«,;:-*@_",
     *["--", "...", ". . .", '." ', ".) ", "\n\n"],
 ]
 
