@@ -13,8 +13,12 @@ def sentences(space):
 
 
 def words(space):
-    """Meant for `mixed`: twice over under tokenizers 1.x, and once under 0.23."""
-    cases = {"T5 as tokenizer.json": T5, "XLM-R as tokenizer.json": XLMR, "BERT": "tokenizer=bert"}
+    """Meant for `mixed`: T5 and BERT once over under tokenizers 0.23, and T5 and XLM-R twice over under 1.x."""
+    cases = {"T5 as tokenizer.json": T5}
+    if tokenizers.__version__.startswith("0."):
+        cases["BERT"] = "tokenizer=bert"
+    else:
+        cases["XLM-R as tokenizer.json"] = XLMR
     yield from _beside_release(space, cases)
 
 
