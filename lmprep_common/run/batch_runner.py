@@ -11,7 +11,7 @@ import numpy as np
 from lmprep_common.formats.file_layout import FileLayout, FileUnit
 from lmprep_common.messages import counted, format_bytes
 from lmprep_common.run.batch_writer import BatchWriter, OffsetTable, Synced
-from lmprep_common.run.input_checksums import checksum_of_range
+from lmprep_common.run.input_checksums import checksum_of_batch
 from lmprep_common.run.job import Run
 from lmprep_common.run.ledger import Parts
 from lmprep_common.run.liveness import heartbeat
@@ -167,10 +167,9 @@ class BatchRunner:
         return done
 
     def _do_task(self, task: Task, writer: BatchWriter) -> None:
-        file = self._plan.inputs[task.input]
         segment = self._plan.first_segments[task.input] + task.segment
         for read in self._plan.read(task):
-            checksum = checksum_of_range(file, read.stored)
+            checksum = checksum_of_batch(read.batch, read.stored)
             encoded = self._pipeline.encode(read.batch, self._dtype)
             if self._run.rank == 0 and task.task_index == 0 and read.number == 0:
                 self._pipeline.advise(encoded)

@@ -1,15 +1,17 @@
 """The CRC-32 of each local input, by which it is known again after its time or place has changed.
 
-Each worker sums the range of the file that its batch has just been read from, while that is in the page cache.
-The layout combines those sums.
+Each worker sums the bytes of its batch, or else the range of the file that it was unpacked from, while that is in the
+page cache. The layout combines those sums.
 """
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from lmprep_common.reading.batches import Batch
 from lmprep_common.reading.files import InputFile, require_unchanged
-from lmprep_common.storage.files import checksum_of, combined
+from lmprep_common.reading.readers.lines import LineBatch
+from lmprep_common.storage.files import checksum_of, combined, crc32
 from lmprep_common.urls import is_url
 
 
@@ -17,6 +19,13 @@ class RangeChecksum(NamedTuple):
     offset: int
     size: int
     crc: int
+
+
+def checksum_of_batch(batch: Batch, stored: range) -> RangeChecksum:
+    """Sums the bytes that a batch was read from. `stored` are those of its file that it stands for."""
+    if isinstance(batch, LineBatch) and batch.offset is not None:
+        return RangeChecksum(batch.offset, len(batch.data), crc32(batch.data))
+    return checksum_of_range(batch.file, stored)
 
 
 def checksum_of_range(file: InputFile, stored: range) -> RangeChecksum:

@@ -29,6 +29,7 @@ class LineBatch(Batch):
 
     data: bytes
     is_cut_short: bool = False  # the final record was too large to read whole
+    offset: int | None = None  # in a plain file, if `data` is exactly the bytes that lie there
 
     @classmethod
     def of_range(cls, raw: IO[bytes], start: int, file_size: int, options: ReadOptions) -> Self:
@@ -47,6 +48,7 @@ class LineBatch(Batch):
             batch.data = raw.read(max(0, end - first)) + tail.data[max(0, first - end) :]
         else:  # reading the tail again saves a copy of the whole range
             batch.data = raw.read(max(0, end + len(tail.data) - first))
+            batch.offset = first
         return batch
 
     @classmethod
