@@ -94,6 +94,18 @@ def short(space):
     yield row("short", "release 0.2", megabytes_of(texts), ours, before)
 
 
+def start_up(space):
+    """Three documents, so that nearly all the time is the start and the end."""
+    job = "prepare_megatron", f"input={space.write('three.jsonl', space.lines[:3])}"
+    ours, before = space.compare(
+        ours=script(*job, "output_dir=ours"), before=released(space, *job, "output_dir=before")
+    )
+    for ending in ("bin", "idx"):
+        space.require_same(f"ours/corpus_text_document.{ending}", f"before/corpus_text_document.{ending}")
+    yield "Input", "Seconds", "Release 0.2, seconds", "Speed ratio"
+    yield "three documents", f"{ours.seconds:.2f}", f"{before.seconds:.2f}", f"{before.seconds / ours.seconds:.2f}"
+
+
 def release(space):
     """Every script beside its released self, on the corpus once."""
     space.write("in.jsonl", space.lines)
@@ -101,7 +113,6 @@ def release(space):
     write_shards(space, 1)
     space.compare(1, tokens=script("prepare_megatron", "input=in.jsonl", "output_dir=tokens"))
     cases = {
-        "three documents": ("prepare_megatron", f"input={space.write('three.jsonl', space.lines[:3])}"),
         "the corpus": ("prepare_megatron", "input=in.jsonl"),
         "ftfy and NFC": ("preprocess_pile", "input=in.jsonl", "normalizer=NFC"),
         "a filter": ("filter_example", "input=in.jsonl"),

@@ -26,6 +26,7 @@ SECTIONS = {
     "pile": preparing.pile,
     "megatron": preparing.megatron,
     "short": preparing.short,
+    "start_up": preparing.start_up,
     "release": preparing.release,
     "pretokenize": preparing.pretokenize,
     "openwebtext": preparing.openwebtext,
