@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -66,9 +67,10 @@ def test_only_the_changelog_and_one_paragraph_speak_of_earlier_releases():
 
 
 def test_the_format_that_the_development_page_shows(prepared, monkeypatch):
-    names = {"__name__": __name__}
-    exec(snippet("docs/development.md", "class Bare"), names)
-    monkeypatch.setitem(registry.FORMATS, "bare", names["Bare"])
+    module = types.ModuleType("lmprep_common.formats.bare")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(snippet("docs/development.md", "class Bare"), vars(module))
+    monkeypatch.setitem(registry._PLACES, "bare", "bare:Bare")
     keys = {"format": "bare", "val_fraction": 0.2, "output_dir": "out", "workers": 0}
     lm.run(export_tokens.Settings, export_tokens.build_job, input=prepared.folder / "prepare_megatron", **keys)
     documents = []

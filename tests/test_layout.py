@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from lmprep_common.formats.registry import FORMATS
+from lmprep_common.reading.readers.registry import TEXT_FORMATS, reader_of
 from support import PREPARING_SCRIPTS, ROOT, TINY
 
 LIBRARY = ROOT / "lmprep_common"
@@ -21,6 +23,9 @@ DOORS = ["run/older_rules.py imports older", "steps/decontamination.py imports d
 NOT_FOR_A_PLAIN_JOB = [
     r"command\.(help|slurm|sweep.*)",
     r"status.*",
+    r"run\.sampling",
+    r"tokens\.(finding|own|token_set)",
+    r"formats\.(flat|foreign|hdf5|olmo|parquet|text)",
     r"reading\.remote\.(?!store$).*",
     r"reading\.readers\.(archives|arrow|csv.*|parquet|tar|wet)",
     r"text\.(sentence_piece|word.*)",
@@ -50,6 +55,11 @@ def test_an_original_script_loads_only_the_common_module(script):
         unneeded = re.compile(rf"lmprep_common\.({'|'.join(NOT_FOR_A_PLAIN_JOB)})")
         assert list(filter(unneeded.fullmatch, modules)) == []
         assert SLOW_LIBRARIES & set(modules) == set()
+
+
+def test_what_the_registries_name_is_there():
+    assert [kind.name for kind in FORMATS.values()] == list(FORMATS)
+    assert [name for name in TEXT_FORMATS if not hasattr(reader_of(name), "of_stream")] == []
 
 
 def imported_folders(path):

@@ -1,28 +1,45 @@
 """The formats by name. A new format is one file in this folder and one entry here.
 
-It needs an import in api.py only if scripts are to name its class.
+It needs an entry in api.py only if scripts are to name its class.
 """
 
+import pkgutil
 import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from lmprep_common import UserError
-from lmprep_common.formats import flat, hdf5, megatron, npy, olmo, parquet, text
 from lmprep_common.formats.file_layout import paths_in
 from lmprep_common.formats.format import Format
 from lmprep_common.storage.manifest import Manifest
 
-_CLASSES: list[type[Format]] = [
-    megatron.Megatron,
-    hdf5.Hdf5,
-    npy.Npy,
-    flat.NanoGpt,
-    flat.LlmC,
-    parquet.Parquet,
-    olmo.Olmo,
-    text.Text,
-]
-FORMATS = {kind.name: kind for kind in _CLASSES}
+# Each format's `name`, and its "module:class" in this folder.
+_PLACES = {
+    "megatron": "megatron:Megatron",
+    "hdf5": "hdf5:Hdf5",
+    "npy": "npy:Npy",
+    "nanogpt": "flat:NanoGpt",
+    "llmc": "flat:LlmC",
+    "parquet": "parquet:Parquet",
+    "olmo": "olmo:Olmo",
+    "text": "text:Text",
+}
+
+
+class _Formats(Mapping[str, type[Format]]):
+    """The classes by name. Each is imported when it is asked for, so that a job loads only those that it uses."""
+
+    def __getitem__(self, name: str) -> type[Format]:
+        return pkgutil.resolve_name(f"{__package__}.{_PLACES[name]}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_PLACES)
+
+    def __len__(self) -> int:
+        return len(_PLACES)
+
+
+FORMATS = _Formats()
 
 
 def export_format(name: str, prefix: str, token_per_file: int | None) -> Format:
