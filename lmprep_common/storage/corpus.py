@@ -160,12 +160,21 @@ def with_offsets(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     tokens = 0
     sequences = 0
     for rows in blocks:
-        lengths = rows["length"].astype(np.int64)
-        rows["start"] = tokens + np.cumsum(lengths) - lengths
-        rows["first_sequence"] = sequences + np.cumsum(rows["sequences"], dtype=np.int64) - rows["sequences"]
-        tokens += int(lengths.sum())
-        sequences += int(rows["sequences"].sum(dtype=np.int64))
+        token_bounds = _bounds_from(tokens, rows["length"])
+        sequence_bounds = _bounds_from(sequences, rows["sequences"])
+        rows["start"] = token_bounds[:-1]
+        rows["first_sequence"] = sequence_bounds[:-1]
+        tokens = int(token_bounds[-1])
+        sequences = int(sequence_bounds[-1])
         yield rows
+
+
+def _bounds_from(first: int, sizes: np.ndarray) -> np.ndarray:
+    """Where each of these sizes starts, if they are laid end to end from `first`, and where the last one ends."""
+    bounds = np.empty(len(sizes) + 1, np.int64)
+    bounds[0] = first
+    bounds[1:] = sizes
+    return np.cumsum(bounds, out=bounds)
 
 
 class _Position(NamedTuple):

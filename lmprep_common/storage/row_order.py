@@ -59,8 +59,7 @@ def sorted_rows(
         yield from blocks
         return
     if count <= ROWS_IN_MEMORY:
-        rows = np.concatenate([np.empty(0, dtype), *blocks])
-        yield rows.take(_stable_order(key(rows)))
+        yield _sorted(joined_rows(blocks, dtype), key)
         return
     bucket_count = min(_MOST_BUCKETS, -(-4 * count // ROWS_IN_MEMORY))
     paths = [scratch_path(scratch) for _ in range(bucket_count)]
@@ -89,7 +88,7 @@ def _sorted_file(path: Path, key: SortKey, scratch: Path, dtype: np.dtype) -> It
     if count == 0:
         return
     if count <= ROWS_IN_MEMORY:
-        yield from sorted_rows(_blocks_of(path, dtype), count, key, scratch, dtype=dtype)
+        yield _sorted(np.fromfile(path, dtype), key)
         return
     # With the true range of the keys, a file that holds only one key is not dealt out again and again.
     lowest = 2**64
@@ -101,14 +100,32 @@ def _sorted_file(path: Path, key: SortKey, scratch: Path, dtype: np.dtype) -> It
     yield from sorted_rows(_blocks_of(path, dtype), count, key, scratch, (lowest, highest + 1), dtype)
 
 
+def joined_rows(blocks: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """Blocks of this dtype, end to end. They are joined as bytes, since NumPy would copy a column at a time."""
+    opaque = np.dtype((np.void, dtype.itemsize))
+    return np.concatenate([np.empty(0, opaque), *(block.view(opaque) for block in blocks)]).view(dtype)
+
+
+def _sorted(rows: np.ndarray, key: SortKey) -> np.ndarray:
+    return rows.take(_stable_order(key(rows))) if len(rows) else rows
+
+
 def _stable_order(keys: np.ndarray) -> np.ndarray:
-    """Does what a stable argsort does, several times as fast: by two unstable sorts, the second to order the ties."""
-    order = np.argsort(keys)
-    is_new = np.diff(keys[order]) != 0
-    if is_new.all():
-        return order
-    ranks = np.append(0, np.cumsum(is_new))
-    return np.sort(ranks << 32 | order) & 0xFFFFFFFF
+    """Does what a stable argsort does, several times as fast: it sorts words of a key's high bits and its place."""
+    place_bits = len(keys).bit_length()
+    words = keys - keys.min()
+    lost_bits = max(0, int(words.max()).bit_length() + place_bits - 64)
+    words >>= np.uint64(lost_bits)
+    words <<= np.uint64(place_bits)
+    words |= np.arange(len(keys), dtype=np.uint64)
+    words.sort()
+    order = (words & np.uint64((1 << place_bits) - 1)).view(np.int64)
+    if lost_bits:  # keys that share their high bits are not in order yet
+        words >>= np.uint64(place_bits)
+        is_like_next = words[:-1] == words[1:]
+        tied = np.flatnonzero(np.append(is_like_next, False) | np.append(False, is_like_next))
+        order[tied] = order[tied][np.argsort(keys[order[tied]], kind="stable")]
+    return order
 
 
 def _blocks_of(path: Path, dtype: np.dtype) -> Iterator[np.ndarray]:
@@ -133,16 +150,14 @@ def selection(corpus: Corpus, blocks: Iterable[np.ndarray] | DiskArray) -> Corpu
     rows = blocks if isinstance(blocks, DiskArray) else spill(blocks, ROW, corpus.scratch)
     spans = SpanTable(rows)
 
-    def read_sequence_lengths(number: int, start: int, stop: int) -> np.ndarray:
-        window = _window(rows, number)
+    def sequence_lengths(window: np.ndarray) -> np.ndarray:
         if (window["sequences"] == 1).all():
-            return window["length"][start:stop]
-        return corpus.sequence_lengths.gather(window["first_sequence"], window["sequences"])[start:stop]
+            return window["length"]
+        return corpus.sequence_lengths.gather(window["first_sequence"], window["sequences"])
 
-    lengths = DiskArray(corpus.sequence_lengths.dtype, _window_sums(rows, "sequences"), read_sequence_lengths)
     return Corpus(
         tokens=spans.view_of(corpus.tokens),
-        sequence_lengths=lengths,
+        sequence_lengths=spill(map(sequence_lengths, _windows(rows)), corpus.sequence_lengths.dtype, corpus.scratch),
         documents=len(rows),
         rows=lambda: with_offsets(rows.blocks()),
         scratch=corpus.scratch,
@@ -157,7 +172,8 @@ class SpanTable:
 
     def __init__(self, rows: DiskArray) -> None:
         self._rows = rows
-        self._window_bounds = list(accumulate(_window_sums(rows, "length"), initial=0))
+        sums = (int(window["length"].sum(dtype=np.int64)) for window in _windows(rows))
+        self._window_bounds = list(accumulate(sums, initial=0))
 
     def view_of(self, array: DiskArray) -> DiskArray:
         """These spans of `array`, end to end. If it can, the view points straight into the array's backing array."""
@@ -167,7 +183,10 @@ class SpanTable:
         layout = merge_adjacent(array.spans(0, len(array)))
 
         def locate(start: int, stop: int) -> Spans:
-            return map_spans(layout, self._locate(start, stop))
+            spans = self._locate(start, stop)
+            if len(layout.starts) == 1:
+                return Spans(spans.starts + layout.starts[0], spans.lengths)
+            return map_spans(layout, spans)
 
         return View(array.backing_array, array.dtype, length, locate, has_few_spans=False)
 
@@ -178,8 +197,10 @@ class SpanTable:
             number = bisect_right(bounds, start) - 1
             end = min(stop, bounds[number + 1])
             window = _window(self._rows, number)
-            layout = Spans(window["start"], window["length"].astype(np.int64))
-            found.append(map_spans(layout, Spans.between(start - bounds[number], end - bounds[number])))
+            spans = Spans(window["start"].astype(np.int64), window["length"].astype(np.int64))
+            if (start, end) != (bounds[number], bounds[number + 1]):
+                spans = map_spans(spans, Spans.between(start - bounds[number], end - bounds[number]))
+            found.append(spans)
             start = end
         return Spans.concatenate(found)
 
@@ -188,6 +209,6 @@ def _window(rows: DiskArray, number: int) -> np.ndarray:
     return rows.read(number * _WINDOW_ROWS, min((number + 1) * _WINDOW_ROWS, len(rows)))
 
 
-def _window_sums(rows: DiskArray, column: str) -> list[int]:
+def _windows(rows: DiskArray) -> Iterator[np.ndarray]:
     window_count = -(-len(rows) // _WINDOW_ROWS)
-    return [int(_window(rows, number)[column].sum(dtype=np.int64)) for number in range(window_count)]
+    return (_window(rows, number) for number in range(window_count))
