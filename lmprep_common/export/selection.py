@@ -14,7 +14,7 @@ from lmprep_common.messages import warn
 from lmprep_common.storage.corpus import ROW, with_columns
 from lmprep_common.storage.kept_table import COPY_OF_VALIDATION, DUPLICATE
 from lmprep_common.storage.manifest import Manifest
-from lmprep_common.storage.row_order import scramble, shuffled_rows, sorted_rows
+from lmprep_common.storage.row_order import joined_rows, scramble, shuffled_rows, sorted_rows
 
 OVER_BUDGET = "over max_tokens"
 _NEARLY_ALL = 0.99
@@ -96,10 +96,10 @@ def _first_of_each_key(rows: Rows, keyed: _Keyed) -> Iterator[np.ndarray]:
 
     carried = np.empty(0, keyed.dtype)  # the first row of the last key, whose run may go on in the next block
     for block in sorted_rows(keyed.blocks, rows.count, key, rows.corpus.scratch, dtype=keyed.dtype):
-        both = np.concatenate([carried, block]) if len(carried) else block
+        both = joined_rows([carried, block], keyed.dtype)
         firsts = first_of_runs(key(both))
         is_kept = firsts == np.arange(len(both))
-        rows.drops.record(DUPLICATE, both[~is_kept], kept=both[firsts[~is_kept]])
+        rows.drops.record(DUPLICATE, both.compress(~is_kept), kept=both.take(firsts[~is_kept]))
         yield _as_rows(block.compress(is_kept[len(carried) :]))
         carried = both[firsts[-1:]]
 
@@ -110,11 +110,11 @@ def _unless_in_validation(rows: Rows, keyed: _Keyed) -> Iterator[np.ndarray]:
 
     carried = np.empty(0, keyed.dtype)  # the first row of the last key, whose run may go on in the next block
     for block in sorted_rows(keyed.blocks, rows.count, validation_first, rows.corpus.scratch, dtype=keyed.dtype):
-        both = np.concatenate([carried, block])
+        both = joined_rows([carried, block], keyed.dtype)
         firsts = first_of_runs(validation_first(both) >> 1)
         is_validation = rows.hold_out.is_validation(both)
         is_dropped = is_validation[firsts] & ~is_validation
-        rows.drops.record(COPY_OF_VALIDATION, both[is_dropped], kept=both[firsts[is_dropped]])
+        rows.drops.record(COPY_OF_VALIDATION, both.compress(is_dropped), kept=both.take(firsts[is_dropped]))
         yield _as_rows(block.compress(~is_dropped[len(carried) :]))
         carried = both[firsts[-1:]]
 
@@ -148,8 +148,8 @@ class _Budget(StepWithHooks):
             room = self.max_tokens
             for block in sorted_rows(rows.blocks, rows.count, key, rows.corpus.scratch):
                 fits = np.cumsum(block["length"], dtype=np.int64) <= room
-                rows.drops.record(OVER_BUDGET, block[~fits])
-                yield block[fits]
+                rows.drops.record(OVER_BUDGET, block.compress(~fits))
+                yield block.compress(fits)
                 room -= int(block["length"].sum(dtype=np.int64))
 
         rows.drops.add_reason(OVER_BUDGET)
