@@ -35,6 +35,10 @@ class DropLedger:
             self._paths[reason] = scratch_path(self._scratch)
             self._paths[reason].touch()
 
+    def has_reason(self, reason: str) -> bool:
+        """Whether a step drops for this reason, even if it has found nothing to drop."""
+        return reason in self._paths
+
     def record(
         self, reason: str, rows: np.ndarray, kept: np.ndarray | None = None, similarity: np.ndarray | float = 1.0
     ) -> None:

@@ -21,6 +21,7 @@ class HoldOut:
     """
 
     def __init__(self, inputs: Sequence[ExportInput], fraction: float = 0, by_mix_source: bool = False) -> None:
+        self.fraction = fraction
         self._limit = np.uint64(int(fraction * 2**64))
         self._was_validation = by_source(inputs, [bool(each.validation_name) for each in inputs])
         names = _validation_names(inputs, fraction, by_mix_source)

@@ -24,6 +24,7 @@ from lmprep_common.export.selection import without_copies_of_validation
 from lmprep_common.export.separator import separator_of
 from lmprep_common.export.split_files import SplitWriter
 from lmprep_common.export.splits import Split, splits_of, with_validation_sizes
+from lmprep_common.export.unapplied_keys import require_keys_applied
 from lmprep_common.formats.contents import Contents, Vocabulary
 from lmprep_common.formats.format import Format, RowStyle
 from lmprep_common.formats.registry import export_format
@@ -101,6 +102,7 @@ class ExportJob(Job):
         self.steps = steps
         self._steps_with_hooks = [step for step in steps if isinstance(step, StepWithHooks)]
         self._mix = mix
+        self._settings: ExportSettings | None = None  # if the script has those keys
         self.inputs = [describe(str(path), "tokens") for token_set in self._token_sets for path in token_set.files]
         export_inputs.require_compatible(sources)
         self._tokenizer_source = export_inputs.tokenizer_source(sources)
@@ -108,6 +110,10 @@ class ExportJob(Job):
         self.comparison = Comparison(sources)
         self.eos = separator_of(sources, self.format)
         self.format = self.format.check(self._contents(largest_id=0))
+
+    def configure(self, settings: RunSettings) -> None:
+        if isinstance(settings, ExportSettings):
+            self._settings = settings
 
     def patterns(self) -> list[str]:
         folders = ["", f"{TRAIN}/", f"{VAL}/", f"{VAL}/*/"]
@@ -234,6 +240,8 @@ class ExportJob(Job):
             rows = step(rows)
         if self._mix and not rows.shares:
             raise UserError("The mix's weights and total_tokens would be ignored. Put mix.draw among its steps.")
+        if self._settings:
+            require_keys_applied(self._settings, rows, self.format, self._packing)
         splits = splits_of(rows, merged.sources, self._packing, pad_id=self.eos or 0)
         return _Outcome(merged, splits, with_validation_sizes(rows.shares, splits))
 

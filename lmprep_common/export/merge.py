@@ -185,7 +185,8 @@ def _with_separators(part: _Part, eos: int | None, separator: Separator) -> _Par
     """Ends the documents in `eos` where the format asks for it. If it is only wanted, a template's own end will do."""
     is_chat = part.token_set.is_chat
     is_marked = part.markers is not None and part.markers.after[-1:] == [eos]
-    plain_needs_eos = separator is not Separator.OPTIONAL and not is_marked
+    has_sure_markers = _has_sure_markers(part)
+    plain_needs_eos = (separator is not Separator.OPTIONAL) & ~(has_sure_markers & is_marked)
     needs_eos = np.where(is_chat, separator is Separator.REQUIRED, plain_needs_eos)  # for each source
     if not needs_eos.any():
         return part
@@ -202,10 +203,19 @@ def _with_separators(part: _Part, eos: int | None, separator: Separator) -> _Par
         markers = part.markers
     else:
         markers = MarkerIds(before=part.markers.before, after=[*part.markers.after, eos])
-    # Where the markers are known, an EOS at the end of plain text is the text's own, and not yet a marker.
-    is_last_id_text = ~is_chat & (part.markers is not None)
+    # Where the markers are sure, an EOS at the end of plain text is the text's own, and not yet a marker.
+    is_last_id_text = ~is_chat & has_sure_markers
     adder = _EosAdder(corpus=part.corpus, eos=eos, needs_eos=needs_eos, is_last_id_text=is_last_id_text)
-    return replace(part, corpus=adder.copy(is_chat), markers=markers, largest_id=max(part.largest_id, eos))
+    corpus = adder.copy(is_chat) if adder.is_needed() else part.corpus
+    return replace(part, corpus=corpus, markers=markers, largest_id=max(part.largest_id, eos))
+
+
+def _has_sure_markers(part: _Part) -> np.ndarray:
+    """For each source, whether its documents have just the part's markers. A script's code may add or cut an EOS."""
+    recipes = part.token_set.recipes
+    sources = part.token_set.info.sources
+    is_by_library = [source.recipe is None or recipes[source.recipe].own_encoding is False for source in sources]
+    return np.array(is_by_library) & (part.markers is not None)
 
 
 @dataclass(kw_only=True)
@@ -216,6 +226,9 @@ class _EosAdder:
     eos: int
     needs_eos: np.ndarray
     is_last_id_text: np.ndarray
+
+    def is_needed(self) -> bool:
+        return any(self._lacks_eos(window).any() for window in windows(self.corpus.rows(), self.corpus.tokens))
 
     def copy(self, is_chat: np.ndarray) -> Corpus:
         """After a conversation the EOS is not trained on, since the template did not put it there."""

@@ -1,4 +1,4 @@
-"""Exports whose separator for conversations, and whose test for equal documents, have since been corrected."""
+"""Exports whose separators, and whose test for equal documents, have since been corrected."""
 
 from lmprep_common.export.job import ExportJob
 from lmprep_common.export.selection import dedup
@@ -12,27 +12,31 @@ def problem_with(job: ExportJob, manifest: Manifest) -> str | None:
 
 
 def _other_separator(job: ExportJob, manifest: Manifest) -> str | None:
-    if job.format.separator is not Separator.REQUIRED or not any(recipe.chat for recipe in manifest.recipes):
-        return None
+    """It could be an id that stands inside conversations, and tokenizer.eos_token could be ignored."""
     markers = manifest.streams[0].markers
-    if not markers or not markers.after or markers.after[-1] == job.eos:
+    if job.format.separator is Separator.OPTIONAL or job.eos is None or not markers:
         return None
-    stored_id = markers.after[-1]
+    stored = markers.before[:1] if job.format.starts_with_separator else markers.after[-1:]
+    if stored in ([], [job.eos]):
+        return None
     return (
-        f"and ends its documents with the id {stored_id}, which also stands inside conversations. This command now "
-        f"uses {job.eos}. With tokenizer.eos_id={stored_id}, it gets the same files again."
+        f"and parts its documents by the id {stored[0]}. This command now uses {job.eos}. "
+        f"With tokenizer.eos_id={stored[0]}, it gets the same files again."
     )
 
 
 def _other_documents(job: ExportJob, manifest: Manifest) -> str | None:
-    """Documents with different hashes were never compared. Where that can matter, the inputs' tokens are read."""
+    """Runs the job's steps, which reads the inputs' tokens, but only where a corrected rule applies."""
+    faults = []
     compares_documents = len(manifest.streams) > 1 or dedup in job.steps
-    if not compares_documents or not job.comparison.needs_tokens:
+    if compares_documents and job.comparison.needs_tokens:
+        faults.append("could keep documents with the same tokens twice, or in both splits")
+    has_unsure_markers = any(recipe.own_encoding is not False for recipe in manifest.recipes)
+    if has_unsure_markers and job.format.separator is not Separator.OPTIONAL:
+        faults.append("could give a document that a script's code had encoded two EOS, or none")
+    if not faults:
         return None
     stored = [(info.counts.written, info.counts.tokens) for info in manifest.streams]
     if stored == [(split.counts.written, split.counts.tokens) for split in job.rehearsed_splits()]:
         return None
-    return (
-        "which took documents with the same tokens for different ones if their source texts differed, so it holds "
-        "some twice, or in both splits."
-    )
+    return f"which {', and '.join(faults)}. Today this command gives other tokens."
