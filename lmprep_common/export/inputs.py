@@ -25,7 +25,6 @@ class ExportInput:
     """One set of finished tokens, with its part in the job."""
 
     token_set: TokenSet
-    given: TokenizerSettings  # the command's `tokenizer.*` keys
     validation_name: str = ""  # "val" or "val/NAME", if it is a validation split that is to stay one
     mix_source: str = ""  # the name of the mix's source that it belongs to
 
@@ -44,9 +43,7 @@ def finished(given: Any, tokenizer: TokenizerSettings, dtype: str | None = None)
     for name in paths_of(given):
         found = finder.all_at(name)
         for token_set in found:
-            each = ExportInput(
-                token_set=token_set, given=tokenizer, validation_name=_validation_name(token_set, found, name)
-            )
+            each = ExportInput(token_set=token_set, validation_name=_validation_name(token_set, found, name))
             by_files.setdefault(tuple(file.resolve() for file in token_set.files), each)
     inputs = list(by_files.values())
     file, times = most_used_file(inputs)

@@ -8,7 +8,6 @@ from lmprep_common import UserError
 from lmprep_common.export.inputs import ExportInput, tokenizer_source
 from lmprep_common.formats.format import Format, Separator
 from lmprep_common.messages import some_of, warn
-from lmprep_common.text.tokenizer import Tokenizer
 from lmprep_common.tokens.rows import windows
 from lmprep_common.tokens.token_set import TokenSet
 
@@ -29,7 +28,7 @@ def separator_of(inputs: Sequence[ExportInput], format: Format) -> int | None:
     assert tokenizer
     markers = leader.markers_with_eos_last
     is_fixed = bool(markers and markers.after)  # the documents end in it already
-    chosen = _chosen_by_keys(inputs[0], tokenizer)
+    chosen = chats[0].chosen_eos_id
     if is_fixed:
         candidates = [leader.eos_id]
     elif chosen is not None:
@@ -60,22 +59,6 @@ def separator_of(inputs: Sequence[ExportInput], format: Format) -> int | None:
         f"{problem} {way_out} a tokenizer.eos_id that no conversation holds. Such special tokens: "
         f"{some_of(unused) or 'none'}. For a trainer that does not cut, tokenizer.eos_id={usual} keeps this one."
     )
-
-
-def _chosen_by_keys(each: ExportInput, tokenizer: Tokenizer) -> int | None:
-    given = each.given
-    if given.eos_id is not None:
-        if not 0 <= given.eos_id <= tokenizer.max_id:
-            raise UserError(
-                f"tokenizer.eos_id={given.eos_id} is not in {tokenizer.name}, whose ids end at {tokenizer.max_id}."
-            )
-        return given.eos_id
-    if given.eos_token is None:
-        return None
-    token_id = tokenizer.token_to_id(given.eos_token)
-    if token_id is None:
-        raise UserError(f"tokenizer.eos_token={given.eos_token} is not in the vocabulary of {tokenizer.name}.")
-    return token_id
 
 
 def _ids_inside_conversations(token_sets: Sequence[TokenSet], max_id: int) -> np.ndarray:

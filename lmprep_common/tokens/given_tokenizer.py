@@ -17,7 +17,7 @@ class GivenTokenizer:
     def __init__(self, settings: TokenizerSettings) -> None:
         self._settings = settings
         self.is_named = bool(settings.path or settings.vocab_file)
-        self.eos_id = settings.eos_id
+        self.eos_keys = TokenizerSettings(eos_id=settings.eos_id, eos_token=settings.eos_token)
 
     @classmethod
     def of(cls, settings: TokenizerSettings | None) -> "GivenTokenizer":

@@ -8,7 +8,6 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.format import Format
-from lmprep_common.settings import TokenizerSettings
 from lmprep_common.storage.corpus import ROW, with_columns, with_offsets
 from lmprep_common.storage.disk_array import DiskArray
 from lmprep_common.storage.manifest import Manifest, MarkerIds, TokenizerFacts, TokenSetInfo
@@ -67,7 +66,7 @@ class OwnTokenSet(OwnSet, TokenSet):
         if self.manifest.tokenizer is None:
             return super().open_tokenizer(special_tokens)
         file = TokenizerFile(self.manifest.tokenizer.name, self.saved_tokenizer)
-        return open_tokenizer(file, TokenizerSettings(), special_tokens, "reference")
+        return open_tokenizer(file, self._given.eos_keys, special_tokens, "reference")
 
     @property
     def tokenizer_facts(self) -> TokenizerFacts | None:
@@ -87,8 +86,9 @@ class OwnTokenSet(OwnSet, TokenSet):
                 require_one_tokenizer([(self.path, self.saved_tokenizer), (other.name, other.saved)])
             except UserError:
                 raise UserError(f"{self.path} carries its own tokenizer. Leave out tokenizer={other.name}.") from None
-        if self._given.eos_id is not None and self._given.eos_id != self.eos_id:
-            raise UserError(f"{self.path} ends its documents with {self.eos_id}. Leave out tokenizer.eos_id.")
+        if self.chosen_eos_id is not None and self.chosen_eos_id != self.eos_id:
+            key = "eos_token" if self._given.eos_keys.eos_id is None else "eos_id"
+            raise UserError(f"{self.path} ends its documents with {self.eos_id}. Leave out tokenizer.{key}.")
 
     # The documents
 

@@ -169,14 +169,29 @@ class TokenSet(DocumentSet):
     def require_given_tokenizer_fits(self) -> None:  # files that carry none take any
         """Refuses `tokenizer.*` keys that contradict what the files say of themselves."""
 
+    @functools.cached_property
+    def chosen_eos_id(self) -> int | None:
+        """The id that the key tokenizer.eos_id or tokenizer.eos_token gives, if either is set."""
+        keys = self._given.eos_keys
+        if keys.eos_id is None and keys.eos_token is None:
+            return None
+        if self.tokenizer:
+            return self.tokenizer.chosen_eos_id()
+        if keys.eos_id is None:
+            raise UserError(
+                f"{self.path} does not name its tokenizer, so tokenizer.eos_token={keys.eos_token} has no id. "
+                "Give tokenizer=NAME too, or tokenizer.eos_id."
+            )
+        return keys.eos_id
+
     @property
     def eos_id(self) -> int | None:
         """The id between documents: as the markers say, or else the user, or else the tokenizer."""
         markers = self.markers_with_eos_last
         if markers is not None and markers.after:
             return markers.after[-1]
-        if self._given.eos_id is not None:
-            return self._given.eos_id
+        if self.chosen_eos_id is not None:
+            return self.chosen_eos_id
         if self.tokenizer_facts is not None:
             return self.tokenizer_facts.eos_id
         return None

@@ -148,6 +148,21 @@ def test_our_outputs_refuse_another_tokenizer_or_separator(made):
     assert len(export(made / "plain", "x", "npy", tokenizer="gpt2")) == 300
 
 
+def test_an_eos_that_is_added_may_be_named_by_its_token():
+    prepare("bare", ["One.", "Two."], append_eod=False)
+    (chosen,) = ids_of("a", TINY_FILE)
+    export("bare", "out", "nanogpt", **{"tokenizer.eos_token": "a"})
+    expected = [*ids_of("One.", TINY_FILE), chosen, *ids_of("Two.", TINY_FILE), chosen]
+    assert np.fromfile("out/train.bin", "<u2").tolist() == expected
+    with pytest.raises(UserError, match="NO_SUCH is not in the vocabulary"):
+        export("bare", "x", "nanogpt", **{"tokenizer.eos_token": "NO_SUCH"})
+    with pytest.raises(UserError, match=r"Leave out tokenizer\.eos_token"):
+        export("out", "x", "npy", **{"tokenizer.eos_token": "b"})
+    np.save("theirs.npy", np.array(expected, np.uint16))
+    with pytest.raises(UserError, match="has no id"):
+        export("theirs.npy", "x", "npy", **{"tokenizer.eos_token": "a"})
+
+
 def test_files_that_do_not_name_their_tokenizer_are_judged_by_how_their_documents_end(made):
     without_eos = GOLDEN / "nemo" / "mmap_noeod_text_document"
     with_eos = GOLDEN / "nemo" / "mmap_text_document"
