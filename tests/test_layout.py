@@ -17,8 +17,8 @@ LIBRARY = ROOT / "lmprep_common"
 # Each folder may import those after it. docs/development.md describes them.
 FEATURES = ["older", "loaders", "inspect", "export", "chat", "documents", "decontamination"]
 COMMON = ["command", "status", "run", "identity", "tokens", "steps", "formats", "reading", "text", "storage"]
-# The two doors from the common module to a feature, each opened only by a job that needs it.
-DOORS = ["run/older_rules.py imports older", "steps/decontamination.py imports decontamination"]
+# The door from the common module to a feature, opened only by a job that needs it. older_rules.py is another.
+DOORS = ["steps/decontamination.py imports decontamination"]
 # Parts of the common module that a job with one local JSONL file, a BPE tokenizer and Megatron's format does not need.
 NOT_FOR_A_PLAIN_JOB = [
     r"command\.(help|slurm|sweep.*)",

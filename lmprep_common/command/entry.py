@@ -13,7 +13,7 @@ from lmprep_common.command.commands import JobCommand, ToolCommand
 from lmprep_common.command.errors import as_messages
 from lmprep_common.command.points import PointMaker
 from lmprep_common.command.start import start
-from lmprep_common.identity.code import is_installed
+from lmprep_common.identity.installed import is_installed
 from lmprep_common.identity.script import Script
 from lmprep_common.run.job import Job
 from lmprep_common.settings import RunSettings

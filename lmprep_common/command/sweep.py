@@ -13,7 +13,7 @@ from lmprep_common.command.points import Point
 from lmprep_common.command.start import BuildJob
 from lmprep_common.command.sweep_checks import check_points
 from lmprep_common.command.tasks import SweepTask, SweptJob, run_locally
-from lmprep_common.identity.code import is_installed
+from lmprep_common.identity.installed import is_installed
 from lmprep_common.messages import counted, printable, some_of
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.status_records import QueuedTask, keeping_queued, record_failure, record_queued

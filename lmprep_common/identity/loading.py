@@ -14,8 +14,9 @@ from pathlib import Path
 
 import lmprep_common
 from lmprep_common import UserError
-from lmprep_common.identity.code import OUR_PACKAGE, is_installed
-from lmprep_common.identity.script import Script, module_name
+from lmprep_common.identity.imports import module_name
+from lmprep_common.identity.installed import OUR_PACKAGE, is_installed
+from lmprep_common.identity.script import Script
 
 _OUR_FOLDER = os.path.dirname(lmprep_common.__file__)
 
@@ -29,6 +30,9 @@ def only_code_of(script: Script) -> Iterator[None]:
         yield
     finally:
         sys.meta_path.remove(finder)
+        if not script.command:  # Python goes on, and its next call must find memory as this one did.
+            for name in finder.loaded:
+                sys.modules.pop(name, None)
 
 
 class _RecordedLoader(importlib.machinery.SourceFileLoader):
@@ -46,6 +50,7 @@ class _Finder:
     def __init__(self, script: Script) -> None:
         self._script = script
         self._helpers = {module_name(helper): helper for helper in script.imports.origins}
+        self.loaded: list[str] = []  # The modules that came from recorded text.
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name in self._helpers:
@@ -59,6 +64,7 @@ class _Finder:
         imports = self._script.imports
         origin = imports.origins[helper]
         if helper in imports.helpers:
+            self.loaded.append(name)
             loader = _RecordedLoader(name, origin, imports.helpers[helper])
             return importlib.util.spec_from_file_location(name, origin, loader=loader)
         if hashlib.sha256(Path(origin).read_bytes()).hexdigest() != imports.compiled[helper]:

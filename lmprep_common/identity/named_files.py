@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmprep_common import OUTPUTS_DIR, UserError
-from lmprep_common.identity.code import OUR_PACKAGE
+from lmprep_common.identity.installed import OUR_PACKAGE
 from lmprep_common.keys import Key, Role, keys_of, texts_of
 from lmprep_common.messages import format_bytes
 from lmprep_common.reading.inputs import expand, patterns_of
@@ -28,9 +28,8 @@ _SMALL_FILE_BYTES = 1 << 20  # The manifest keeps the text of declared files, up
 _MOST_FILES_UNASKED = 10_000
 _MOST_BYTES_UNASKED = 20 * 10**9
 _NEVER_ENTERED = ("__pycache__", ".git", ".cache", ".ipynb_checkpoints")
-_GLOB_OF_FILES = re.compile(
-    r"\*.*(/|\.\w+$)|/.*\*"
-)  # Not every text with a star is one: it may be a regular expression.
+# Not every text with a star is a glob: it may be a regular expression.
+_GLOB_OF_FILES = re.compile(r"\*.*(/|\.\w+$)|/.*\*")
 # Users' copies of our scripts have these keys without a declaration, and only hand them back to us.
 _PLAIN_IN_COPIES = ("prefix", "files_filter", "json_keys", "messages_key")
 

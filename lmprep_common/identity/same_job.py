@@ -1,5 +1,6 @@
-"""When two jobs are the same job. `_facts_of` lists all that counts, for `fingerprint` and `changes` alike."""
+"""Records what a job is made of, and compares two records. `_facts_of` lists all that counts, but for the inputs."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -7,16 +8,15 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import lmprep_common
-from lmprep_common.identity import allowances
 from lmprep_common.identity.code import code_digest
 from lmprep_common.identity.inputs import describe_inputs
 from lmprep_common.identity.named_files import contents_by_key, declared_texts, digest_of, named_files
-from lmprep_common.identity.script import Script, helper_digests
-from lmprep_common.keys import Role, flatten, keys_of
+from lmprep_common.identity.script import Script
+from lmprep_common.keys import Role, flatten, keys_of, scrubbed
 from lmprep_common.messages import some_of
 from lmprep_common.reading.files import InputFile
 from lmprep_common.settings import RunSettings
-from lmprep_common.storage.manifest import JobKind, Manifest
+from lmprep_common.storage.manifest import JobKind, Manifest, ScriptText
 
 WORK_VERSION = 3  # The version of the work folder. Unfinished work of another version is done again.
 
@@ -30,18 +30,20 @@ class _Facts(NamedTuple):
     files: dict[str, list[str]]  # By the key that names them.
 
 
-def describe_job(script: Script, settings: RunSettings, inputs: Sequence[InputFile], kind: JobKind) -> Manifest:
-    """Returns the part of the manifest that any job knows before any work."""
-    # An export learns its markers only from the work, so the keys that choose them must count by their values.
-    indirect_roles = [Role.INDIRECT] if kind is JobKind.EXPORT else [Role.INDIRECT, Role.MARKERS]
+def describe_job(
+    script: Script, settings: RunSettings, inputs: Sequence[InputFile], kind: JobKind, *, knows_markers: bool
+) -> Manifest:
+    """Returns the part of the manifest that any job knows before any work.
+
+    Unless the job `knows_markers` by then, the keys that choose them count by their values.
+    """
+    indirect_roles = [Role.INDIRECT, Role.MARKERS] if knows_markers else [Role.INDIRECT]
     keys = list(keys_of(settings))
     input_root, described_inputs = describe_inputs(inputs)
 
     files = named_files(settings, {file.path for file in inputs})
     code = script.record(settings)
     code.files = declared_texts(files)
-    code_paths = [*script.imports.origins.values(), *(file.path for file in files if not file.is_declared)]
-    code_times = [os.stat(path).st_mtime_ns for path in code_paths if os.path.exists(path)]
     return Manifest(
         lmprep_version=lmprep_common.__version__,
         kind=kind,
@@ -54,7 +56,6 @@ def describe_job(script: Script, settings: RunSettings, inputs: Sequence[InputFi
         versions=dict(code.packages),
         tracked={file.entry: digest_of(file.path) for file in files},
         script=code,
-        code_time_ns=max(code_times, default=0),
         input_root=input_root,
         inputs=described_inputs,
     )
@@ -63,18 +64,20 @@ def describe_job(script: Script, settings: RunSettings, inputs: Sequence[InputFi
 def fingerprint(job: Manifest) -> str:
     """Returns a short name that only jobs which can share unfinished work have in common."""
     inputs = [[file.name, file.size, file.mtime_ns, file.version, file.format] for file in job.inputs]
-    text = json.dumps([WORK_VERSION, _facts_of(job), inputs, job.versions], sort_keys=True)
+    facts = _facts_of(job, counts_values=not job.command)
+    text = json.dumps([WORK_VERSION, facts, inputs, job.versions], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def changes(old: Manifest, new: Manifest, settings: RunSettings) -> list[str]:
     """Says in words how the job `new`, which has `settings`, differs from a stored one, its inputs aside."""
     obstacle = new.script.obstacle or old.script.obstacle
-    if obstacle and old.script.text != new.script.text:
+    if obstacle and old.script.values != new.script.values:
         return [f"the code uses {obstacle}, which cannot be compared with what made it"]
-    old, doubts = allowances.in_terms_of(new, old, settings)
-    was = _facts_of(old)
-    now = _facts_of(new)
+    old = _with_defaults(old, new, type(settings))
+    is_from_python = not (old.command and new.command)
+    was = _facts_of(old, counts_values=is_from_python)
+    now = _facts_of(new, counts_values=is_from_python)
     found = [f"{name} changed" for name in _differing(was.digests, now.digests)]
     found += [
         f"{name} was {was.choices[name]}, is {now.choices[name]}" for name in _differing(was.choices, now.choices)
@@ -82,7 +85,7 @@ def changes(old: Manifest, new: Manifest, settings: RunSettings) -> list[str]:
     keys = _differing(was.settings, now.settings)
     found += differences(_given(old, keys), _given(new, keys))
     found += [_file_change(key, old, new) for key in _differing(was.files, now.files)]
-    return found + doubts
+    return found
 
 
 def differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -95,16 +98,25 @@ def differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return found
 
 
-def _facts_of(job: Manifest) -> _Facts:
+def helper_digests(script: ScriptText) -> dict[str, str]:
+    """Returns a digest of each helper, by its path. Comments, docstrings and layout do not change it."""
+    of_texts = {name: code_digest(text) for name, text in (script.helpers or {}).items()}
+    return of_texts | script.compiled
+
+
+def _facts_of(job: Manifest, *, counts_values: bool) -> _Facts:
     script = job.script
     digests = {
-        "the script text" if script.is_file else "the code, or a value that it uses,": code_digest(script.text),
+        "the script text": code_digest(script.text) if script.is_file else None,
         **{f"the imported code in {name}": digest for name, digest in helper_digests(script).items()},
-        "a value that the code uses": script.values,
+        "the code, or a value that it uses,": script.values if counts_values else None,
         "the tokenizer's contents": job.tokenizer.sha256 if job.tokenizer else None,
         **job.derived,
     }
-    choices = {"the output": job.variant, "the choice of markers": str(job.markers) if job.markers else None}
+    choices = {
+        "the output": job.variant or "of another format",
+        "the choice of markers": str(job.markers) if job.markers else None,
+    }
     files = contents_by_key(job.tracked)
     uncounted = {*job.indirect_keys, *files}
     settings = {}
@@ -112,6 +124,19 @@ def _facts_of(job: Manifest) -> _Facts:
         if key not in uncounted and key.partition(".")[0] not in uncounted:
             settings[key] = value
     return _Facts(digests, choices, settings, files)
+
+
+def _with_defaults(old: Manifest, new: Manifest, settings_class: type) -> Manifest:
+    """A key that was added after `old` was made had its default."""
+    defaults: dict[str, Any] = {}
+    for key in dataclasses.fields(settings_class):
+        value = key.default_factory() if callable(key.default_factory) else key.default
+        is_missing = isinstance(value, type(dataclasses.MISSING))  # A class sent to a compute node has a copy of it.
+        if key.name in new.settings and not is_missing:
+            defaults[key.name] = vars(value) if dataclasses.is_dataclass(value) else value
+    now = flatten(new.settings)
+    added = {key: value for key, value in flatten(scrubbed(defaults)).items() if key in now}
+    return dataclasses.replace(old, settings=added | flatten(old.settings))
 
 
 def _differing(was: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -184,7 +184,7 @@ class _Builder:
 
 def _require_rebuildable(job: Upstream) -> None:
     folder = folder_of(job)
-    if not job.command or job.script.values is not None:
+    if not job.command:
         raise UserError(
             f"{folder} was made by lm.run, so no command makes it again. Put that job into a script that calls "
             "lm.main, and take the recipe of its output."

@@ -1,5 +1,6 @@
-"""Whether today's rules would give a finished output of an earlier release other bytes, and which key keeps it.
+"""All that is known of the outputs of earlier releases. Only older_rules.py, one folder up, imports this folder.
 
-Only run/older_rules.py imports this folder, and only for a manifest that `has_older_rules`. Such outputs open, verify
-and export without it, so the two can be deleted together once nobody repeats or extends their commands.
+`manifests.py` lets such an output open. If its command is repeated, `todays_terms.py` lets the two jobs be compared.
+If they differ, `advice.py` names the key that keeps the output. If not, `checks.py` makes sure that today's rules
+give the same bytes, with one file for each kind of output that they may not.
 """

@@ -2,6 +2,8 @@
 
 import json
 
+from lmprep_common.identity.same_job import helper_digests
+from lmprep_common.messages import some_of
 from lmprep_common.reading.readers.registry import PLAIN_TEXT_FORMATS
 from lmprep_common.settings import RecordSettings, RunSettings, TokenSettings
 from lmprep_common.storage.manifest import Manifest
@@ -16,7 +18,21 @@ def advice(old: Manifest, new: Manifest, settings: RunSettings) -> str:
         keys.append("decontaminate_as=strings")
     if isinstance(settings, RecordSettings) and settings.input_format == "auto":
         keys += _keys_for_reading(old, new)
-    return f"{' '.join(keys)} keeps it. " if keys else ""
+    keeping = f"{' '.join(keys)} keeps it. " if keys else ""
+    return keeping + _about_unrecorded(old, new)
+
+
+def _about_unrecorded(old: Manifest, new: Manifest) -> str:
+    """Explains a refusal for want of a record, where nothing need have changed."""
+    if old.script.helpers is None:
+        unrecorded = [*helper_digests(new.script), *(entry for entry in new.tracked if entry not in old.tracked)]
+        return (
+            f"{some_of(unrecorded)} may have changed: something there is newer than the manifest, which does not "
+            "record it. Touch the manifest if nothing has changed. "
+        )
+    if not new.command and old.script.values is None:
+        return "Its manifest does not record the values that the code had. lm.open reads it as it is. "
+    return ""
 
 
 def _keys_for_reading(old: Manifest, new: Manifest) -> list[str]:
@@ -49,7 +65,7 @@ def _keys_for_tokens(old: Manifest, new: Manifest, settings: TokenSettings) -> l
 
 def _may_have_matched_special_tokens(old: Manifest) -> bool:
     if not old.recipes:  # it is unfinished
-        return old.settings.get("special_tokens") == "match"
+        return False
     recipe = old.recipes[0]
     if recipe.special_tokens != "match" or recipe.chat:
         return False

@@ -1,6 +1,5 @@
 """Tells whether a finished output holds markup that its release took for text, which its manifest does not show."""
 
-import os
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -12,15 +11,13 @@ from lmprep_common.reading.readers.arrow_values import python_values
 from lmprep_common.reading.readers.registry import PLAIN_TEXT_FORMATS
 from lmprep_common.reading.readers.tables import TableBatch
 from lmprep_common.reading.segments import read_segment
-from lmprep_common.urls import is_url
 
 
 def problem_with(inputs: Sequence[InputFile], options: ReadOptions) -> str | None:
     """Names an input whose texts come from a JSON column, or from JSON in a file named as text, if there is one."""
     small_batches = ReadOptions(options.max_record_bytes, 1 << 12, skip_bad=True, keys=options.keys)
     for file in inputs:
-        is_deleted = not is_url(file.path) and not os.path.exists(file.path)  # which `extend` allows
-        markup = None if is_deleted else _markup_in(file, small_batches)
+        markup = _markup_in(file, small_batches)
         if markup:
             return f"which tokenized the JSON markup of {markup}"
     return None

@@ -5,11 +5,11 @@ from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 
-from lmprep_common import UserError
+from lmprep_common import UserError, older_rules
 from lmprep_common.identity.inputs import input_changes
 from lmprep_common.messages import counted, some_of
 from lmprep_common.reading.files import InputFile
-from lmprep_common.run import older_rules, work_folder
+from lmprep_common.run import work_folder
 from lmprep_common.run.copy_plan import DamagedInputError
 from lmprep_common.run.deleted_inputs import deleted_inputs
 from lmprep_common.run.folder import OutputFolder
@@ -92,7 +92,7 @@ class Extension:
             self._require_same_libraries(manifest)
             if not self._deleted:
                 old_inputs = [self.inputs[place] for place in places]
-                older_rules.require_same_bytes(job, old_inputs, manifest, self.output.folder)
+                older_rules.require_same_bytes(manifest, self.output, job, old_inputs)
         except UserError:
             if self._deleted or not self.output.overwrite:
                 raise

@@ -11,16 +11,16 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from lmprep_common import UserError
+from lmprep_common import UserError, older_rules
 from lmprep_common.identity import same_job as identity
 from lmprep_common.identity.inputs import input_changes
 from lmprep_common.messages import some_of
-from lmprep_common.run import older_rules, work_folder
+from lmprep_common.run import work_folder
 from lmprep_common.run.deleted_inputs import deleted_inputs, last_place
 from lmprep_common.run.work_folder import STATUS_FOLDER, fresh_listing, hidden_name
 from lmprep_common.settings import JobSettings, RunSettings
@@ -54,23 +54,23 @@ class OutputFolder:
         self.manifest_path = self.folder / prefixed(prefix, manifests.MANIFEST)
         self.status_folder = self.folder / hidden_name(prefix, STATUS_FOLDER)
         self.rejected: Manifest | None = None  # is not this job's, though it seems to be
-        self._settings = settings
+        self.settings = settings
         self._patterns = patterns
         self._work_prefix = hidden_name(prefix, manifests.WORK_FOLDER)
         self._trash_prefix = hidden_name(prefix, "lmprep-trash-")
-        self._fingerprint = identity.fingerprint(job)
-        self.work = self.folder / (self._work_prefix + self._fingerprint)
+        self.fingerprint = identity.fingerprint(job)
+        self.work = self.folder / (self._work_prefix + self.fingerprint)
 
     # What is in the folder.
 
     def manifest(self) -> Manifest | None:
-        """The manifest that is there, whichever job it belongs to."""
+        """The manifest that is there, whichever job it belongs to, as it is to be compared with this job."""
         path = self.manifest_path
         deadline = time.monotonic() + _CACHE_SECONDS
         try:
             while not os.path.lexists(path) and path.name in fresh_listing(self.folder) and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)  # until this node forgets that it was not there
-            return manifests.load(path)
+            return older_rules.in_todays_terms(manifests.load(path), self)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except UserError as error:
@@ -90,7 +90,7 @@ class OutputFolder:
     def extendable(self) -> Manifest | None:
         """The manifest of the finished output, if new inputs are all that sets this job apart from it."""
         old = self.manifest()
-        if not old or identity.changes(old, self.job, self._settings):
+        if not old or identity.changes(old, self.job, self.settings):
             return None
         inputs = input_changes(old, self.job)
         if inputs.changed or not inputs.added or manifests.missing_or_resized(old, self.folder):
@@ -106,8 +106,8 @@ class OutputFolder:
         if old is None and self.folder.is_dir():
             for work in filter(work_folder.has_plan, self._starting_with(self._work_prefix)):
                 start = work_folder.read_start(work)
-                old = start.job if start else old
-        if old is None or identity.changes(old, self.job, self._settings):
+                old = older_rules.in_todays_terms(start.job, self) if start else old
+        if old is None or identity.changes(old, self.job, self.settings):
             return None
         return old
 
@@ -177,14 +177,14 @@ class OutputFolder:
             if problems:
                 raise UserError(f"The finished output is damaged: {some_of(problems)}. overwrite=true makes it again.")
             return
-        if not isinstance(self._settings, JobSettings) or identity.changes(manifest, self.job, self._settings):
+        if not isinstance(self.settings, JobSettings) or identity.changes(manifest, self.job, self.settings):
             self._refuse("a finished output", changes, old=manifest)
         if self.extendable():
-            if not self._settings.extend:
+            if not self.settings.extend:
                 self._refuse("a finished output", changes, hint="extend=true adds the new files to it. ")
             return
         hint = ""
-        if deleted_inputs(manifest, self.job) and not self._settings.extend:
+        if deleted_inputs(manifest, self.job) and not self.settings.extend:
             hint = "extend=true keeps the deleted files' tokens, and adds any new files. "
         self._refuse("a finished output", changes + manifests.missing_or_resized(manifest, self.folder), hint, manifest)
 
@@ -194,20 +194,21 @@ class OutputFolder:
             if work.exists():
                 self._refuse("unfinished work", ["its job.json is lost"])
             return
-        changes = self._changes(start.job)
+        other = older_rules.in_todays_terms(start.job, self)
+        changes = self._changes(other)
         if start.work_version == identity.WORK_VERSION:  # or none of its work would be used
-            changes += identity.differences(start.job.versions, self.job.versions)
+            changes += identity.differences(other.versions, self.job.versions)
         if changes:
-            old = start.job if work_folder.has_plan(work) else None
+            old = other if work_folder.has_plan(work) else None
             self._refuse("unfinished work", changes, old=old)
 
     def _changes(self, old: Manifest) -> list[str]:
         inputs = input_changes(old, self.job)
-        return identity.changes(old, self.job, self._settings) + inputs.changed + inputs.added
+        return identity.changes(old, self.job, self.settings) + inputs.changed + inputs.added
 
     def _refuse(self, what: str, changes: list[str], hint: str = "", old: Manifest | None = None) -> NoReturn:
         if old:
-            hint += older_rules.advice(old, self.job, self._settings)
+            hint += older_rules.advice(old, self)
         way_out = "Choose another output_dir, or add overwrite=true to replace it."
         if old and old.kind is not JobKind.EXPORT and deleted_inputs(old, self.job):
             way_out += " Some of its inputs are deleted, so it may be the only copy of their tokens."
@@ -231,7 +232,7 @@ class OutputFolder:
         for name in (work_folder.PARTS, work_folder.CLAIMS, work_folder.PLAN, work_folder.OWNED):
             (self.work / name).mkdir(exist_ok=True)
         start = work_folder.read_start(self.work)
-        if not start or identity.fingerprint(start.job) != self._fingerprint:
+        if not start or identity.fingerprint(start.job) != self.fingerprint:
             self._record_start(self.work)
 
     def clean_up(self, keep_status: bool = False) -> None:
@@ -256,17 +257,29 @@ class OutputFolder:
             is_moved = path != last_place(manifest, was)
             if was.crc32 and not now.crc32 and (is_moved or now.mtime_ns != was.mtime_ns):
                 news[number] = {"mtime_ns": now.mtime_ns, "seen_at": path if is_moved else was.seen_at}
-        if not news or self._other_work():
+
+        def enter_news(values: dict[str, Any]) -> None:
+            for number, of_input in news.items():
+                values["inputs"][number] |= of_input
+
+        if news:
+            self.amend_manifest(manifest, enter_news)
+
+    def amend_manifest(self, manifest: Manifest, edit: Callable[[dict[str, Any]], None]) -> None:
+        """Lets `edit` change this job's finished manifest as JSON, if that is safe. It keeps its modification time."""
+        if self._other_work():
             return
         with suppress(OSError):  # the folder is read-only
-            stored = json.loads(self.manifest_path.read_bytes())
-            if stored["outputs"] != [vars(file) for file in manifest.outputs]:
+            status = self.manifest_path.stat()
+            values = json.loads(self.manifest_path.read_bytes())
+            if values["outputs"] != [vars(file) for file in manifest.outputs]:
                 return  # another job has replaced it
-            for number, values in news.items():
-                stored["inputs"][number] |= values
+            edit(values)
             scratch = self._new_trash_name()
             scratch.mkdir()
-            save(self.manifest_path, manifests.encode(stored), through=scratch)
+            save(self.manifest_path, manifests.encode(values), through=scratch)
+            os.utime(self.manifest_path, ns=(status.st_atime_ns, status.st_mtime_ns))
+            shutil.rmtree(scratch)
 
     def _create_work(self) -> None:
         new = self._new_trash_name()
@@ -289,7 +302,7 @@ class OutputFolder:
         shutil.rmtree(moved, ignore_errors=True)
 
     def _record_start(self, work: Path) -> None:
-        batch_bytes = self._settings.batch_bytes if isinstance(self._settings, JobSettings) else None
+        batch_bytes = self.settings.batch_bytes if isinstance(self.settings, JobSettings) else None
         work_folder.record_start(work, self.job, batch_bytes)
 
     def _new_trash_name(self) -> Path:

@@ -44,6 +44,7 @@ class Job(ABC):
     inputs: list[InputFile]
     format: FileLayout
     kind: JobKind
+    knows_markers = False  # `describe` gives the ids around each document, and no script's code chooses others
 
     def configure(self, settings: RunSettings) -> None:  # noqa: B027  # optional
         """Applies the keys that hold for every job of this kind, whatever its script does."""

@@ -7,12 +7,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from lmprep_common import UserError
+from lmprep_common import UserError, older_rules
 from lmprep_common.identity.same_job import describe_job
 from lmprep_common.identity.script import Script
 from lmprep_common.messages import format_bytes, warn
 from lmprep_common.reading.files import InputFile
-from lmprep_common.run import older_rules
 from lmprep_common.run.assembler import Assembler
 from lmprep_common.run.claims import TaskClaims
 from lmprep_common.run.copier import Copier, check_stored_bytes
@@ -43,7 +42,7 @@ def output_of(job: Job, settings: RunSettings, script: Script) -> OutputFolder:
     """Makes the job ready to run, and describes it to its folder. Nothing is written."""
 
     def described_with(inputs: list[InputFile]) -> OutputFolder:
-        description = describe_job(script, settings, inputs, job.kind)
+        description = describe_job(script, settings, inputs, job.kind, knows_markers=job.knows_markers)
         description.variant = job.format.variant
         job.describe(description, Path(settings.output_dir).expanduser())
         return OutputFolder(settings, job.format.prefix, job.patterns(), description)
@@ -59,9 +58,9 @@ def output_of(job: Job, settings: RunSettings, script: Script) -> OutputFolder:
     return output
 
 
-def _check_finished(job: Job, manifest: Manifest, folder: Path) -> None:
-    job.check_finished(manifest, folder)
-    older_rules.require_same_bytes(job, job.inputs, manifest, folder)
+def _check_finished(job: Job, manifest: Manifest, output: OutputFolder) -> None:
+    job.check_finished(manifest, output.folder)
+    older_rules.require_same_bytes(manifest, output, job, job.inputs)
 
 
 def _reject_if_refused(job: Job, output: OutputFolder) -> None:
@@ -69,7 +68,7 @@ def _reject_if_refused(job: Job, output: OutputFolder) -> None:
     manifest = output.finished()
     if manifest:
         try:
-            _check_finished(job, manifest, output.folder)
+            _check_finished(job, manifest, output)
         except UserError:
             output.rejected = manifest
 
@@ -87,7 +86,8 @@ def run_job(job: Job, settings: RunSettings, output: OutputFolder) -> None:
         heading = f"Finished. {_time_and_rate(time.monotonic() - started, text_bytes)}"
     output.note_where_inputs_are(manifest)
     output.clean_up()
-    _check_finished(job, manifest, output.folder)
+    _check_finished(job, manifest, output)
+    older_rules.note_as_checked(manifest, output)
     summary = Summary.of_output(manifest, output.folder, job.format)
     log.info("%s\n%s", heading, as_text(summary.lines(), indent="  "))
     job.warn_about(manifest, output.folder, settings)

@@ -35,6 +35,7 @@ class TextJob(CorpusJob):
         if not tokenizer and not format.is_text:
             raise UserError(f"Give lm.encode_with the tokenizer, whose size decides the dtype of {format.name}.")
         self.format = format.check(self.pipeline.contents())
+        self.knows_markers = not self.pipeline.contents().has_own_encoding
         self.dtype = self.format.dtype(tokenizer.vocab_size, tokenizer.max_id) if tokenizer else self.format.dtype(0, 0)
 
     def describe(self, manifest: Manifest, folder: Path) -> None:

@@ -10,9 +10,8 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from lmprep_common import UserError
+from lmprep_common import UserError, older_rules
 from lmprep_common.storage.files import checksum_of
-from lmprep_common.storage.upgrade import upgrade
 
 FORMAT_VERSION = 2  # It rises only when an older reader would misread an output.
 MANIFEST = "manifest.json"
@@ -42,7 +41,7 @@ class HashOf(StrEnum):
 
 
 # Every field that is added to the classes below needs a default: the one that holds for manifests without it.
-# Where no single value does, upgrade.py fills it in.
+# Where no single value does, older/manifests.py fills it in.
 @dataclass
 class MarkerIds:
     """The ids that stand around each document, such as BOS and EOS."""
@@ -67,11 +66,10 @@ class ScriptText:
     packages: dict[str, str] = field(default_factory=dict)  # the version of each installed package that it imports
     files: dict[str, str] = field(default_factory=dict)  # the text of those in `Manifest.tracked` that are small
     is_file: bool = True  # False for code from a notebook, whose `text` is only a description
-    values: str | None = None  # If Python called the job: a digest of its functions and values as they were in memory.
+    values: str | None = None  # A digest of its functions and values in memory. It counts if Python called the job.
     obstacle: str | None = None  # A value that could not be described, so that no other job is the same as this one.
     is_runnable: bool = True  # False if it needs a library that is gone
     shipped_as: str | None = None  # The name of lmprep's own script that this is, if it is one.
-    is_superseded: bool = False  # It shipped with an earlier release, and today's script of that name does its job.
 
 
 @dataclass(kw_only=True)
@@ -307,8 +305,6 @@ class Manifest:
     derived: dict[str, str] = field(default_factory=dict)
     tracked: dict[str, str] = field(default_factory=dict)  # by "key=file", a digest of its content
     script: ScriptText
-    # When a helper or a file that a key names was last modified. If those were not recorded, when the job finished.
-    code_time_ns: int = 0
     input_root: str
     inputs: list[Input]
     lineage: list[Upstream] = field(default_factory=list)  # every earlier job once, after those that it read
@@ -348,7 +344,7 @@ def decode(content: bytes, path: Path) -> Manifest:
         version = values["lmprep_format"]
         if version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer lmprep. Upgrade to read it.")
-        upgrade(values, path)
+        older_rules.upgrade(values)
         return msgspec.convert(values, Manifest)
     except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError):
         raise UserError(f"{path} is damaged, or is not an lmprep manifest.") from None

@@ -28,7 +28,12 @@ def make_as_earlier(small, change):
 
 
 def test_one_whose_tokens_would_not_change_stays_finished(small):
-    assert "already finished" in run(*make_as_earlier(small, None))
+    command = make_as_earlier(small, None)
+    first = run(*command)
+    second = run(*command)
+    assert "already finished" in first and "already finished" in second
+    assert "Checking that" in first and "Checking that" not in second
+    assert "Checking that" in run(*command, "special_tokens=match")
 
 
 @pytest.mark.parametrize(("change", "cause"), [("bin", "other tokens"), ("mask", "another mask")])

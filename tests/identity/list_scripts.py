@@ -6,8 +6,8 @@ Only a listed script finds the outputs of its predecessors finished. A user's ed
 import json
 
 from lmprep_common import SCRIPTS_DIR
-from lmprep_common.identity.allowances import SHIPPED_SCRIPTS
 from lmprep_common.identity.code import code_digest
+from lmprep_common.older.todays_terms import SHIPPED_SCRIPTS
 
 
 def listing():

@@ -1,12 +1,15 @@
 """Which code counts as part of a job. test_stale_outputs.py follows it through whole jobs."""
 
 import importlib.metadata
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from lmprep_common.identity.code import code_digest, imports_of_script
+from lmprep_common.identity.code import code_digest
+from lmprep_common.identity.imports import imports_of_script
 from lmprep_common.identity.values import describe_values
 
 
@@ -55,11 +58,15 @@ def test_only_what_code_does_counts():
 
 
 NOTEBOOK = """
-import collections, dataclasses, functools, re
+import collections, dataclasses, enum, functools, re
 import numpy as np
 PATTERN = re.compile("spam")
 WEIGHTS = np.zeros(3)
 COUNTS = collections.Counter(a=1)
+Mode = enum.Enum('Mode', 'FAST SLOW')
+Limits = collections.namedtuple('Limits', 'low high')
+STATE = [Mode.FAST, Limits(1, 9), set('abcdefgh')]
+STATE.append(STATE)
 class Base:
     def score(self, text): return len(text.split(sep=" "))
 @dataclasses.dataclass
@@ -72,7 +79,8 @@ chosen = Filter(least=4)
 @functools.cache
 def model(size=1): return {"a", "b"}
 def build_job(settings):
-    return [lambda text: chosen(text) and PATTERN.search(text), WEIGHTS, COUNTS, model, functools.partial(max, 7)]
+    return [lambda text: chosen(text) and PATTERN.search(text), WEIGHTS, COUNTS, model,
+        functools.partial(max, 7), STATE]
 """
 
 
@@ -95,16 +103,29 @@ def described(cells):
         ("size=1", "size=2"),
         ('"b"', '"c"'),
         ("max, 7", "min, 7"),
+        ("Mode.FAST", "Mode.SLOW"),
+        ("low high", "high low"),
     ],
 )
 def test_a_change_in_a_notebook_is_noticed(old, new):
     before, after = described(NOTEBOOK), described(NOTEBOOK.replace(old, new))
-    assert before.obstacle is None and after.obstacle is None and before.text != after.text
+    assert before.obstacle is None and after.obstacle is None and before.digest != after.digest
 
 
 def test_running_cells_again_or_commenting_them_changes_nothing():
     commented = NOTEBOOK.replace("(settings):\n", '(settings):\n    """Doc."""\n    # why\n') + "search = open\n"
-    assert described(commented).text == described(NOTEBOOK).text
+    assert described(commented).digest == described(NOTEBOOK).digest
+
+
+def test_a_new_kernel_describes_the_same_cells_alike():
+    report = "from lmprep_common.identity.values import describe_values\nprint(describe_values(build_job).digest)"
+    printed = subprocess.check_output([sys.executable, "-c", NOTEBOOK + report], text=True)
+    assert printed.strip() == described(NOTEBOOK).digest
+
+
+def test_a_mapped_file_is_not_read_to_be_described():
+    cells = "import numpy\nscores = numpy.memmap('scores', 'u1', 'w+', shape=10**10)\nbuild_job = lambda: scores"
+    assert "over 1.0 GB" in described(cells).obstacle
 
 
 def test_what_cannot_be_described_is_named():

@@ -4,6 +4,7 @@ import copy
 import importlib.metadata
 import json
 import os
+import re
 import shutil
 import sys
 import time
@@ -15,7 +16,7 @@ from identity import list_scripts
 import lmprep_common.api as lm
 from lmprep_common.identity import inputs as identity_inputs
 from lmprep_common.identity import same_job
-from lmprep_common.identity.allowances import SHIPPED_SCRIPTS
+from lmprep_common.older.todays_terms import SHIPPED_SCRIPTS
 from lmprep_common.storage import manifest as manifests
 from support import TINY, TINY_FILE, copy_of, data_of, manifest_of, run, write_jsonl
 
@@ -143,7 +144,8 @@ def run_cell(text, scope=None, **keys):
     scope = scope or {"__name__": "__main__"}
     exec(text, scope)
     keys = {"input": "in", "output_dir": "out", "workers": 0, "tokenizer": {"path": TINY_FILE}} | keys
-    return len(lm.run(lm.TokenSettings, scope["build_job"], **keys))
+    tokens = lm.run(lm.TokenSettings, scope["build_job"], **keys)
+    return None if tokens is None else len(tokens)
 
 
 @pytest.mark.parametrize("change", [('"spam"', '"spam", re.I'), (".search(text)", ".search(text.lower())")])
@@ -169,7 +171,7 @@ def test_a_module_that_was_edited_or_patched_after_its_import_counts_as_it_is_in
     pipeline = importlib.import_module("pipeline")
     try:
         assert run_cell("", vars(pipeline)) == 3
-        with pytest.raises(lm.UserError, match="a value that the code uses changed"):
+        with pytest.raises(lm.UserError, match="the code, or a value that it uses, changed"):
             run_cell("Filter.pattern = re.compile('SPAM')", vars(pipeline))
         importlib.reload(pipeline)
         edit("pipeline.py", ".search(text)", ".search(text.lower())")
@@ -178,6 +180,28 @@ def test_a_module_that_was_edited_or_patched_after_its_import_counts_as_it_is_in
         assert run_cell("", vars(pipeline), overwrite=True) == 2
     finally:
         del sys.modules["pipeline"]
+
+
+def test_a_helper_that_a_function_imports_counts_as_the_job_finds_it(monkeypatch):
+    Path("late.py").write_text("WORD = 'eggs'\n")
+    monkeypatch.syspath_prepend(os.getcwd())
+    cell = re.sub("return lm.Drop.*", "import late; return lm.Drop('no') if late.WORD in text else text", NOTEBOOK)
+    assert run_cell(cell) == run_cell(cell) == 2
+    importlib.import_module("late")
+    try:
+        edit("late.py", "eggs", "ham")
+        assert run_cell(cell, overwrite=True) == 2  # The old code runs, and must not pass for the new.
+    finally:
+        del sys.modules["late"]
+    with pytest.raises(lm.UserError, match="a different job"):
+        run_cell(cell)
+
+
+def test_a_key_for_markers_counts_by_its_value_where_the_script_makes_the_ids():
+    cell = NOTEBOOK.replace("eos_id])]", "eos_id]), lambda docs: docs]")
+    assert run_cell(cell, rank=0, world_size=2) is None
+    with pytest.raises(lm.UserError, match="add_bos_token was null, is false"):
+        run_cell(cell, add_bos_token=False)
 
 
 def test_an_input_is_the_same_wherever_it_is_and_is_read_again_only_once(monkeypatch):
@@ -253,8 +277,8 @@ def test_the_program_that_was_started_is_the_script_whichever_file_calls_main():
 @pytest.fixture
 def module(monkeypatch):
     """A script, imported. It ends each text with a constant."""
-    constant = {"def process_document": "END = '.'\n\n\ndef process_document"}
-    copy_of("prepare_megatron", ".", ["text += END"], replace=constant)
+    constant = {"def process_document": "END = '.'\nSPACES = os.sep * 0\n\n\ndef process_document"}
+    copy_of("prepare_megatron", ".", ["text += END + SPACES"], replace=constant)
     monkeypatch.syspath_prepend(os.getcwd())
     yield importlib.import_module("mine")
     del sys.modules["mine"]
@@ -265,7 +289,9 @@ def run_module(module, **keys):
     return lm.run(module.Settings, module.build_job, **keys)
 
 
-@pytest.mark.parametrize(("name", "value"), [("END", "!"), ("process_document", lambda text, *_: text)])
+@pytest.mark.parametrize(
+    ("name", "value"), [("END", "!"), ("SPACES", " "), ("process_document", lambda text, *_: text)]
+)
 def test_a_patched_script_does_not_get_the_command_lines_output(module, name, value):
     run(Path(module.__file__), *JOB)
     assert run_module(module).text(0) == "short."
@@ -286,7 +312,7 @@ def test_the_fingerprint_and_the_list_of_changes_notice_the_same():
     run_cell(NOTEBOOK)
     job = manifests.load(Path("out/corpus.manifest.json"))
     job.script.text = "x = 0"
-    job.script.values = "a"
+    job.script.is_file = True
     job.variant = "a"
     settings = lm.TokenSettings(output_dir="out")
     edits = [
@@ -302,7 +328,7 @@ def test_the_fingerprint_and_the_list_of_changes_notice_the_same():
         "job.settings['ngram'] = 5",
         "job.settings['tokenizer']['eos_id'] = 5",
     ]
-    harmless = ["job.command = 'b'", "job.settings['input'] = 'b'", "job.script.text += ' # b'", "job.code_time_ns = 5"]
+    harmless = ["job.working_directory = 'b'", "job.settings['input'] = 'b'", "job.script.text += ' # b'"]
     for statement in edits + harmless:
         other = copy.deepcopy(job)
         exec(statement, {"job": other})
@@ -318,7 +344,8 @@ def test_only_an_unedited_script_succeeds_its_predecessor():
     job = "output_dir=out", "workers=0"
     run("prepare_openwebtext", *job)
     manifest = manifest_of("out")
-    manifest["script"] |= {"text": "older = True", "is_superseded": True}
+    manifest["script"] |= {"text": "older = True"}
+    manifest["has_older_rules"] = True
     Path("out/manifest.json").write_text(json.dumps(manifest))
     assert FINISHED in run("prepare_openwebtext", *job)
     edited = copy_of("prepare_openwebtext", ".", replace={"text.encode()": "text.upper().encode()"})

@@ -1,12 +1,8 @@
-"""Fills in what the manifests of earlier releases lack, as they are loaded.
-
-No other file tells one release from another. The rest go by the fields that are set here.
-"""
+"""Fills in what the manifests of earlier releases lack, as they are loaded."""
 
 import functools
 import hashlib
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +12,11 @@ Json = dict[str, Any]
 _RELEASED_SCRIPTS = Path(__file__).with_name("released_scripts.json")
 
 
-def upgrade(manifest: Json, path: Path) -> None:
-    """Brings the manifest from `path`, as JSON gives it, up to date in place."""
-    if "kind" not in manifest:
-        with suppress(OSError):  # It was read from a copy in memory.
-            manifest["code_time_ns"] = path.stat().st_mtime_ns
-        _upgrade_from_0_2(manifest)
-        if "format" not in manifest["inputs"][0]:
-            _upgrade_from_0_1(manifest)
+def upgrade(manifest: Json) -> None:
+    """Brings a manifest of release 0.1 or 0.2, as JSON gives it, up to date in place."""
+    _upgrade_from_0_2(manifest)
+    if "format" not in manifest["inputs"][0]:
+        _upgrade_from_0_1(manifest)
 
 
 def _upgrade_from_0_2(manifest: Json) -> None:
@@ -40,8 +33,6 @@ def _upgrade_from_0_2(manifest: Json) -> None:
     # Only a job that read a corpus had markers of its own. An export has them for each token set.
     manifest["kind"] = "prepare" if manifest.get("markers") else "export"
     _mark_if_shipped(manifest["script"])
-    if not manifest.get("streams"):  # Unfinished work is done again, so the default that it began with binds nobody.
-        manifest["indirect_keys"] = ["special_tokens"]
     for job in manifest.get("lineage", []):
         has_read_text = any(counts.get("text_bytes") for counts in job["counts"].values())
         job["kind"] = "prepare" if has_read_text else "export"
@@ -82,7 +73,6 @@ def _drop_counts_of_files(settings: Json) -> None:
 def _mark_if_shipped(script: Json) -> None:
     digest = hashlib.sha256(script["text"].encode(errors="backslashreplace")).hexdigest()
     script["shipped_as"] = _released_names().get(digest)
-    script["is_superseded"] = script["shipped_as"] is not None
 
 
 @functools.cache

@@ -1,0 +1,42 @@
+"""Outputs of an earlier release that its frozen ones do not cover. Each is made today, and given an older record."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support import TINY, manifest_of, run
+
+JOB = "prepare_megatron", "input=in.zip", "output_dir=out", TINY, "workers=0"
+
+
+def make_from_archive(names, input_format="jsonl"):
+    """Release 0.2 read every member of an archive, in the format that its name gave."""
+    with zipfile.ZipFile("in.zip", "w") as archive:
+        for name in names:
+            archive.writestr(name, json.dumps({"text": name}) + "\n")
+    run(*JOB, f"input_format={input_format}")
+    manifest = manifest_of("out") | {"has_older_rules": True}
+    manifest["settings"]["input_format"] = "auto"
+    manifest["inputs"][0]["format"] = "zip:auto"
+    Path("out/corpus.manifest.json").write_text(json.dumps(manifest))
+
+
+def test_one_of_an_archive_that_is_still_read_stays_finished():
+    make_from_archive(["a.jsonl", "b.jsonl"])
+    assert "already finished" in run(*JOB)
+
+
+def test_one_of_an_archive_with_train_and_test_is_refused_with_the_key_that_keeps_it():
+    make_from_archive(["train.jsonl", "test.jsonl"])
+    printed = run(*JOB, fails=True)
+    assert "test.jsonl" in printed and "input_format=jsonl" in printed
+    assert "already finished" in run(*JOB, "input_format=jsonl")
+    assert "test.jsonl" in run(*JOB, fails=True)
+
+
+@pytest.mark.parametrize("input_format", ["lines", "whole"])
+def test_a_key_that_reads_the_members_otherwise_does_not_keep_it(input_format):
+    make_from_archive(["a.jsonl", "unnamed"])
+    assert f"did not read every member of {Path.cwd()}/in.zip" in run(*JOB, f"input_format={input_format}", fails=True)
