@@ -49,7 +49,7 @@ def decontamination_step(settings: JobSettings) -> Step:
 
     tracked = {f"decontaminate={name}": digest for name, digest in index.digests.items()}
     versions = {"unicode": unicodedata.unidata_version}
-    return Step(apply=apply, fill_recipe=fill_recipe, versions=versions, tracked=tracked)
+    return Step(apply=apply, is_user_code=False, fill_recipe=fill_recipe, versions=versions, tracked=tracked)
 
 
 def _report(facts: Decontamination) -> None:

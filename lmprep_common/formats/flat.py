@@ -15,7 +15,7 @@ from lmprep_common.formats.format import Format
 from lmprep_common.messages import warn
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import DiskArray, OutputFile, concatenate, from_file
-from lmprep_common.storage.manifest import Manifest, TokenSetInfo
+from lmprep_common.storage.manifest import JobKind, Manifest, TokenSetInfo
 
 _LLMC_MOST_TOKENS = 2**31 - 1  # the header counts them in an int32
 _LLMC_HEADER_VALUES = 256
@@ -51,7 +51,7 @@ class NanoGpt(Format):
 
     def warn_about(self, manifest: Manifest) -> None:
         if len(manifest.streams) < 2:
-            warn("nanoGPT also reads a val.bin, which val_fraction=0.001 would write.")
+            warn(f"nanoGPT also reads a val.bin, which {_way_to_validation(manifest)} would write.")
 
 
 @dataclass
@@ -116,7 +116,7 @@ class LlmC(Format):
 
     def warn_about(self, manifest: Manifest) -> None:
         if len(manifest.streams) < 2:
-            warn("llm.c also reads validation shards, which val_fraction=0.001 would write.")
+            warn(f"llm.c also reads validation shards, which {_way_to_validation(manifest)} would write.")
         split = min(manifest.streams, key=self._last_shard_tokens)
         tokens = self._last_shard_tokens(split)
         if tokens > _LLMC_USUAL_BATCH:
@@ -149,3 +149,7 @@ class LlmC(Format):
         header[:2] = _LLMC_SIGNATURES[shard.dtype.name]
         header[2] = len(shard)
         return header
+
+
+def _way_to_validation(manifest: Manifest) -> str:
+    return "val_fraction=0.001" if manifest.kind is JobKind.EXPORT else "export_tokens.py with val_fraction=0.001"

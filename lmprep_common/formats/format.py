@@ -66,6 +66,15 @@ class Format(FileLayout):
         self._check_chunking(contents)
         return self
 
+    def checks_ends(self, contents: Contents) -> bool:
+        """Whether a script's code could leave a document without the separator that this format relies on.
+
+        A script's own encoder may separate documents as it likes, unless the format moves each one's last id.
+        """
+        if contents.has_own_encoder:
+            return self.starts_with_separator
+        return contents.has_later_steps and self.separator is Separator.REQUIRED
+
     @abstractmethod
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
         """The type in which the ids of such a vocabulary are stored."""
@@ -123,7 +132,7 @@ class Format(FileLayout):
         return []
 
     def warn_about(self, manifest: Manifest) -> None:  # most formats have nothing to say
-        """Warns of what the trainer will miss in this finished export."""
+        """Warns of what the trainer will miss in this finished output."""
 
     # The rules that `check` applies to every format.
 
@@ -161,8 +170,8 @@ class Format(FileLayout):
     def _check_separator(self, contents: Contents) -> None:
         if self.separator is not Separator.REQUIRED or (contents.markers and contents.markers.after):
             return
-        if contents.has_own_encoding and not contents.has_mask:  # only the script knows what ends its documents
-            return
+        if (contents.has_own_encoder or contents.has_later_steps) and not contents.has_mask:
+            return  # `checks_ends` says whether the documents are looked at instead
         if contents.is_export:
             way_out = "Give tokenizer.eos_id."
         elif contents.has_mask:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 from abc import abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,14 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.formats.file_layout import FileUnit
 from lmprep_common.messages import counted, warn
+from lmprep_common.reading.files import InputFile
 from lmprep_common.run import work_folder
 from lmprep_common.run.batch_runner import BatchRunner
+from lmprep_common.run.copy_plan import DamagedInputError
 from lmprep_common.run.document_columns import DocumentColumns
 from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.extension import ExtendableJob, Extension
+from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.input_lineage import manifests_behind
 from lmprep_common.run.job import Run, UnresumableError
 from lmprep_common.run.kept_results import KeptResults, OldOutput
@@ -23,6 +27,7 @@ from lmprep_common.run.layout import Layout
 from lmprep_common.run.ledger import LedgerShape, Parts
 from lmprep_common.run.ledger_results import LedgerResults
 from lmprep_common.run.results import InputResults, Results, SetToWrite
+from lmprep_common.run.unapplied_keys import problem_with_keys
 from lmprep_common.run.unknown_tokens import refuse_if_often_unknown
 from lmprep_common.run.work_plan import WorkPlan
 from lmprep_common.settings import JobSettings, RunSettings
@@ -43,7 +48,7 @@ class CorpusJob(ExtendableJob):
 
     pipeline: Pipeline
     dtype: np.dtype  # of the values that are stored
-    extension: Extension | None = None  # with extend=true
+    _extension: Extension | None = None  # with extend=true
 
     # What a subclass decides.
 
@@ -62,9 +67,17 @@ class CorpusJob(ExtendableJob):
     # Before any work.
 
     def configure(self, settings: RunSettings) -> None:
-        self.pipeline.check_settings(settings)
         if isinstance(settings, JobSettings) and settings.decontaminate and not self.pipeline.is_decontaminating:
             self.pipeline.add_last_text_step(decontaminate(settings))
+
+    def open_folder(self, settings: RunSettings, describe: Callable[[list[InputFile]], OutputFolder]) -> OutputFolder:
+        if isinstance(settings, JobSettings) and settings.extend:
+            self._extension = Extension(self, describe)
+        output = self._extension.output if self._extension else describe(self.inputs)
+        problem = problem_with_keys(settings, self.pipeline, output.job.script)
+        if problem and not output.same_job_but_for_inputs():  # other keys would make a finished output another job's
+            raise UserError(problem)
+        return output
 
     def patterns(self) -> list[str]:
         return [pattern for key in self.pipeline.options.keys for pattern in self.format.patterns(key)]
@@ -115,7 +128,7 @@ class CorpusJob(ExtendableJob):
         self._check(results, read, run.settings)
 
         for key, total in zip(keys, results.totals, strict=True):
-            layout.manifest.recipes.append(self.pipeline.recipe(key, total.counts.edited_by_script > 0))
+            layout.manifest.recipes.append(self.pipeline.recipe(key, total.counts))
         if kept:
             kept.add_recipes_to(layout.manifest.recipes)
         results.lay_out(self.format.prefix, functools.partial(self._add_set, layout, read))
@@ -123,6 +136,14 @@ class CorpusJob(ExtendableJob):
     def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:
         parts = self._parts(run)
         return _backing_arrays(self._data_arrays(parts, state), self._columns(parts, state))
+
+    def check_can_start_over(self) -> None:
+        if self._extension:
+            self._extension.check_can_start_over()
+
+    def do_without(self, error: DamagedInputError) -> None:
+        assert self._extension  # nothing else reads a finished output
+        self._extension.give_up_old_output(error)
 
     # The finished output.
 
@@ -141,7 +162,7 @@ class CorpusJob(ExtendableJob):
 
     @property
     def _old(self) -> OldOutput | None:
-        return self.extension.old if self.extension else None
+        return self._extension.old if self._extension else None
 
     def _data_arrays(self, parts: Parts, entries: np.ndarray) -> list[DiskArray]:
         dtypes = parts.shape.for_each_array(self.dtype, np.dtype(np.uint8))
@@ -155,7 +176,7 @@ class CorpusJob(ExtendableJob):
         return [DocumentColumns(parts, entries, key, self.dtype, self.format.unit is FileUnit.INPUT) for key in keys]
 
     def _plan(self) -> WorkPlan:
-        inputs = self.extension.inputs if self.extension else self.inputs
+        inputs = self._extension.inputs if self._extension else self.inputs
         return WorkPlan(inputs, self.pipeline.options, skipped=set(self._old.places) if self._old else ())
 
     def _parts(self, run: Run) -> Parts:
@@ -182,8 +203,8 @@ class CorpusJob(ExtendableJob):
             refuse_if_often_unknown(total.counts, 1.0, settings)
         if results.has_bad_records and not self.pipeline.options.skip_bad:
             raise UserError("This job skipped bad records earlier. Finish it with on_bad_record=skip.")
-        if self.extension:
-            self.extension.check_new_inputs(results.totals[0], read.totals[0])
+        if self._extension:
+            self._extension.check_new_inputs(results.totals[0], read.totals[0])
 
 
 def _backing_arrays(data_arrays: list[DiskArray], columns: list[DocumentColumns]) -> list[DiskArray]:

@@ -1,6 +1,7 @@
 """What the runner asks of a job, whether that reads text or rearranges finished tokens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from lmprep_common import UserError
 from lmprep_common.formats.file_layout import FileLayout
 from lmprep_common.reading.files import InputFile
 from lmprep_common.run.claims import TaskClaims
+from lmprep_common.run.copy_plan import DamagedInputError
 from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.layout import Layout
@@ -49,6 +51,10 @@ class Job(ABC):
     def configure(self, settings: RunSettings) -> None:  # noqa: B027  # optional
         """Applies the keys that hold for every job of this kind, whatever its script does."""
 
+    def open_folder(self, settings: RunSettings, describe: Callable[[list[InputFile]], OutputFolder]) -> OutputFolder:
+        """Returns the job's folder. `describe` gives it, with the job described as having these inputs."""
+        return describe(self.inputs)
+
     @abstractmethod
     def patterns(self) -> list[str]:
         """Gives globs for the files that a trainer would take for this job's."""
@@ -75,6 +81,13 @@ class Job(ABC):
     @abstractmethod
     def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:
         """Opens the layout's backing arrays again, in any rank, from the layout's `state`."""
+
+    def check_can_start_over(self) -> None:  # noqa: B027  # optional
+        """May refuse to have a damaged layout thrown away."""
+
+    def do_without(self, error: DamagedInputError) -> None:
+        """Prepares to lay out again without a finished output that turned out to be damaged, or refuses."""
+        raise UnresumableError(f"An input is damaged: {error.problem}. Restore that file, or make its output again.")
 
     def check_finished(self, manifest: Manifest, folder: Path) -> None:  # noqa: B027  # optional
         """May refuse a finished output that has this job's identity, but that these settings would not have given."""

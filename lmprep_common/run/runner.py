@@ -16,8 +16,6 @@ from lmprep_common.run.assembler import Assembler
 from lmprep_common.run.claims import TaskClaims
 from lmprep_common.run.copier import Copier, check_stored_bytes
 from lmprep_common.run.copy_plan import CopyPlan, DamagedInputError
-from lmprep_common.run.corpus_job import CorpusJob
-from lmprep_common.run.extension import Extension
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.job import Job, Run, UnresumableError
 from lmprep_common.run.layout import Layout
@@ -26,7 +24,7 @@ from lmprep_common.run.publisher import publish
 from lmprep_common.run.status_records import TaskRecorder
 from lmprep_common.run.summary import Summary, as_text
 from lmprep_common.run.work_folder import CLAIMS, DRAFT_PREFIX, current_plan
-from lmprep_common.settings import JobSettings, RunSettings
+from lmprep_common.settings import RunSettings
 from lmprep_common.storage.disk_array import close_files
 from lmprep_common.storage.files import CorruptDataError
 from lmprep_common.storage.manifest import Manifest
@@ -48,11 +46,7 @@ def output_of(job: Job, settings: RunSettings, script: Script) -> OutputFolder:
         return OutputFolder(settings, job.format.prefix, job.patterns(), description)
 
     job.configure(settings)
-    if isinstance(job, CorpusJob) and isinstance(settings, JobSettings) and settings.extend:
-        job.extension = Extension(job, described_with)
-        output = job.extension.output
-    else:
-        output = described_with(job.inputs)
+    output = job.open_folder(settings, described_with)
     if settings.overwrite:
         _reject_if_refused(job, output)
     return output
@@ -140,7 +134,6 @@ def _new_run(settings: RunSettings, output: OutputFolder) -> Run:
 def _finish(job: Job, run: Run) -> None:
     """Lays out, copies and publishes. Damage voids the plan, and the next one does again what is lost."""
     output = run.output
-    extension = job.extension if isinstance(job, CorpusJob) else None
     for repairs in range(_MOST_REPAIRS + 1):
         plan_folder = None
         try:
@@ -149,24 +142,20 @@ def _finish(job: Job, run: Run) -> None:
                 _carry_out(CopyPlan.load(plan_folder), job, run)
                 return
         except DamagedInputError as error:
-            if not extension:
-                way_out = "Restore that file, or make its output again."
-                raise UnresumableError(f"An input is damaged: {error.problem}. {way_out}") from None
-            _start_over(run, plan_folder, extension)
-            extension.give_up_old_output(error)
+            _start_over(job, run, plan_folder)
+            job.do_without(error)
             warn(f"{error.problem}. What it held is done again.")
         except (CorruptDataError, FileNotFoundError) as error:
             if repairs == _MOST_REPAIRS or not output.has_work() or output.finished():
                 raise
             cause = error if isinstance(error, CorruptDataError) else f"{error.filename} is missing."
-            _start_over(run, plan_folder, extension)
+            _start_over(job, run, plan_folder)
             warn(f"{cause} What is lost is done again.")
     raise UserError(f"Other tasks keep finding damage in {output.work}. Stop them all, and run the command again.")
 
 
-def _start_over(run: Run, plan_folder: Path | None, extension: Extension | None) -> None:
-    if extension:
-        extension.check_can_start_over()
+def _start_over(job: Job, run: Run, plan_folder: Path | None) -> None:
+    job.check_can_start_over()
     run.verify_all = True
     close_files()
     if plan_folder:

@@ -25,7 +25,6 @@ from lmprep_common.run.work_plan import WorkPlan
 from lmprep_common.settings import RunSettings
 from lmprep_common.steps.encoded_batch import BatchMeta, EncodedBatch
 from lmprep_common.steps.pipeline import Pipeline
-from lmprep_common.steps.step import EncodeStep
 from lmprep_common.storage.corpus import TABLE_ROW
 from lmprep_common.storage.manifest import Counts
 from lmprep_common.text.tokenizer import Tokenizer
@@ -71,12 +70,8 @@ class _Sample:
     """Batches from all over the input. A compressed file is sampled only as far as it unpacks in the time given."""
 
     def __init__(self, pipeline: Pipeline, dtype: np.dtype, effort: Effort) -> None:
-        self._pipeline = copy.copy(pipeline)
+        self._pipeline = pipeline.without_user_code() if effort is Effort.ROUGH else copy.copy(pipeline)
         self._pipeline.options = dataclasses.replace(pipeline.options, batch_bytes=_BATCH_BYTES)
-        if effort is Effort.ROUGH:
-            self._pipeline.steps = [
-                step for step in pipeline.steps if not step.is_user_code or isinstance(step, EncodeStep)
-            ]
         self._dtype = dtype
         self._seconds = _THOROUGH_SECONDS if effort is Effort.THOROUGH else 0
         self._started = 0.0

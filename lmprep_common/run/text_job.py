@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lmprep_common import UserError
 from lmprep_common.formats.format import Format
 from lmprep_common.messages import counted, warn
 from lmprep_common.reading.docs import Docs
@@ -30,12 +29,11 @@ class TextJob(CorpusJob):
 
     def __init__(self, reading: Reading, steps: Sequence[Callable[[Docs], Docs]], format: Format) -> None:
         self.inputs = reading.inputs
-        self.pipeline = TokenPipeline(reading, steps)
+        self.pipeline = TokenPipeline(reading, steps, format)
         tokenizer = self.pipeline.tokenizer
-        if not tokenizer and not format.is_text:
-            raise UserError(f"Give lm.encode_with the tokenizer, whose size decides the dtype of {format.name}.")
-        self.format = format.check(self.pipeline.contents())
-        self.knows_markers = not self.pipeline.contents().has_own_encoding
+        self.format = self.pipeline.format
+        contents = self.pipeline.contents()
+        self.knows_markers = not contents.has_own_encoder and not contents.has_later_steps
         self.dtype = self.format.dtype(tokenizer.vocab_size, tokenizer.max_id) if tokenizer else self.format.dtype(0, 0)
 
     def describe(self, manifest: Manifest, folder: Path) -> None:
@@ -68,6 +66,7 @@ class TextJob(CorpusJob):
 
     def warn_about(self, manifest: Manifest, folder: Path, settings: RunSettings) -> None:
         super().warn_about(manifest, folder, settings)
+        self.format.warn_about(manifest)
         counts = manifest.total()
         if counts.special_tokens_in_text:
             advice = "" if self.pipeline.has_mask else " See special_tokens."

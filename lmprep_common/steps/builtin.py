@@ -36,7 +36,9 @@ def clean(settings: CleaningSettings) -> Step:
 
     return Step(
         apply=apply,
+        is_user_code=False,
         takes_utf8=True,
+        applies=["ftfy", "normalizer"],
         fill_recipe=fill_recipe,
         libraries=["ftfy"] if cleaner.use_ftfy else [],
         versions={"unicode": unicodedata.unidata_version},
@@ -64,7 +66,7 @@ def each(function: Callable[..., str | Drop], *arguments: Any) -> Step:
         docs.texts = texts
         return _dropped_by_reason(docs, reasons)
 
-    return Step(apply=apply, is_user_code=True)
+    return Step(apply=apply)
 
 
 def _dropped_by_reason(docs: Docs, reasons: list[str | None]) -> Docs:

@@ -59,6 +59,7 @@ def encode(
     step = EncodeStep(
         apply=apply,
         takes_utf8=not sentences,
+        applies=["add_bos_token"],
         fill_recipe=fill_recipe,
         libraries=["nltk"] if sentences else [],
         markers=markers,

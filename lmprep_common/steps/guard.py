@@ -9,6 +9,8 @@ from lmprep_common import UserError
 from lmprep_common.reading.docs import Docs
 from lmprep_common.steps.step import Step
 
+_ENCODED_ARRAYS = ("ids", "lengths", "mask", "sequences", "sequence_lengths")  # of `Docs`
+
 
 def run_step(step: Step, docs: Docs, place: Callable[[int], str]) -> Docs:
     """Returns what `step` makes of `docs`. An error gains a note on where it arose, for which `place` words a line."""
@@ -33,9 +35,12 @@ def note_place(error: Exception, function: Callable[[Docs], object], docs: Docs,
 
 def _checked(step: Step, docs: Docs, given: Docs) -> Docs:
     """Applies the step to `docs`, which it may change. `given` is a copy of them that it does not see."""
-    result = step(docs)
     if not step.is_user_code:
-        return result
+        return step(docs)
+    for name in _ENCODED_ARRAYS:  # the step may write into them
+        array = getattr(docs, name)
+        setattr(docs, name, None if array is None else array.copy())
+    result = step(docs)
     if not isinstance(result, Docs):
         raise UserError(f"A step of the script returned {result!r:.40}. It must return the Docs, or what drop() gave.")
     if len(result.texts) != len(result) or not all(isinstance(text, str) for text in result.texts):
@@ -46,6 +51,8 @@ def _checked(step: Step, docs: Docs, given: Docs) -> Docs:
     if edited and given.ids is not None:
         raise UserError("A step of the script changes texts that are encoded already. Put it before lm.encode.")
     result.totals.edited_by_script += edited
+    if not all(np.array_equal(getattr(given, name), getattr(result, name)) for name in _ENCODED_ARRAYS):
+        result.totals.ids_edited_by_script += len(result)
     return result
 
 

@@ -1,7 +1,9 @@
 """A job's source and steps, and the way of one batch through them."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -9,7 +11,6 @@ from lmprep_common import UserError
 from lmprep_common.reading.batches import Batch, RawTexts
 from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.records import ParsedBatch
-from lmprep_common.settings import RunSettings
 from lmprep_common.steps.absent_fields import describe_absent_fields
 from lmprep_common.steps.encoded_batch import (
     BadRecordNote,
@@ -22,7 +23,6 @@ from lmprep_common.steps.encoded_batch import (
 from lmprep_common.steps.guard import run_step
 from lmprep_common.steps.source import Reading
 from lmprep_common.steps.step import Step
-from lmprep_common.steps.where import WhereSettings, WhereStep, conditions_of
 from lmprep_common.storage.manifest import Counts, HashOf, Manifest, Recipe
 from lmprep_common.text.tokenizer import Tokenizer
 
@@ -40,7 +40,7 @@ class Pipeline(ABC):
     def __init__(self, reading: Reading, steps: Sequence[Callable[[Docs], Docs]]) -> None:
         self.inputs = reading.inputs
         self.options = reading.options
-        self.steps = [step if isinstance(step, Step) else Step(apply=step, is_user_code=True) for step in steps]
+        self.steps = [step if isinstance(step, Step) else Step(apply=step) for step in steps]
 
     # Before any work.
 
@@ -52,15 +52,22 @@ class Pipeline(ABC):
         """Adds a step that sees the texts as they are stored or encoded."""
         self.steps.append(step)
 
-    def check_settings(self, settings: RunSettings) -> None:
-        """Refuses a condition that no step would apply."""
-        conditions = conditions_of(settings) if isinstance(settings, WhereSettings) else []
-        if conditions and not any(isinstance(step, WhereStep) for step in self.steps):
-            raise UserError(f"{conditions[0]} would do nothing. Put lm.where(settings) among the script's steps.")
+    def without_user_code(self) -> Self:
+        """Returns a copy that lacks the script's steps."""
+        rough = copy.copy(self)
+        rough.steps = [step for step in self.steps if not step.is_user_code]
+        return rough
 
-    def recipe(self, key: str, edited_by_script: bool = False) -> Recipe:
-        """Says how the texts at `key` are treated. Only the finished job knows whether the script edited any."""
-        recipe = Recipe(key=key, reading=self.options.stored(), edited_by_script=edited_by_script, own_encoding=False)
+    def recipe(self, key: str, counts: Counts | None = None) -> Recipe:
+        """Says how the texts at `key` are treated. Only a finished job's `counts` tell what the script's steps did."""
+        counts = counts or Counts()
+        recipe = Recipe(
+            key=key,
+            reading=self.options.stored(),
+            special_tokens=self.tokenizer.special_tokens if self.tokenizer else None,
+            edited_by_script=counts.edited_by_script > 0,
+            own_encoding=counts.ids_edited_by_script > 0,
+        )
         for step in self.steps:
             step.fill_recipe(recipe)
         return recipe

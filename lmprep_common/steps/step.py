@@ -1,6 +1,6 @@
 """What a step is: a function over a batch of documents, with what the manifest and `verify` need to know of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from lmprep_common.reading.docs import Docs
@@ -17,9 +17,11 @@ class Step:
     """A function from `Docs` to `Docs`, with its description. A script's bare function is wrapped in one."""
 
     apply: Callable[[Docs], Docs]
-    is_user_code: bool = False  # if so, its results are checked, and `verify` cannot repeat it
+    # If so, what it did is checked and counted, since `verify` cannot repeat it. Only lmprep's own steps say False.
+    is_user_code: bool = True
     takes_utf8: bool = False  # if all of a job's steps do, texts may stay bytes, which saves a fifth of its time
     fill_recipe: Callable[[Recipe], None] = _do_nothing  # sets the fields from which `verify` repeats the step
+    applies: Collection[str] = ()  # the shared keys that it obeys, of those that run/unapplied_keys.py lists
     libraries: Sequence[str] = ()  # the packages whose version can change the output
     versions: dict[str, str] = field(default_factory=dict)  # the same, for what is no package
     tracked: dict[str, str] = field(default_factory=dict)  # entries of `Manifest.tracked`
@@ -35,6 +37,7 @@ class Step:
 class EncodeStep(Step):
     """The one step of a job that sets `docs.ids` and `docs.lengths`."""
 
+    is_user_code: bool = False
     markers: MarkerIds
     tokenizer: Tokenizer | None = None  # without one, the ids are bytes
     has_mask: bool = False  # whether it sets `docs.mask` too
@@ -43,4 +46,4 @@ class EncodeStep(Step):
 
 
 # What a built-in step becomes if its keys turn it off.
-NO_STEP = Step(apply=lambda docs: docs, takes_utf8=True)
+NO_STEP = Step(apply=lambda docs: docs, is_user_code=False, takes_utf8=True)

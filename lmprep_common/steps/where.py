@@ -25,10 +25,6 @@ class WhereSettings:
     where_max: dict[str, Any] = field(default_factory=dict)
 
 
-class WhereStep(Step):
-    """Its type tells a job that the keys of `WhereSettings` are applied."""
-
-
 def where(settings: WhereSettings) -> Step:
     """Applies the keys `where`, `where_min` and `where_max`. Each condition is a drop reason of its own."""
     if not isinstance(settings, WhereSettings):
@@ -49,7 +45,7 @@ def where(settings: WhereSettings) -> Step:
             docs = _filtered(docs, condition, values)
         return docs
 
-    return WhereStep(apply=apply, takes_utf8=True)
+    return Step(apply=apply, is_user_code=False, takes_utf8=True, applies=["where"])
 
 
 def conditions_of(settings: WhereSettings) -> list[Condition]:

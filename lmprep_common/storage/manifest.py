@@ -132,7 +132,7 @@ class Recipe:
     normalizer: str | None = None
     special_tokens: str | None = None
     edited_by_script: bool = False
-    own_encoding: bool | None = None  # whether a script's code made or changed ids; None if that is not known
+    own_encoding: bool | None = None  # whether a script's code did make or change ids; None if that is not known
     is_bos_single: bool = False  # a text that starts with a matched BOS gets no second one
     sentences: bool = False
     keep_newlines: bool = False
@@ -169,6 +169,7 @@ class Counts:
     bad_records: int = 0
     cleaned: int = 0
     edited_by_script: int = 0
+    ids_edited_by_script: int = 0  # documents, of the batches where a step changed what the encoder gave
     surrogates_replaced: int = 0
     special_tokens_in_text: int = 0
     documents_with_special_tokens: int = 0  # whose text spells one

@@ -1,0 +1,127 @@
+"""What a script's own code may do to ids and keys: the output is right, or the job stops."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from steps.jobs import run_here, tiny_documents, written
+
+import lmprep_common.api as lm
+from support import TINY, TINY_EOS, made_up_texts, manifest_of, run, write_jsonl
+
+TEXTS = made_up_texts(12)
+
+
+def drop_short(docs):
+    return docs.drop(docs.lengths < 3, "short")
+
+
+def cut_to_five(docs):
+    docs.ids = np.concatenate([ids[:5] for ids in np.split(docs.ids, np.cumsum(docs.lengths)[:-1])])
+    docs.lengths = np.minimum(docs.lengths, 5)
+    return docs
+
+
+def append_eos(docs):
+    docs.ids = np.insert(docs.ids, np.cumsum(docs.lengths), TINY_EOS)
+    docs.lengths = docs.lengths + 1
+    return docs
+
+
+def overwrite_first_id(docs):
+    docs.ids[0] = 7
+    return docs
+
+
+def after_encoder(step, format, after):
+    return lambda settings: lm.job(lm.read(settings), [lm.encode(lm.tokenizer(settings), after=after), step], format)
+
+
+def with_own_encoder(format, last=()):
+    def encode(text):
+        return [np.array([*text.encode(), *last])]
+
+    return lambda settings: lm.job(lm.read(settings), [lm.encode_with(encode, lm.tokenizer(settings))], format)
+
+
+@pytest.mark.parametrize(
+    "build_job",
+    [
+        after_encoder(drop_short, lm.Hdf5(), []),
+        after_encoder(drop_short, lm.LlmC(), []),
+        after_encoder(cut_to_five, lm.NanoGpt(), [TINY_EOS]),
+        with_own_encoder(lm.LlmC()),
+    ],
+)
+def test_documents_that_would_run_together_are_refused(build_job):
+    write_jsonl("in.jsonl", TEXTS)
+    with pytest.raises(lm.UserError, match=r"needs an EOS between documents.*in\.jsonl, line 1 "):
+        run_here(build_job)
+    assert not Path("out/manifest.json").exists()
+
+
+def test_a_script_may_add_the_eos_itself():
+    write_jsonl("in.jsonl", TEXTS)
+    run_here(after_encoder(append_eos, lm.NanoGpt(), []))
+    assert np.fromfile("out/train.bin", "<u2").tolist() == [token for ids in tiny_documents(TEXTS) for token in ids]
+    run_here(with_own_encoder(lm.LlmC(), [TINY_EOS]), output_dir="llmc")
+    expected = [token for text in TEXTS for token in [TINY_EOS, *text.encode()]]
+    assert np.fromfile("llmc/corpus_train_000000.bin", "<u2", offset=1024).tolist() == expected
+
+
+@pytest.mark.parametrize(("step", "is_own"), [(drop_short, False), (cut_to_five, True), (overwrite_first_id, True)])
+def test_only_a_step_that_changes_ids_keeps_verify_from_repeating_them(step, is_own):
+    write_jsonl("in.jsonl", ["a", *TEXTS])
+    assert run_here(after_encoder(step, lm.Megatron(), [TINY_EOS])).recipes[0].own_encoding is is_own
+
+
+def test_a_scripts_step_object_is_watched_like_its_function():
+    def shout(docs):
+        docs.texts = [text.upper() for text in docs.texts]
+        return docs
+
+    def build_job(settings):
+        encode = lm.encode(lm.tokenizer(settings), after=[TINY_EOS])
+        return lm.job(lm.read(settings), [lm.Step(apply=shout), encode], lm.Megatron())
+
+    write_jsonl("in.jsonl", TEXTS)
+    assert run_here(build_job).recipes[0].edited_by_script
+    assert written() == tiny_documents(text.upper() for text in TEXTS)
+
+
+SCRIPT = """
+"Try ftfy=true."
+from dataclasses import dataclass
+import numpy as np
+import lmprep_common.api as lm
+
+@dataclass(kw_only=True)
+class Settings(lm.TokenSettings):
+    ftfy: bool = False
+
+def build_job(settings):
+    def encode(text):
+        return [np.array([*({text}).encode()])]
+    return lm.job(lm.read(settings), [lm.encode_with(encode, lm.tokenizer(settings))], lm.Megatron())
+
+lm.main(Settings, build_job)
+"""
+
+
+def test_a_key_that_no_step_obeys_is_refused_unless_the_script_reads_it():
+    write_jsonl("in.jsonl", ["ab"])
+    script = Path("own.py").resolve()
+    keys = "input=in.jsonl", TINY, "workers=0", "output_dir=out"
+    script.write_text(SCRIPT.format(text="text"))
+    for key in "ftfy=true", "normalizer=NFC", "add_bos_token=true":
+        assert f"{key} would do nothing" in run(script, *keys, key, fails=True)
+    assert not Path("out").exists()
+    script.write_text(SCRIPT.format(text="text.upper() if settings.ftfy else text"))
+    run(script, *keys, "ftfy=true")
+    assert written() == [[*b"AB"]] and manifest_of("out")["settings"]["ftfy"]
+
+
+def test_a_preparing_job_gets_its_formats_warnings(caplog):
+    write_jsonl("in.jsonl", TEXTS)
+    run_here(after_encoder(drop_short, lm.LlmC(), [TINY_EOS]))
+    assert "llm.c stops unless" in caplog.text and "export_tokens.py with val_fraction" in caplog.text
