@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import orjson
 
@@ -15,13 +15,17 @@ from lmprep_common.chat.template import Template
 from lmprep_common.chat.template_files import find_templates
 from lmprep_common.keys import flatten
 from lmprep_common.steps.step import EncodeStep
-from lmprep_common.storage.manifest import Counts, HashOf, MarkerIds, Recipe
+from lmprep_common.storage.manifest import ChatKeys, Counts, HashOf, MarkerIds, Recipe
 from lmprep_common.text.hugging_face import HuggingFaceTokenizer
 from lmprep_common.text.tokenizer import Tokenizer
 
 
 def chat(
-    tokenizer: Tokenizer, template_file: str | None = None, *, filter_by: ConversationFilter | None = None, **keys: Any
+    tokenizer: Tokenizer,
+    template_file: str | None = None,
+    *,
+    filter_by: ConversationFilter | None = None,
+    **keys: Unpack[ChatKeys],
 ) -> EncodeStep:
     """Reads each record as a conversation, renders it with the chat template, and gives its ids and loss mask.
 
@@ -34,7 +38,7 @@ def chat(
     step = chat_from_recipe(tokenizer, filter_by=filter_by, **templates, **keys)
 
     def fill_recipe(recipe: Recipe) -> None:
-        recipe.chat = templates | keys
+        recipe.chat = {**templates, **keys}
 
     step.fill_recipe = fill_recipe
     step.tracked = {"chat_template": hashlib.sha256(orjson.dumps(templates)).hexdigest()}

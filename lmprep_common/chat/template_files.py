@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from lmprep_common import UserError
+from lmprep_common.storage.manifest import ChatTemplates
 from lmprep_common.text.tokenizer import Tokenizer
 
 _NAMES = ("default", "tool_use")  # the second is for records with tools
 
 
-def find_templates(tokenizer: Tokenizer, file: str | None) -> dict[str, Any]:
+def find_templates(tokenizer: Tokenizer, file: str | None) -> ChatTemplates:
     """Returns `templates` and `named_tokens` as plain data, so that the manifest can hold them."""
     if not any(token.special for token in tokenizer.added_tokens.values()):
         raise UserError(f"{tokenizer.name} matches no special tokens in text. Use the model's tokenizer.json.")

@@ -91,6 +91,7 @@ def _is_plain(recipe: Recipe, like: Recipe) -> bool:
         key=recipe.key,
         reading=recipe.reading,
         decontaminated=recipe.decontaminated,
+        inherited_decontamination=recipe.inherited_decontamination,
         own_encoding=False,
         special_tokens=like.special_tokens,
         is_bos_single=like.is_bos_single,

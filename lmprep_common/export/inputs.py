@@ -119,7 +119,7 @@ def uneven_decontamination(inputs: Sequence[ExportInput]) -> str | None:
             if source.recipe is None:
                 unchecked.add(token_set.path)
             elif source.documents:
-                check = token_set.recipes[source.recipe].decontaminated
+                check = token_set.recipes[source.recipe].any_decontamination
                 paths = by_check.setdefault((check.digest, check.ngram), set()) if check else unchecked
                 paths.add(token_set.path)
     checked = "; ".join(some_of(sorted(paths), 3) for paths in by_check.values())

@@ -4,14 +4,14 @@ import json
 from typing import Any
 
 from lmprep_common.settings import TokenizerSettings
-from lmprep_common.storage.manifest import MarkerIds, TokenizerFacts
+from lmprep_common.storage.manifest import ChatRecipe, MarkerIds, TokenizerFacts
 from lmprep_common.text.loading import open_tokenizer
 from lmprep_common.text.tokenizer import Tokenizer
 from lmprep_common.text.tokenizer_files import TokenizerFile
 
 
 def pretrained_files(
-    saved: bytes, facts: TokenizerFacts, markers: MarkerIds | None, chat: dict[str, Any] | None
+    saved: bytes, facts: TokenizerFacts, markers: MarkerIds | None, chat: ChatRecipe | None
 ) -> dict[str, bytes]:
     """Gives each file's content by its name. `chat` is a `Recipe.chat`, which holds the templates and their tokens."""
     tokenizer = open_tokenizer(TokenizerFile(facts.name, saved), TokenizerSettings(), engine="reference")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from lmprep_common.reading.files import InputFile
+from lmprep_common.storage.manifest import StoredReading
 
 # A batch's texts, all as strings or all as valid UTF-8.
 RawTexts = list[str] | list[bytes]
@@ -33,17 +34,18 @@ class ReadOptions:
     rows_as_lists: bool = False  # every row of a CSV file, the first too, is a list of its cells
 
     @classmethod
-    def from_stored(cls, stored: dict[str, Any], batch_bytes: int = 2 << 20) -> "ReadOptions":
+    def from_stored(cls, stored: StoredReading, batch_bytes: int = 2 << 20) -> "ReadOptions":
         """The options with which to read a finished job's input again. `stored` is its `Recipe.reading`."""
-        values = dict(stored)
-        for name, value in stored.items():
-            if isinstance(value, list):
-                values[name] = tuple(value)
-        return cls(batch_bytes=batch_bytes, skip_bad=True, **values)
+        return cls(batch_bytes=batch_bytes, skip_bad=True, **stored)
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> StoredReading:
         """The options that decide which documents a file holds, for the manifest's `Recipe.reading`."""
-        stored = {name: getattr(self, name) for name in ("max_record_bytes", "keys", "join_lists", "strip_lines")}
+        stored = StoredReading(
+            max_record_bytes=self.max_record_bytes,
+            keys=self.keys,
+            join_lists=self.join_lists,
+            strip_lines=self.strip_lines,
+        )
         if self.record_keys:
             stored["record_keys"] = self.record_keys
         return stored

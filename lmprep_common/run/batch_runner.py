@@ -17,7 +17,6 @@ from lmprep_common.run.ledger import Parts
 from lmprep_common.run.liveness import heartbeat
 from lmprep_common.run.pool import Report, run_tasks
 from lmprep_common.run.progress import Progress
-from lmprep_common.run.unknown_tokens import refuse_if_often_unknown
 from lmprep_common.run.work_plan import PendingWork, SegmentRange, Task, WorkPlan
 from lmprep_common.settings import JobSettings
 from lmprep_common.steps.pipeline import Pipeline
@@ -157,7 +156,6 @@ class BatchRunner:
                 share_done = progress.totals.stored_bytes / job_bytes
                 if 0 < share_done < 1:  # the layout checks the whole
                     self._pipeline.check_counts(progress.totals.counts, share_done)
-                    refuse_if_often_unknown(progress.totals.counts, share_done, run.settings)
             progress.show_if_due()
 
         tasks = plan.tasks(plan.assign_in_place(pending.tasks, self._format.unit, workers), workers)

@@ -20,7 +20,7 @@ from lmprep_common.run.document_columns import DocumentColumns
 from lmprep_common.run.estimate import Effort, Estimate
 from lmprep_common.run.extension import ExtendableJob, Extension
 from lmprep_common.run.folder import OutputFolder
-from lmprep_common.run.input_lineage import manifests_behind
+from lmprep_common.run.input_lineage import inherited_decontamination, manifests_behind
 from lmprep_common.run.job import Run, UnresumableError
 from lmprep_common.run.kept_results import KeptResults, OldOutput
 from lmprep_common.run.layout import Layout
@@ -28,7 +28,6 @@ from lmprep_common.run.ledger import LedgerShape, Parts
 from lmprep_common.run.ledger_results import LedgerResults
 from lmprep_common.run.results import InputResults, Results, SetToWrite
 from lmprep_common.run.unapplied_keys import problem_with_keys
-from lmprep_common.run.unknown_tokens import refuse_if_often_unknown
 from lmprep_common.run.work_plan import WorkPlan
 from lmprep_common.settings import JobSettings, RunSettings
 from lmprep_common.steps.decontamination import decontaminate
@@ -97,11 +96,18 @@ class CorpusJob(ExtendableJob):
     def estimate(self, settings: RunSettings, effort: Effort) -> Estimate:
         from lmprep_common.run.sampling import estimate_from_sample  # most starts make no estimate
 
+        if not self._old:
+            self.pipeline.check_inputs()
         return estimate_from_sample(self.pipeline, self.dtype, self.format, settings, effort)
 
     # The work.
 
     def begin(self, run: Run) -> None:
+        if run.world_size == 1 and not self._old:  # several ranks leave this to the estimate before their launch
+            try:
+                self.pipeline.check_inputs()
+            except UserError as error:
+                raise UnresumableError(str(error)) from None
         start = work_folder.read_start(run.output.work)
         first = start.batch_bytes if start else None
         if first and first >= _LEAST_BATCH_BYTES and first != self.pipeline.options.batch_bytes:
@@ -125,12 +131,18 @@ class CorpusJob(ExtendableJob):
         all_parts: list[InputResults] = [read, kept] if kept else [read]
         keys = self.pipeline.options.keys
         results = Results(all_parts, keys, layout)
-        self._check(results, read, run.settings)
+        self._check(results, read)
 
+        manifest = layout.manifest
+        for input, described in enumerate(manifest.inputs):
+            described.crc32 = results.checksum(input)
+        new_inputs = [manifest.inputs[input] for input in read.inputs]
         for key, total in zip(keys, results.totals, strict=True):
-            layout.manifest.recipes.append(self.pipeline.recipe(key, total.counts))
+            recipe = self.pipeline.recipe(key, total.counts)
+            recipe.inherited_decontamination = inherited_decontamination(new_inputs, key, manifest.lineage)
+            manifest.recipes.append(recipe)
         if kept:
-            kept.add_recipes_to(layout.manifest.recipes)
+            kept.add_recipes_to(manifest.recipes)
         results.lay_out(self.format.prefix, functools.partial(self._add_set, layout, read))
 
     def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:
@@ -189,7 +201,7 @@ class CorpusJob(ExtendableJob):
     def _batch_runner(self, run: Run, plan: WorkPlan, parts: Parts) -> BatchRunner:
         return BatchRunner(run, plan, parts, self.pipeline, self.format, self.dtype, self._announcement())
 
-    def _check(self, results: Results, read: LedgerResults, settings: RunSettings) -> None:
+    def _check(self, results: Results, read: LedgerResults) -> None:
         """Refuses results that must not become an output."""
         for key, total in zip(self.pipeline.options.keys, results.totals, strict=True):
             lacking = self._lack_in(total.counts)
@@ -200,7 +212,6 @@ class CorpusJob(ExtendableJob):
                     message += f" The first bad record: {next(results.bad_records()).decode()}"
                 raise UnresumableError(message)
             self.pipeline.check_counts(total.counts, 1.0)
-            refuse_if_often_unknown(total.counts, 1.0, settings)
         if results.has_bad_records and not self.pipeline.options.skip_bad:
             raise UserError("This job skipped bad records earlier. Finish it with on_bad_record=skip.")
         if self._extension:

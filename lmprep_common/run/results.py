@@ -92,12 +92,13 @@ class Results:
         for input in self._inputs:
             yield from self._part_of[input].bad_records(input)
 
+    def checksum(self, input: int) -> str | None:
+        return self._part_of[input].checksum(input)
+
     def lay_out(self, prefix: str, add_set: Callable[[SetToWrite], TokenSetInfo]) -> None:
         """Adds the bookkeeping to the layout. `add_set` adds a key's data, its table and its part of the manifest."""
         for part in self._parts:
             part.add_files_to(self._layout)
-        for input, described in enumerate(self._layout.manifest.inputs):
-            described.crc32 = self._part_of[input].checksum(input)
         for key, total in enumerate(self.totals):
             name = self._keys[key]
             stem = prefixed(prefix, name if len(self._keys) > 1 else "")

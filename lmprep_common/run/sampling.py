@@ -20,7 +20,6 @@ from lmprep_common.run.estimate import ORDERING_BYTES, Effort, Estimate
 from lmprep_common.run.pool import usable_cpus
 from lmprep_common.run.progress import format_seconds
 from lmprep_common.run.summary import Line, Summary, TokenSetSummary
-from lmprep_common.run.unknown_tokens import refuse_if_often_unknown
 from lmprep_common.run.work_plan import WorkPlan
 from lmprep_common.settings import RunSettings
 from lmprep_common.steps.encoded_batch import BatchMeta, EncodedBatch
@@ -62,7 +61,6 @@ def estimate_from_sample(
         if sample.example:
             pipeline.advise(sample.example)
         pipeline.check_counts(sample.counts, min(1.0, 1 / sample.scale))
-        refuse_if_often_unknown(sample.counts, min(1.0, 1 / sample.scale), settings)
     return estimate
 
 

@@ -13,10 +13,10 @@ from lmprep_common.run.kept_results import OldOutput
 from lmprep_common.run.layout import Layout
 from lmprep_common.run.ledger_results import LedgerResults
 from lmprep_common.run.results import SetToWrite
-from lmprep_common.run.unknown_tokens import is_often_unknown
-from lmprep_common.settings import RunSettings
+from lmprep_common.settings import RunSettings, TokenizingSettings
 from lmprep_common.steps.source import Reading
 from lmprep_common.steps.token_pipeline import TokenPipeline
+from lmprep_common.steps.unknown_tokens import is_often_unknown
 from lmprep_common.storage.manifest import Counts, JobKind, Manifest, TokenSetInfo
 
 
@@ -35,6 +35,11 @@ class TextJob(CorpusJob):
         contents = self.pipeline.contents()
         self.knows_markers = not contents.has_own_encoder and not contents.has_later_steps
         self.dtype = self.format.dtype(tokenizer.vocab_size, tokenizer.max_id) if tokenizer else self.format.dtype(0, 0)
+
+    def configure(self, settings: RunSettings) -> None:
+        super().configure(settings)
+        if isinstance(settings, TokenizingSettings):
+            self.pipeline.max_unknown_share = settings.max_unknown_share
 
     def describe(self, manifest: Manifest, folder: Path) -> None:
         from importlib.metadata import version  # it is slow to import
@@ -72,7 +77,8 @@ class TextJob(CorpusJob):
             advice = "" if self.pipeline.has_mask else " See special_tokens."
             times = counted(counts.special_tokens_in_text, "time")
             warn(f"text that spells a special token became that token {times}.{advice}")
-        if is_often_unknown(counts, 1.0, settings):  # too few to stop the job, or it was finished under another limit
+        # They were too few to stop the job, or it was finished under another limit.
+        if is_often_unknown(counts, 1.0, self.pipeline.max_unknown_share):
             share = counts.unknown_tokens / counts.tokens
             warn(f"{share:.0%} of the tokens are unknown. Does this tokenizer cover the language?")
 

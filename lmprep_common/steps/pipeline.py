@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Self
 
 import numpy as np
@@ -51,6 +52,11 @@ class Pipeline(ABC):
     def add_last_text_step(self, step: Step) -> None:
         """Adds a step that sees the texts as they are stored or encoded."""
         self.steps.append(step)
+
+    def check_inputs(self) -> None:
+        """Lets the steps refuse the inputs, up to the first of the script's own, which may add fields."""
+        for step in takewhile(lambda step: not step.is_user_code, self.steps):
+            step.check_inputs(self.inputs)
 
     def without_user_code(self) -> Self:
         """Returns a copy that lacks the script's steps."""

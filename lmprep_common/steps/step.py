@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from lmprep_common.reading.docs import Docs
+from lmprep_common.reading.files import InputFile
 from lmprep_common.storage.manifest import Counts, HashOf, Manifest, MarkerIds, Recipe
 from lmprep_common.text.tokenizer import Tokenizer
 
@@ -25,6 +26,7 @@ class Step:
     libraries: Sequence[str] = ()  # the packages whose version can change the output
     versions: dict[str, str] = field(default_factory=dict)  # the same, for what is no package
     tracked: dict[str, str] = field(default_factory=dict)  # entries of `Manifest.tracked`
+    check_inputs: Callable[[Sequence[InputFile]], None] = _do_nothing  # may refuse files that cannot give what it needs
     # May stop the job. It gets the counts so far, and the share of the work that they cover, from 0 to 1.
     check_counts: Callable[[Counts, float], None] = _do_nothing
     warn_about: Callable[[Manifest], None] = _do_nothing  # is called on the finished job

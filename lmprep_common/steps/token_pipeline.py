@@ -14,7 +14,8 @@ from lmprep_common.steps.encoded_batch import EncodedBatch, KeyData, tokens_of
 from lmprep_common.steps.pipeline import Pipeline
 from lmprep_common.steps.source import Reading
 from lmprep_common.steps.step import EncodeStep, Step
-from lmprep_common.storage.manifest import MarkerIds
+from lmprep_common.steps.unknown_tokens import refuse_if_often_unknown
+from lmprep_common.storage.manifest import Counts, MarkerIds
 from lmprep_common.text.advice import warn_of_lost_text
 from lmprep_common.text.tokenizer import Tokenizer
 
@@ -23,6 +24,8 @@ _LONGEST_SAMPLE_TEXT = 1 << 16
 
 class TokenPipeline(Pipeline):
     """Exactly one of the steps encodes, and the ids are stored. `format` checks that it can hold them."""
+
+    max_unknown_share = 1.0  # a larger share of unknown tokens stops the job
 
     def __init__(self, reading: Reading, steps: Sequence[Callable[[Docs], Docs]], format: Format) -> None:
         super().__init__(reading, steps)
@@ -88,6 +91,10 @@ class TokenPipeline(Pipeline):
                 f"{place(int(lines[0]))} without. Give lm.encode the argument after=[tokenizer.eos_id], and have any "
                 "code that makes or cuts ids end each document with that id."
             )
+
+    def check_counts(self, counts: Counts, share_done: float) -> None:
+        super().check_counts(counts, share_done)
+        refuse_if_often_unknown(counts, share_done, self.max_unknown_share)
 
     def advise(self, batch: EncodedBatch) -> None:
         """Warns if the tokenizer loses some of the texts in `batch`."""

@@ -1,5 +1,6 @@
 """The step that keeps records by the values of their fields, and its keys."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,10 +8,14 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.keys import flatten
-from lmprep_common.messages import some_of
+from lmprep_common.messages import some_of, warn
 from lmprep_common.reading.docs import Docs
+from lmprep_common.steps.absent_fields import require_possible_fields
 from lmprep_common.steps.conditions import AtLeast, AtMost, Condition, OneOf, Verdict
 from lmprep_common.steps.step import NO_STEP, Step
+from lmprep_common.storage.manifest import Counts
+
+_RECORDS_BEFORE_WARNING = 10_000
 
 
 @dataclass(kw_only=True)
@@ -32,10 +37,11 @@ def where(settings: WhereSettings) -> Step:
     conditions = conditions_of(settings)
     if not conditions:
         return NO_STEP
+    paths = list(dict.fromkeys(condition.path for condition in conditions))
+    unwarned = list(conditions)
 
     def apply(docs: Docs) -> Docs:
         # Every field is read before any record goes, so that one which no record has is always noticed.
-        paths = dict.fromkeys(condition.path for condition in conditions)
         columns = {path: docs.column(path) for path in paths}
         numbers = docs.numbers
         for condition in conditions:
@@ -45,7 +51,23 @@ def where(settings: WhereSettings) -> Step:
             docs = _filtered(docs, condition, values)
         return docs
 
-    return Step(apply=apply, is_user_code=False, takes_utf8=True, applies=["where"])
+    def warn_of_absent_field(counts: Counts, share_done: float) -> None:
+        """The last record may be the first to have the field, so only the job's end can refuse it."""
+        if share_done >= 1 or counts.written or counts.read < _RECORDS_BEFORE_WARNING:
+            return
+        for condition in list(unwarned):
+            if f"no {condition.path}" in counts.dropped and condition.key not in counts.dropped:
+                unwarned.remove(condition)
+                warn(f"none of {counts.read:,} records so far is kept. Is the field {condition.path} misspelt?")
+
+    return Step(
+        apply=apply,
+        check_inputs=functools.partial(require_possible_fields, paths),
+        check_counts=warn_of_absent_field,
+        is_user_code=False,
+        takes_utf8=True,
+        applies=["where"],
+    )
 
 
 def conditions_of(settings: WhereSettings) -> list[Condition]:

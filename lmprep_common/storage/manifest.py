@@ -122,12 +122,49 @@ class ChunkSizes(TypedDict):
     pad_id: int
 
 
+class StoredReading(TypedDict, total=False):
+    """Those of a job's `ReadOptions` that decide which documents a file holds."""
+
+    max_record_bytes: int
+    keys: tuple[str, ...]
+    join_lists: bool
+    strip_lines: bool
+    record_keys: tuple[str, ...]
+
+
+class ChatKeys(TypedDict, total=False):
+    """The keys of prepare_chat.py that decide a conversation's text and mask. One that is missing has its default."""
+
+    messages_key: str
+    prompt_key: str | list[str] | None
+    completion_key: str | None
+    roles: dict[str, Any] | None
+    preference: str
+    reasoning: str
+    ignore_keys: str | list[str] | None
+    special_tokens: str
+    train_on: str
+    max_length: int | None
+    on_too_long: str
+
+
+class ChatTemplates(TypedDict):
+    """A tokenizer's chat templates by their names, and the tokens that they refer to by names such as bos_token."""
+
+    templates: dict[str, str]
+    named_tokens: dict[str, str]
+
+
+class ChatRecipe(ChatKeys, ChatTemplates):
+    """The arguments of `chat_from_recipe`. A key that is not declared here is lost when a manifest is loaded."""
+
+
 @dataclass(kw_only=True)
 class Recipe:
     """How a source's text became tokens, as plain data, so that `verify` need not run a script."""
 
     key: str
-    reading: dict[str, Any]
+    reading: StoredReading
     ftfy: bool = False
     normalizer: str | None = None
     special_tokens: str | None = None
@@ -137,9 +174,14 @@ class Recipe:
     sentences: bool = False
     keep_newlines: bool = False
     chunking: ChunkSizes | None = None
-    chat: dict[str, Any] | None = None  # the template and the settings that made a conversation's text and mask
+    chat: ChatRecipe | None = None
     has_older_chat_rules: bool = False  # `verify` cannot repeat them
-    decontaminated: Decontamination | None = None
+    decontaminated: Decontamination | None = None  # by this job
+    inherited_decontamination: Decontamination | None = None  # by the filter jobs that wrote all of its inputs
+
+    @property
+    def any_decontamination(self) -> Decontamination | None:
+        return self.decontaminated or self.inherited_decontamination
 
 
 @dataclass(kw_only=True)

@@ -197,6 +197,23 @@ def test_tokens_may_share_a_folder_with_records():
         lm.open("both/manifest.json")
 
 
+def test_a_filters_decontamination_counts_for_the_tokens_made_of_its_output():
+    corpus(0)
+    write_jsonl("other.jsonl", records(1))
+    write_jsonl("items.jsonl", [" ".join(f"word{n}" for n in range(20))])
+    keys = TINY, "workers=0"
+    run("filter_documents", *KEYS, "decontaminate=items.jsonl", "compression=none", "output_dir=checked")
+    run("prepare_megatron", "input=checked", *keys, "output_dir=inherited")
+    run("prepare_megatron", "input=other.jsonl", *keys, "decontaminate=items.jsonl", "output_dir=own")
+    with files_in("checked")[0].open("a") as file:
+        file.write('{"text": "Added later."}\n')
+    run("prepare_megatron", "input=checked/data/*", *keys, "output_dir=edited")
+
+    export = "export_tokens", "format=megatron", "workers=0"
+    run(*export, "input=[inherited,own]", "output_dir=even")
+    assert "unchecked ones" in run(*export, "input=[inherited,edited]", "output_dir=uneven", fails=True)
+
+
 def test_mistakes():
     corpus(0)
     assert "no documents" in run("filter_documents", *KEYS, "where_max.meta.score=1", "output_dir=none", fails=True)

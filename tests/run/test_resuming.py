@@ -165,6 +165,22 @@ def test_choosing_text_for_spelled_special_tokens_keeps_the_work():
     assert [ids.count(TINY_EOS) for ids in megatron_documents("out/corpus_text_document")] == [1] * DOCUMENTS
 
 
+def test_unknown_tokens_stop_a_job_early_only_once_the_rest_could_not_make_up_for_them():
+    Path("vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\n")
+    unknown = [f"{number} " + "x " * 99 for number in range(600)]  # 100 unknown tokens each
+    write_jsonl("bad.jsonl", unknown)
+    job = copy_of("prepare_megatron", ".", TRACING), "tokenizer.vocab_file=vocab.txt", "append_eod=false"
+    job += "batch_bytes=4096", "workers=1"
+    printed = run(*job, "input=bad.jsonl", "output_dir=bad", env={"TRACE": "first", "PAUSE": 0.003}, fails=True)
+    assert "100.0% of the tokens so far are unknown" in printed and len(traced("first")) < 600
+    run(*job, "input=bad.jsonl", "output_dir=bad", "max_unknown_share=1", env={"TRACE": "second"})
+    assert len(traced("second")) <= 500 and megatron_documents("bad/corpus_text_document") == [[1] * 100] * 600
+
+    # The first half is all unknown, but the whole is within the limit.
+    write_jsonl("mixed.jsonl", unknown[:150] + ["the " * 100] * 150)
+    run(*job, "input=mixed.jsonl", "output_dir=mixed", "max_unknown_share=0.6", env={"TRACE": "third", "PAUSE": 0.003})
+
+
 def test_many_unknown_tokens_stop_a_job_until_they_are_accepted():
     Path("vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\n")
     write_jsonl("in.jsonl", ["the stone"] * 150)

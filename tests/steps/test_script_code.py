@@ -1,5 +1,6 @@
 """What a script's own code may do to ids and keys: the output is right, or the job stops."""
 
+import inspect
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 from steps.jobs import run_here, tiny_documents, written
 
 import lmprep_common.api as lm
+from lmprep_common.chat.step import chat_from_recipe
+from lmprep_common.storage.manifest import ChatRecipe
 from support import TINY, TINY_EOS, made_up_texts, manifest_of, run, write_jsonl
 
 TEXTS = made_up_texts(12)
@@ -125,3 +128,8 @@ def test_a_preparing_job_gets_its_formats_warnings(caplog):
     write_jsonl("in.jsonl", TEXTS)
     run_here(after_encoder(drop_short, lm.LlmC(), [TINY_EOS]))
     assert "llm.c stops unless" in caplog.text and "export_tokens.py with val_fraction" in caplog.text
+
+
+def test_a_manifest_keeps_every_argument_of_the_chat_step():
+    arguments = inspect.signature(chat_from_recipe).parameters.keys() - {"tokenizer", "filter_by"}
+    assert arguments == ChatRecipe.__annotations__.keys()

@@ -16,6 +16,7 @@ from steps.jobs import Settings, counts_of, job_with, run_here, tiny_documents, 
 
 import lmprep_common.api as lm
 from lmprep_common.reading.segments import read_segment
+from lmprep_common.storage.manifest import Counts
 from support import TINY, TINY_EOS, TINY_FILE, documents_in, made_up_texts, run, write_jsonl
 
 
@@ -164,3 +165,26 @@ def test_a_script_without_the_step_does_not_ignore_the_keys():
 
     with pytest.raises(lm.UserError, match=r"where\.x=2 would do nothing"):
         run_here(build_job, **{"where.x": 2})
+
+
+def test_parquet_schemas_refuse_a_misspelt_field_before_any_record_is_read():
+    def never(docs):
+        raise AssertionError
+
+    Path("in").mkdir()
+    save([{"text": "One.", "meta": {"language": "en"}}], "in/a.parquet")
+    save([{"text": "Two.", "meta": {"score": 1}}], "in/b.parquet")
+    message = r"^No record has the field 'meta\.scor'\. The fields are: text, meta\.language, meta\.score"
+    for dry_run in True, False:
+        with pytest.raises(lm.UserError, match=message):
+            run_here(job_with(never), "in", dry_run=dry_run, **{"where.meta.scor": 1})
+    run_here(job_with(), "in", **{"where.meta.score": 1})  # which only the last file has
+    assert written() == tiny_documents(["Two."])
+
+
+def test_a_field_that_only_late_records_have_is_warned_of_but_not_refused(caplog):
+    settings = Settings(input="in.jsonl", output_dir="out", where={"late": 1, "x": 1})
+    step = lm.where(settings)
+    for _ in range(2):
+        step.check_counts(Counts(read=20_000, dropped={"no late": 20_000}), 0.1)
+    assert caplog.text.count("misspelt") == 1 and "field late" in caplog.text
