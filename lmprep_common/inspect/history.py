@@ -5,7 +5,7 @@ from pathlib import Path
 from lmprep_common import UserError
 from lmprep_common.inspect.opening import own_sets_of
 from lmprep_common.storage.lineage import as_upstream
-from lmprep_common.storage.manifest import Input, Manifest, Upstream
+from lmprep_common.storage.manifest import Input, JobRecord, Upstream
 from lmprep_common.tokens.document_set import DocumentSet
 from lmprep_common.tokens.own_set import OwnSet
 from lmprep_common.urls import is_url
@@ -54,7 +54,7 @@ def chain_of(document_set: OwnSet) -> list[Upstream]:
     return [*chain, as_upstream(document_set.manifest_path, document_set.manifest)]
 
 
-def input_path(job: Manifest | Upstream, file: Input) -> str:
+def input_path(job: JobRecord, file: Input) -> str:
     """Gives the path or URL that a job read one of its inputs from."""
     if is_url(file.name):  # beside local inputs, with which it shares no root
         return file.name

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 
-from lmprep_common.storage.manifest import JobKind, Manifest, Upstream
+from lmprep_common.storage.manifest import JobKind, JobRecord, Manifest, Upstream
 
 
 def lineage_of(earlier: Iterable[tuple[Path, Manifest]]) -> list[Upstream]:
@@ -19,25 +20,11 @@ def lineage_of(earlier: Iterable[tuple[Path, Manifest]]) -> list[Upstream]:
 def as_upstream(path: Path, job: Manifest) -> Upstream:
     """Describes the job whose manifest lies at `path`, without the jobs before it."""
     own_recipes = [] if job.kind is JobKind.EXPORT else job.recipes
+    recorded = {each.name: getattr(job, each.name) for each in fields(JobRecord)}
+    recorded["recipes"] = own_recipes
     return Upstream(
         manifest=os.path.abspath(path),
-        input_root=job.input_root,
-        lmprep_version=job.lmprep_version,
-        command=job.command,
-        settings=job.settings,
-        script=job.script,
-        tracked=job.tracked,
         counts={info.name: info.counts for info in job.streams},
         decontaminated=own_recipes[0].decontaminated if own_recipes else None,
-        mix=job.mix,
-        kind=job.kind,
-        arguments=job.arguments,
-        working_directory=job.working_directory,
-        indirect_keys=job.indirect_keys,
-        versions=job.versions,
-        tokenizer=job.tokenizer,
-        markers=job.markers,
-        recipes=own_recipes,
-        inputs=job.inputs,
-        outputs=job.outputs,
+        **recorded,
     )

@@ -293,30 +293,40 @@ class Share:
 
 
 @dataclass(kw_only=True)
-class Upstream:
-    """An earlier job whose tokens went into this one, as its manifest described it then."""
+class JobRecord:
+    """What an output remembers of its own job, and of each earlier one. A field added here is part of the lineage.
 
-    manifest: str  # where that was
-    input_root: str  # the folder that held all its inputs
+    The fields with defaults are empty in a lineage that did not record them.
+    """
+
     lmprep_version: str
-    command: str
-    settings: dict[str, Any]
-    script: ScriptText
-    tracked: dict[str, str]
-    counts: dict[str, Counts]  # by stream
-    decontaminated: Decontamination | None = None  # by this job itself
-    mix: list[Share] = field(default_factory=list)
     kind: JobKind = JobKind.PREPARE
-    # What a rebuild needs. These are empty if they were not recorded.
-    arguments: list[str] = field(default_factory=list)
+    command: str  # of this job alone, also if it was a point of a sweep
+    arguments: list[str] = field(default_factory=list)  # the key=value words of that command
     working_directory: str = ""
+    settings: dict[str, Any]
+    # The dotted keys among `settings` that count by what they lead to, such as the inputs, and not by their value.
     indirect_keys: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     tokenizer: TokenizerFacts | None = None
     markers: MarkerIds | None = None
-    recipes: list[Recipe] = field(default_factory=list)  # only of a job that read a corpus
+    tracked: dict[str, str] = field(default_factory=dict)  # by "key=file", a digest of its content
+    script: ScriptText
+    input_root: str  # the folder that holds all its inputs
     inputs: list[Input] = field(default_factory=list)
+    # The rest is known only when the work is done.
+    mix: list[Share] = field(default_factory=list)
+    recipes: list[Recipe] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Upstream(JobRecord):
+    """An earlier job whose documents went into this one, as its manifest had it then. An export has no recipes."""
+
+    manifest: str  # where that was
+    counts: dict[str, Counts]  # by stream
+    decontaminated: Decontamination | None = None  # by this job itself
 
     def total(self) -> Counts:
         total = Counts()
@@ -326,36 +336,19 @@ class Upstream:
 
 
 @dataclass(kw_only=True)
-class Manifest:
-    """All that is known of an output. Until the job is finished, it lacks the fields from `mix` on."""
+class Manifest(JobRecord):
+    """All that is known of an output."""
 
     lmprep_format: int = FORMAT_VERSION
-    lmprep_version: str
     has_older_rules: bool = False  # Its release had other defaults and rules, which older/ knows.
-    kind: JobKind = JobKind.PREPARE
-    command: str  # of this job alone, also if it was a point of a sweep
-    arguments: list[str] = field(default_factory=list)  # the key=value words of that command
-    working_directory: str
-    settings: dict[str, Any]
-    # The dotted keys among `settings` that count by what they lead to, such as the inputs, and not by their value.
-    indirect_keys: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)  # by key, another value that writes the same bytes
-    versions: dict[str, str]
-    tokenizer: TokenizerFacts | None = None
-    markers: MarkerIds | None = None
     variant: str | None = None  # of the format, where more than the settings decides it
     # What else decides the bytes, as the job has worked it out. Each key is a phrase that fits before "changed".
     derived: dict[str, str] = field(default_factory=dict)
-    tracked: dict[str, str] = field(default_factory=dict)  # by "key=file", a digest of its content
-    script: ScriptText
-    input_root: str
-    inputs: list[Input]
+    inputs: list[Input]  # which only a lineage may lack
     lineage: list[Upstream] = field(default_factory=list)  # every earlier job once, after those that it read
     # The rest is known only when the work is done.
-    mix: list[Share] = field(default_factory=list)
-    recipes: list[Recipe] = field(default_factory=list)
     streams: list[TokenSetInfo] = field(default_factory=list)
-    outputs: list[Output] = field(default_factory=list)
     is_cleaning_counted: bool = True  # whether `Counts.cleaned` is known
 
     def total(self) -> Counts:
@@ -376,6 +369,8 @@ def prefixed(*parts: str) -> str:
 
 
 def encode(record: Manifest | dict[str, Any], indent: int | None = 1) -> bytes:
+    if isinstance(record, Manifest):  # the mark by which a manifest is known as ours comes first
+        record = {"lmprep_format": record.lmprep_format} | vars(record)
     # A file name that is not UTF-8 holds surrogates, which become JSON escapes.
     text = json.dumps(record, indent=indent, ensure_ascii=False, default=vars)
     return text.encode(errors="backslashreplace") + b"\n"
