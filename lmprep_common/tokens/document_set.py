@@ -10,18 +10,8 @@ import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.formats.file_layout import FileLayout
+from lmprep_common.reading.readers.registry import unit_of
 from lmprep_common.storage.manifest import Manifest, Output, Recipe, TokenSetInfo, Upstream
-
-# What a source's `line` counts, where its format has no lines.
-_UNITS = {
-    "tar": "record",
-    "zip": "record",
-    "dat": "record",
-    "wet": "record",
-    "parquet": "row",
-    "arrow": "row",
-    "tokens": "document",
-}
 
 
 class Document(NamedTuple):
@@ -142,5 +132,5 @@ class DocumentSet(ABC):
     def origin(self, source: int, line: int) -> str:
         """A place in one of `info.sources`, in words."""
         file = self.info.sources[source]
-        unit = _UNITS.get(file.format.partition(":")[0], "line")
+        unit = "document" if file.recipe is None else unit_of(file.format)
         return f"{file.path}, {unit} {line}"

@@ -163,6 +163,14 @@ def test_an_eos_that_is_added_may_be_named_by_its_token():
         export("theirs.npy", "x", "npy", **{"tokenizer.eos_token": "a"})
 
 
+def test_an_export_names_the_row_of_a_csv_that_a_document_came_from():
+    Path("in.csv").write_text('text\n"One\nand a half."\nTwo.\n')
+    job("prepare_megatron", "in.csv", "made", **{"tokenizer.path": str(TINY_FILE)})
+    opened = export("made", "out")
+    (second,) = opened.pick([1])
+    assert opened.origin(second.source, second.line).endswith("in.csv, row 3")  # the header is row 1
+
+
 def test_files_that_do_not_name_their_tokenizer_are_judged_by_how_their_documents_end(made):
     without_eos = GOLDEN / "nemo" / "mmap_noeod_text_document"
     with_eos = GOLDEN / "nemo" / "mmap_text_document"

@@ -15,6 +15,8 @@ PLAIN_TEXT_FORMATS = ("lines", "blocks", "whole")  # whose records have no field
 class Reader(Protocol):
     """A class of batches that can cut a stream into them."""
 
+    unit: str
+
     def of_stream(self, head: bytes, stream: IO[bytes], place: str, options: ReadOptions) -> Iterator[Batch]:
         """All the batches of a stream, from which `head` has been read already. `place` names it in messages."""
 
@@ -47,6 +49,15 @@ def reader_of(format: str) -> Reader:
     if format == JSON_VALUES:
         return imported("json_records:JsonValuesBatch")
     return imported(TEXT_FORMATS[format].reader)
+
+
+def unit_of(format: str) -> str:
+    """What a document table's `line` counts in an input of this format. It is the word of its batches' messages."""
+    if format in TEXT_FORMATS:
+        return reader_of(format).unit
+    if format in ("parquet", "arrow"):
+        return imported("tables:TableBatch").unit
+    return imported("archives:MembersBatch").unit  # counted through the whole archive, whatever its members are
 
 
 def line_batch_of(format: str) -> type[LineBatch] | None:
