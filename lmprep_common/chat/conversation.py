@@ -64,6 +64,7 @@ class Conversation:
     template_variables: Json | None = None  # the record's chat_template_kwargs
     layout: str = "messages"
     columns: tuple[str, ...] = ()  # the fields of the record that were read
+    guessed_pair: tuple[str, ...] = ()  # the prompt's columns and then the reply's, if the user did not name the first
 
     def prose(self) -> str:
         """Returns the words of all messages, a line apart, without the names of their roles."""

@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from lmprep_common import UserError
-from lmprep_common.chat import BadConversation
+from lmprep_common.chat import BadConversation, unknown_fields
 from lmprep_common.chat.advice import how_to_read
 from lmprep_common.chat.conversation import END_OF_THINK, THINK, Conversation, Message
 from lmprep_common.chat.masks import TokenLocator, mask_of
@@ -42,6 +42,7 @@ class _Item(NamedTuple):
 
     layout: str
     columns: tuple[str, ...]  # of its record, that were read
+    guessed_pair: tuple[str, ...]
     roles: list[str]  # of its messages
     rendered: Rendered
     content_hash: int
@@ -72,6 +73,10 @@ class ChatEncoder:
         for number, text in zip(docs.numbers.tolist(), docs.texts, strict=True):
             try:
                 result = self._render(text, docs.counts)
+                if isinstance(result, _Item) and result.guessed_pair:
+                    unknown_fields.require_none_in_columns(
+                        docs.records[number], self.reader.known_keys, result.guessed_pair, result.rendered.text
+                    )
             except BadConversation as error:
                 bad[error.reason][number] = error.detail
                 if error.reason == NO_LAYOUT:
@@ -116,6 +121,7 @@ class ChatEncoder:
             rendered = renderer.render(conversation)
             if rendered is None:
                 return Drop(_NOTHING_TO_TRAIN_ON)
+            unknown_fields.require_none_in_messages(conversation, renderer.template.source, self.reader.ignored_keys)
             special_tokens = self._specials.count(conversation.prose())
             if conversation.tools:
                 special_tokens += self._specials.count(orjson.dumps(conversation.tools))
@@ -124,6 +130,7 @@ class ChatEncoder:
             return _Item(
                 layout=conversation.layout,
                 columns=conversation.columns,
+                guessed_pair=conversation.guessed_pair,
                 roles=[message.role for message in conversation.messages],
                 rendered=rendered,
                 content_hash=conversation.content_hash(),

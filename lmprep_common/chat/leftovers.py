@@ -1,4 +1,4 @@
-"""The one check that reading a record left out no part of its conversation.
+"""Checks that reading a record left out no column of a known name. unknown_fields.py checks the others.
 
 A column whose name says that it belongs to a conversation must have been read, or only repeat what was. Otherwise only
 the user knows where it belongs.
@@ -68,6 +68,16 @@ def require_none_left(record: Json, conversation: Conversation, keys: Sequence[s
             f"reading it as {conversation.layout} would leave out {key!r}. Put that into the messages in "
             f"process_document, or do without it, as in ignore_keys=[{key}]",
         )
+
+
+def either(record: Json, key: str, other_key: str) -> Any:
+    """Returns the value of a column that has two names. A record may not give it two values."""
+    value = record.get(key)
+    other = record.get(other_key)
+    if value and other and parsed(value) != parsed(other):
+        way_out = f"Do without one, as in ignore_keys=[{other_key}]"
+        raise BadConversation("unclear layout", f"its {key!r} and {other_key!r} differ. {way_out}")
+    return value or other
 
 
 def _texts_in(value: Any) -> Iterator[str]:

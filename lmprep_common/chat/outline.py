@@ -150,9 +150,10 @@ def _read_by(template_source: str, fields: Json | None) -> Json:
     """Leaves out the fields that the template never names, such as timestamps, which would make each shape unique."""
     if not fields:
         return {}
-    return {name: value for name, value in fields.items() if _is_named(name, template_source)}
+    return {name: value for name, value in fields.items() if is_named(name, template_source)}
 
 
 @functools.lru_cache(1024)
-def _is_named(name: str, template_source: str) -> bool:
+def is_named(name: str, template_source: str) -> bool:
+    """Tells whether a template may read a message's field of this name."""
     return bool(re.search(rf"""[.'"]{re.escape(name)}\b""", template_source))

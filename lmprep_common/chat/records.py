@@ -75,7 +75,8 @@ class RecordReader:
         reasoning: str = "keep",
         ignore_keys: str | Sequence[str] | None = None,
     ) -> None:
-        self._ignored_keys = _as_keys(ignore_keys)
+        self.ignored_keys = _as_keys(ignore_keys)
+        self.known_keys = frozenset([*chat_keys(messages_key, prompt_key, completion_key), *self.ignored_keys])
         self.prompt_keys = _as_keys(prompt_key)
         self._completion_keys = _as_keys(completion_key)
         self._has_named_columns = bool(prompt_key or completion_key)
@@ -97,8 +98,8 @@ class RecordReader:
 
     def read(self, record: Json) -> Conversation | Drop:
         """Returns the record's conversation, or a `Drop` if its label is not the preferred one."""
-        if self._ignored_keys:
-            record = {key: value for key, value in record.items() if key not in self._ignored_keys}
+        if self.ignored_keys:
+            record = {key: value for key, value in record.items() if key not in self.ignored_keys}
         if self._reads_preferences and (_is_side(record.get("chosen")) or _is_side(record.get("rejected"))):
             conversation = self._from_preference(record)
         else:
@@ -147,6 +148,8 @@ class RecordReader:
         messages = self._history(record) + self._prompt(record, pair.prompt_keys) + reply
         columns = (*pair.prompt_keys, pair.reply_key, "history")
         conversation = Conversation(messages=messages, layout=pair.name, columns=columns)
+        if not self.prompt_keys:
+            conversation.guessed_pair = (*pair.prompt_keys, pair.reply_key)
         leftovers.require_whole_pair(
             record,
             conversation,
@@ -268,7 +271,7 @@ class RecordReader:
         raise BadConversation(NO_LAYOUT, f"{self._preference!r} is a reply without a prompt")
 
     def _add_shared_fields(self, conversation: Conversation, record: Json) -> None:
-        system = record.get("system") or record.get("system_prompt")
+        system = leftovers.either(record, "system", "system_prompt")
         if system and not any(message.role == "system" and message.content for message in conversation.messages):
             rest = [message for message in conversation.messages if message.role != "system"]
             conversation.messages = [Message("system", text_of(system, "system", "system")), *rest]
@@ -277,7 +280,7 @@ class RecordReader:
         variables: Json = {}
         for given in objects_of(parsed(record.get("chat_template_kwargs")) or [], "chat_template_kwargs"):
             variables |= {name: value for name, value in given.items() if value is not None}
-        tools = variables.pop("tools", None) or record.get("tools") or record.get("functions")
+        tools = variables.pop("tools", None) or leftovers.either(record, "tools", "functions")
         conversation.tools = objects_of(parsed(tools) or [], "tools") or None
         conversation.template_variables = variables or None
 

@@ -63,7 +63,7 @@ class Renderer:
     """Renders conversations with one template. `specials` are the tokenizer's special tokens among its `added` ones."""
 
     def __init__(self, template: Template, specials: Collection[str], added: Collection[str], train_on: str) -> None:
-        self._template = template
+        self.template = template
         self._dialect = dialect_of(template)
         self._train_on = train_on
         self._specials = tuple(specials)
@@ -104,7 +104,7 @@ class Renderer:
     def _spans(self, text: str, turns: dict[int, Span], tagged: list[Span], form: _Form) -> list[Span]:
         if self._train_on == "all":
             return [(0, len(text))]
-        if self._template.has_tags:
+        if self.template.has_tags:
             return _tagged_in_turns(tagged, turns, form.edges) if form.edges else tagged
         spans = []
         for number, (header, surplus, closing) in form.edges.items():
@@ -116,13 +116,13 @@ class Renderer:
         return spans
 
     def _form_of(self, conversation: Conversation, trained: tuple[int, ...]) -> _Form:
-        key = (shape_of(conversation, self._template.source), trained)
+        key = (shape_of(conversation, self.template.source), trained)
         form = self._forms.get(key)
         if form is None:
             if self._cached_messages > _MOST_CACHED_MESSAGES:
                 self._forms.clear()
                 self._cached_messages = 0
-            form = self._read_outline(Outline(conversation, self._template.source), trained)
+            form = self._read_outline(Outline(conversation, self.template.source), trained)
             self._forms[key] = form
             self._cached_messages += len(conversation.messages)
         return form
@@ -134,18 +134,18 @@ class Renderer:
         # A part that is missing explains more than the faults of the mask that follow from it, so it comes first.
         form.without_reasoning = outline.check_whole(rendering.text, set(trained))
         if self._train_on == "all":
-            if trained and not self._template.has_tags:
+            if trained and not self.template.has_tags:
                 form.stop = self._missing_stop(conversation, rendering.text)
             return form
 
         reply_count = sum(message.role == "assistant" for message in conversation.messages)
         turns = rendering.turns
-        if not self._template.has_tags or len(trained) < reply_count:
+        if not self.template.has_tags or len(trained) < reply_count:
             form.edges = dict.fromkeys(trained, _Edges())
             form.by_prefixes = not turns.keys() >= set(trained)
             if form.by_prefixes:
                 turns = self._turns_by_prefixes(conversation, rendering, form)
-        if not self._template.has_tags:
+        if not self.template.has_tags:
             if trained[-1] == len(conversation.messages) - 1:
                 form.stop = self._missing_stop(conversation, rendering.text)
             for number in trained:
@@ -162,7 +162,7 @@ class Renderer:
         start, end = turn
         written = text[start:end]
         body = written.rstrip()
-        eos = self._template.named_tokens.get("eos_token")
+        eos = self.template.named_tokens.get("eos_token")
         if eos and not conversation.messages[number].tool_calls and eos in MARK.split(written)[-1]:
             body = written[: written.rindex(eos) + len(eos)]
 
@@ -178,7 +178,7 @@ class Renderer:
     def _special_at(self, text: str, place: int) -> str:
         """Returns the special token that stands at `place`, with any white space before it. A BOS ends nothing."""
         match = self._next_special.match(text, place)
-        if not match or match[1] == self._template.named_tokens.get("bos_token"):
+        if not match or match[1] == self.template.named_tokens.get("bos_token"):
             return ""
         return match[0]
 
@@ -187,7 +187,7 @@ class Renderer:
         last = conversation.messages[-1]
         if last.role != "assistant" or text.rstrip().endswith(self._specials):
             return ""
-        eos = self._template.named_tokens.get("eos_token")
+        eos = self.template.named_tokens.get("eos_token")
         if eos and eos in MARK.split(text)[-1]:
             return ""
         following = _RESULT if last.tool_calls else _QUESTION
@@ -210,7 +210,7 @@ class Renderer:
             markup = markup_after.get(number, trained_text)  # an empty reply has no mark
             if not any(token in markup for token in self._added):
                 way_out = "Set chat_template to a copy that writes {{ eos_token }} after each reply"
-                if self._template.has_tags:
+                if self.template.has_tags:
                     way_out = f"{USE_TAGS} and its end-of-turn token"
                 detail = f"no token of the tokenizer ends message {number + 1}, so a model would not learn to stop"
                 raise BadConversation("no end of turn", f"{detail}. {way_out}")
@@ -225,7 +225,7 @@ class Renderer:
     def _prompt_after(self, messages: list[Message], variables: Json | None) -> str:
         conversation = Conversation(messages=messages, template_variables=variables)
         plain = self._dialect.render(conversation).text
-        if "add_generation_prompt" not in self._template.source:  # then it is all that precedes a reply's words
+        if "add_generation_prompt" not in self.template.source:  # then it is all that precedes a reply's words
             exchange = self._dialect.render(replace(conversation, messages=[_QUESTION, _REPLY]))
             start = exchange.turns[1][0] if 1 in exchange.turns else len(_shared(plain, exchange.text, 0))
             return MARK.split(exchange.text[start:])[0].rstrip(" ")

@@ -60,6 +60,8 @@ def _translate_settings(old: Manifest, new: Manifest, settings: RunSettings) -> 
                 values.setdefault(name, key.value)
     if "special_tokens" in new.settings and _treats_special_tokens_alike(old, settings):
         old.settings["special_tokens"] = new.settings["special_tokens"]
+    if any(recipe.chat for recipe in old.recipes) and "ignore_keys" in new.settings and _can_be_checked(old):
+        old.settings["ignore_keys"] = new.settings["ignore_keys"]
     if isinstance(settings, RecordSettings):
         _translate_input_format(old, settings.input_format)
     was = flatten(old.settings)
@@ -85,14 +87,19 @@ def _treats_special_tokens_alike(old: Manifest, settings: RunSettings) -> bool:
 def _translate_input_format(old: Manifest, input_format: str) -> None:
     """The key may only spell out how the inputs were read. For an archive's members, checks.py makes sure of that."""
     inputs = old.inputs
-    paths = [os.path.join(old.input_root, file.name) for file in inputs]
-    if old.streams and all(is_url(path) or os.path.exists(path) for path in paths):
+    if any((file.format or "").endswith(":auto") for file in inputs) and _can_be_checked(old):
         inputs = [copy.copy(file) for file in inputs]
         for file in inputs:
             file.format = file.format and file.format.replace(":auto", f":{input_format}")
     if {(file.format or "").rpartition(":")[2] for file in inputs} == {input_format}:
         old.settings["input_format"] = input_format
         old.inputs = inputs
+
+
+def _can_be_checked(old: Manifest) -> bool:
+    """Tells whether checks.py will read the inputs again, and refuse the output if a key changes what they give."""
+    paths = [os.path.join(old.input_root, file.name) for file in old.inputs]
+    return bool(old.streams) and all(is_url(path) or os.path.exists(path) for path in paths)
 
 
 def _trust_unrecorded_files(old: Manifest, output: OutputFolder) -> None:

@@ -33,7 +33,7 @@ def test_one_whose_tokens_would_not_change_stays_finished(small):
     second = run(*command)
     assert "already finished" in first and "already finished" in second
     assert "Checking that" in first and "Checking that" not in second
-    assert "Checking that" in run(*command, "special_tokens=match")
+    assert "Checking that" in run(*command, "special_tokens=match", "ignore_keys=[notes]")
 
 
 @pytest.mark.parametrize(("change", "cause"), [("bin", "other tokens"), ("mask", "another mask")])
