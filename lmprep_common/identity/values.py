@@ -117,10 +117,12 @@ class _Describer(pickle.Pickler):
         if isinstance(value, types.MappingProxyType):
             return [dict(value)]
         if isinstance(value, dataclasses.Field):
-            return [value.name]  # Its value counts among the settings, or among an instance's attributes.
+            return [value.name, value.default, value.default_factory, value.init, value.compare, value.hash]
         return None
 
     def _parts_of_function(self, function: types.FunctionType) -> list[Any]:
+        if "__create_fn__" in function.__code__.co_qualname:  # A dataclass's own methods follow from its fields.
+            return []
         scope = function.__globals__
         module = scope.get("__name__") or ""
         self.modules.add(module)

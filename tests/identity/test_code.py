@@ -72,10 +72,11 @@ class Base:
 @dataclasses.dataclass
 class Filter(Base):
     least: int = 3
+    words: list = dataclasses.field(default_factory=lambda: ['ham'])
     @property
     def most(self): return 100
     def __call__(self, text): return self.least < self.score(text) < self.most
-chosen = Filter(least=4)
+chosen = Filter(least=4, words=[])
 @functools.cache
 def model(size=1): return {"a", "b"}
 def build_job(settings):
@@ -103,6 +104,7 @@ def described(cells):
         ("size=1", "size=2"),
         ('"b"', '"c"'),
         ("max, 7", "min, 7"),
+        ("ham", "jam"),
         ("Mode.FAST", "Mode.SLOW"),
         ("low high", "high low"),
     ],
