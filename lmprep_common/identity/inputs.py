@@ -93,13 +93,11 @@ def _names_under_new_root(old: Manifest, new: Manifest) -> list[str]:
 def _change(old: Manifest, was: Input, new: Manifest, now: Input) -> str | None:
     if was.size != now.size:
         return "has another size"
-    if was.format is not None and was.format != now.format:
+    if was.format != now.format:
         return f"was read as {was.format}, is {now.format}"
     if was.version != now.version:
-        if old.kind is not JobKind.EXPORT:
-            return "has another version"
-        if was.version:  # Not every manifest records one for finished tokens.
-            return "has another loss mask, document table, split or source"
+        is_export = old.kind is JobKind.EXPORT
+        return "has another loss mask, document table, split or source" if is_export else "has another version"
 
     is_touched = was.mtime_ns != now.mtime_ns
     is_moved = (was.seen_at or _path(old, was)) != _path(new, now)

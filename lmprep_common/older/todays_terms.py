@@ -29,8 +29,10 @@ def translated(stored: Manifest, output: OutputFolder) -> Manifest:
     old = copy.copy(stored)
     old.script = copy.copy(stored.script)
     old.settings = copy.deepcopy(stored.settings)
+    old.inputs = [copy.copy(file) for file in stored.inputs]
     old.variant = stored.variant or new.variant
     _translate_script(old, new)
+    _translate_inputs(old, new)
     _translate_settings(old, new, output.settings)
     if old.script.helpers is None:
         _trust_unrecorded_files(old, output)
@@ -45,6 +47,16 @@ def _translate_script(old: Manifest, new: Manifest) -> None:
     program = getattr(sys.modules["__main__"], "__file__", None) or ""
     if new.command or Path(program).stem == new.script.name:
         old.script.values = new.script.values
+
+
+def _translate_inputs(old: Manifest, new: Manifest) -> None:
+    """An export recorded no versions of its inputs, and unfinished work of release 0.1 no formats."""
+    formats = {file.name: file.format for file in new.inputs}
+    for file in old.inputs:
+        file.format = file.format or formats.get(file.name)
+    if old.kind is JobKind.EXPORT:
+        for was, now in zip(old.inputs, new.inputs, strict=False):
+            was.version = was.version or now.version
 
 
 def _translate_settings(old: Manifest, new: Manifest, settings: RunSettings) -> None:
