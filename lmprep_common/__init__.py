@@ -28,7 +28,8 @@ def _collection_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()  # These two calls make all objects old, or the next collection would search them after all.
-        gc.unfreeze()
+        if not gc.get_freeze_count():  # What the program has frozen itself must stay so.
+            gc.freeze()  # These two calls make all objects old, or the next collection would search them after all.
+            gc.unfreeze()
         if was_enabled:
             gc.enable()

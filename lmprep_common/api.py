@@ -1,7 +1,7 @@
 """All that a script needs: `import lmprep_common.api as lm`. docs/api.md describes these names.
 
-The output formats, and the names for finished tokens and for chat, are imported when a script first uses them, so that
-a script loads only the code that it needs.
+The output formats, `run`, and the names for finished tokens and for chat are imported when a script first uses them, so
+that a script loads only the code that it needs.
 """
 
 import pkgutil
@@ -12,8 +12,8 @@ from lmprep_common import UserError, _collection_paused
 
 with _collection_paused():
     from lmprep_common.command import original_flags
-    from lmprep_common.command.arguments import OriginalFlags
-    from lmprep_common.command.entry import main, run, tool
+    from lmprep_common.command.entry import main, tool
+    from lmprep_common.command.original_flags import OriginalFlags
     from lmprep_common.formats.chunking import Chunking
     from lmprep_common.formats.file_layout import FileLayout as _FileLayout
     from lmprep_common.formats.format import Format
@@ -30,7 +30,6 @@ with _collection_paused():
     from lmprep_common.reading.docs import Docs, Drop
     from lmprep_common.reading.fields import Fields
     from lmprep_common.run.job import Job
-    from lmprep_common.run.text_job import TextJob
     from lmprep_common.settings import (
         CleaningSettings,
         ExportSettings,
@@ -59,6 +58,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from lmprep_common.chat.conversation import Conversation, Message
     from lmprep_common.chat.records import chat_keys
     from lmprep_common.chat.step import chat
+    from lmprep_common.command.from_python import run
     from lmprep_common.documents.format import Documents
     from lmprep_common.export.inputs import finished
     from lmprep_common.export.job import Target, format_of
@@ -84,6 +84,7 @@ _NAMES_ON_USE = {
     "Message": "chat.conversation:Message",
     "chat_keys": "chat.records:chat_keys",
     "chat": "chat.step:chat",
+    "run": "command.from_python:run",
     "Documents": "documents.format:Documents",
     "finished": "export.inputs:finished",
     "format_of": "export.job:format_of",
@@ -123,6 +124,8 @@ def job(source: Any, steps: Sequence[Any], format: "Format | Target | Documents"
         from lmprep_common.export.job import ExportJob
 
         return ExportJob(source, steps, format)
+    from lmprep_common.run.text_job import TextJob
+
     if isinstance(format, Format):
         return TextJob(source, steps, format)
     if format.packing:

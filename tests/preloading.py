@@ -8,6 +8,8 @@ from omegaconf import OmegaConf
 
 for module in (
     "lmprep_common.api",
+    "lmprep_common.command.commands",
+    "lmprep_common.run.text_job",
     "lmprep_common.export.job",
     "lmprep_common.inspect.actions",
     "gigatoken",

@@ -57,6 +57,12 @@ def test_an_original_script_loads_only_the_common_module(script):
         assert SLOW_LIBRARIES & set(modules) == set()
 
 
+def test_hydra_is_imported_only_once_the_tokenizer_can_load_meanwhile():
+    code = "import sys, lmprep_common.api; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "lmprep_common.command.entry" in modules and {"hydra", "omegaconf"} & modules == set()
+
+
 def test_what_the_registries_name_is_there():
     assert [kind.name for kind in FORMATS.values()] == list(FORMATS)
     assert [name for name in TEXT_FORMATS if not hasattr(reader_of(name), "of_stream")] == []

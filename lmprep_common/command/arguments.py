@@ -3,8 +3,8 @@
 import argparse
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hydra._internal.utils import get_args_parser
@@ -12,21 +12,8 @@ from hydra._internal.utils import get_args_parser
 from lmprep_common import UserError
 from lmprep_common.command import hidden_urls, overrides
 from lmprep_common.command.key_types import key_names, key_type, preset_groups
+from lmprep_common.command.original_flags import OriginalFlags
 from lmprep_common.urls import word_without_secrets
-
-
-@dataclass
-class OriginalFlags:
-    """The flags of the script that ours replaces.
-
-    In `table`, "key" takes one value, "key*" takes several, and "key=value" is a switch. `defaults` are the
-    original's, and apply once any flag is used. `adjust` may rework the result.
-    """
-
-    table: Mapping[str, str] = field(default_factory=dict)
-    defaults: Mapping[str, str] = field(default_factory=dict)
-    required: Sequence[str] = ()
-    adjust: Callable[[dict[str, Any]], None] = lambda values: None
 
 
 class Assignment(NamedTuple):

@@ -19,13 +19,12 @@ from omegaconf import DictConfig, read_write
 from lmprep_common import CONF_DIR, UserError
 from lmprep_common.command import arguments, overrides
 from lmprep_common.command import config as configs
-from lmprep_common.command.arguments import Assignment, OriginalFlags
-from lmprep_common.command.likely_tokenizer import preload_likely_tokenizer
+from lmprep_common.command.arguments import Assignment
+from lmprep_common.command.original_flags import OriginalFlags
 from lmprep_common.command.points import Point, PointMaker, command_line, in_point
 from lmprep_common.command.start import BuildJob, start
 from lmprep_common.command.tasks import run_logged
 from lmprep_common.identity.script import Script
-from lmprep_common.run.pool import tune_allocators
 from lmprep_common.urls import word_without_secrets
 
 log = logging.getLogger(__name__)
@@ -36,15 +35,12 @@ _LAUNCHER_OF_CLUSTER = {"local": "basic", "slurm": "submitit_slurm"}
 
 class _Command(ABC):
     def __init__(self, script_globals: dict[str, Any], settings_class: type, flags: OriginalFlags) -> None:
-        tune_allocators()
         gc.freeze()  # What has been imported stays, so no collection need look at it again.
         self._docstring = script_globals.get("__doc__") or ""
         self._flags = flags
         self._program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
         self._arguments = arguments.parse(sys.argv[1:], settings_class, flags)
         self._assignments = self._arguments.from_flags + self._arguments.typed
-        if not self._arguments.hydra_words:
-            preload_likely_tokenizer(settings_class, self._assignments)
         script = Script.from_file(Path(script_globals["__file__"]))
         default_name = script.name if script.name.isidentifier() else "script"
         self._maker = PointMaker(

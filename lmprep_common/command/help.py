@@ -9,8 +9,8 @@ import typing
 from typing import Any, NamedTuple
 
 from lmprep_common import CONF_DIR, SAMPLE_DIR
-from lmprep_common.command.arguments import OriginalFlags
 from lmprep_common.command.key_types import is_settings_class, item_type, preset_groups
+from lmprep_common.command.original_flags import OriginalFlags
 from lmprep_common.keys import rules_of
 
 _WIDTH = 110

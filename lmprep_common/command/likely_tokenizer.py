@@ -1,4 +1,4 @@
-"""Has a second core load the tokenizer while Hydra composes the config, which takes about as long.
+"""Has a second core load the tokenizer while Hydra is imported and composes the config.
 
 Which tokenizer the job uses is known only afterwards, so it is guessed from the command line. A wrong guess costs a
 little time and nothing else: what was loaded is used only for a file with the very same bytes.
@@ -8,10 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from lmprep_common import CONF_DIR
-from lmprep_common.command.arguments import Assignment
 from lmprep_common.keys import rules_of
 from lmprep_common.settings import TokenizingSettings
 from lmprep_common.text.library import CAN_PRELOAD, preload_library
@@ -20,10 +17,15 @@ from lmprep_common.text.tokenizer_files import json_at_hand
 _KEYS_THAT_SPOIL_THE_GUESS = {"experiment", "tokenizer.vocab_file"}
 
 
-def preload_likely_tokenizer(settings_class: type, assignments: Sequence[Assignment]) -> None:
-    given = {each.key: each.word.partition("=")[2].strip('"') for each in assignments}
-    if not CAN_PRELOAD or not issubclass(settings_class, TokenizingSettings) or _KEYS_THAT_SPOIL_THE_GUESS & set(given):
+def preload_likely_tokenizer(settings_class: type, words: Sequence[str]) -> None:
+    if not CAN_PRELOAD or not issubclass(settings_class, TokenizingSettings):
         return
+    given = {}
+    for word in words:
+        key, _, value = word.partition("=")
+        if key.startswith("-") or key in _KEYS_THAT_SPOIL_THE_GUESS:  # A flag may name a tokenizer, or run no job.
+            return
+        given[key] = value
     with suppress(Exception):  # The job itself reports whatever is wrong with these keys and files.
         preset = given.get("tokenizer") or rules_of(settings_class, "tokenizer").preset
         file = json_at_hand(given.get("tokenizer.path") or _path_in_preset(preset))
@@ -32,4 +34,6 @@ def preload_likely_tokenizer(settings_class: type, assignments: Sequence[Assignm
 
 
 def _path_in_preset(preset: str | None) -> Any:
+    from omegaconf import OmegaConf  # on use, so that a tokenizer.path need not wait for it
+
     return OmegaConf.select(OmegaConf.load(CONF_DIR / "tokenizer" / f"{preset}.yaml"), "path")

@@ -1,11 +1,27 @@
 """The flags of the scripts that ours replace, as tables for `lm.main`."""
 
 import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from lmprep_common import UserError
-from lmprep_common.command.arguments import OriginalFlags
 from lmprep_common.steps.source import is_one_file
+
+
+@dataclass
+class OriginalFlags:
+    """The flags of the script that ours replaces.
+
+    In `table`, "key" takes one value, "key*" takes several, and "key=value" is a switch. `defaults` are the
+    original's, and apply once any flag is used. `adjust` may rework the result.
+    """
+
+    table: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[str, str] = field(default_factory=dict)
+    required: Sequence[str] = ()
+    adjust: Callable[[dict[str, Any]], None] = lambda values: None
+
 
 # What the originals do, where lmprep's own defaults differ. It depends on the library that they tokenize with.
 _AS_ANY_ORIGINAL = {"tokenizer.declared_eos": "true", "max_unknown_share": "1"}

@@ -10,10 +10,6 @@ IS_BEFORE_1 = tokenizers.__version__.startswith("0.")
 CAN_PRELOAD = not IS_BEFORE_1  # 0.2x holds the GIL while it loads
 
 _preloaded: dict[bytes, Future[Any]] = {}  # by the file's content
-# Freeing a tokenizer would hold up the exit. A dict that holds itself outlives the module, and `lm.main` has the
-# interpreter's last collection pass it over.
-_kept: dict[str, Any] = {}
-_kept["itself"] = _kept
 
 
 def preload_library(content: bytes) -> None:
@@ -27,9 +23,7 @@ def load_library(content: bytes) -> Any:
     """Returns the library's tokenizer. It never truncates or pads, and starts no threads."""
     loaded = _preloaded.get(content)
     _end_preloading()
-    library = loaded.result() if loaded else _load(content)
-    _kept["latest"] = library
-    return library
+    return loaded.result() if loaded else _load(content)
 
 
 def _end_preloading() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lmprep_common import UserError
-from lmprep_common.command import arguments, likely_tokenizer
+from lmprep_common.command import likely_tokenizer
 from lmprep_common.settings import TokenizerSettings, TokenSettings
 from lmprep_common.text import library
 from lmprep_common.text.loading import load_tokenizer
@@ -68,8 +68,7 @@ def test_the_guess_follows_the_command_line_and_never_fails(monkeypatch):
         contents = []
         monkeypatch.setattr(likely_tokenizer, "CAN_PRELOAD", True)
         monkeypatch.setattr(likely_tokenizer, "preload_library", contents.append)
-        given = arguments.parse(words, TokenSettings, arguments.OriginalFlags()).typed
-        likely_tokenizer.preload_likely_tokenizer(TokenSettings, given)
+        likely_tokenizer.preload_likely_tokenizer(TokenSettings, words)
         return contents
 
     gpt2 = Path(hub_file(GPT2)).read_bytes()
@@ -82,6 +81,7 @@ def test_the_guess_follows_the_command_line_and_never_fails(monkeypatch):
         "experiment=wiki_zh",
     ):
         assert guessed(word) == []
+    assert guessed("--help") == []
 
 
 def test_a_changed_file_is_saved_alike_however_its_merges_are_spelled():
