@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from lmprep_common import UserError
 from lmprep_common.export import inputs as export_inputs
+from lmprep_common.export import shared_split
 from lmprep_common.export.comparison import Comparison
 from lmprep_common.export.drops import DropLedger
 from lmprep_common.export.estimate import Size, disk_estimate, input_size, megatron_blend
@@ -22,6 +24,7 @@ from lmprep_common.export.quotas import MixRequest, warn_about_shares
 from lmprep_common.export.rows import Rows, RowStep, StepWithHooks, Workplace
 from lmprep_common.export.selection import without_copies_of_validation
 from lmprep_common.export.separator import separator_of
+from lmprep_common.export.shared_split import SharedSplit, StoredSplit
 from lmprep_common.export.split_files import SplitWriter
 from lmprep_common.export.splits import Split, splits_of, with_validation_sizes
 from lmprep_common.export.unapplied_keys import require_keys_applied
@@ -78,6 +81,14 @@ class _Outcome(NamedTuple):
     merged: Merged
     splits: list[Split]
     shares: list[Share]
+    shared: SharedSplit | None
+
+
+class _State(NamedTuple):
+    """What a rank needs to open a shared split."""
+
+    folder: str  # from the work folder
+    stored: StoredSplit
 
 
 class ExportJob(Job):
@@ -175,7 +186,7 @@ class ExportJob(Job):
         workplace = Workplace(inputs=self._sources, scratch=layout.scratch, workers=run.workers, run=run)
         try:
             backing = self._backing()
-            merged, splits, shares = self._run_steps(backing, workplace)
+            merged, splits, shares, shared = self._run_steps(backing, workplace, layout.folder)
             has_sentences = any(split.corpus.has_sentences for split in splits)
             format = self.format.check(self._contents(merged.largest_id, has_sentences))
         except (CorruptDataError, WorkerError):  # these may not happen again, so the work is worth keeping
@@ -183,6 +194,9 @@ class ExportJob(Job):
         except UserError as error:
             raise UnresumableError(str(error)) from None
         layout.backing_arrays = backing.arrays()
+        if shared:
+            layout.backing_arrays += shared.backing_arrays()
+            layout.state = np.frombuffer(msgspec.json.encode(_State(layout.committed_folder, shared.stored)), np.uint8)
         writer = SplitWriter(
             layout=layout,
             format=format,
@@ -204,7 +218,11 @@ class ExportJob(Job):
         export_inputs.record_foreign_checksums(self._sources, manifest.inputs)
 
     def backing_arrays(self, run: Run, state: np.ndarray) -> list[DiskArray]:
-        return self._backing().arrays()
+        backing = self._backing()
+        if not len(state):
+            return backing.arrays()
+        folder, stored = msgspec.json.decode(state.tobytes(), type=_State)
+        return backing.arrays() + SharedSplit(stored, run.output.work / folder, backing).backing_arrays()
 
     def check_finished(self, manifest: Manifest, folder: Path) -> None:
         # Where the inputs have no version, only this shows that a file has gone over to another source.
@@ -219,7 +237,8 @@ class ExportJob(Job):
 
     # Choosing the documents.
 
-    def _run_steps(self, backing: Backing, workplace: Workplace) -> _Outcome:
+    def _run_steps(self, backing: Backing, workplace: Workplace, lasting_folder: Path) -> _Outcome:
+        """`lasting_folder` is for files that are read after the layout."""
         merged = merge(self._token_sets, backing, self.eos, self.format.separator, workplace.scratch)
         if self._facts and merged.largest_id > self._facts.max_id:
             raise UserError(f"An input holds the id {merged.largest_id}, which {self._facts.name} does not have.")
@@ -242,8 +261,13 @@ class ExportJob(Job):
             raise UserError("The mix's weights and total_tokens would be ignored. Put mix.draw among its steps.")
         if self._settings:
             require_keys_applied(self._settings, rows, self.format, self._packing)
-        splits = splits_of(rows, merged.sources, self._packing, pad_id=self.eos or 0)
-        return _Outcome(merged, splits, with_validation_sizes(rows.shares, splits))
+        rows = rows.in_order()
+        shared = None
+        if shared_split.is_worth_sharing(rows) and not self._packing and backing.is_all_of(merged.corpus):
+            stored, rows = shared_split.store_runs(rows, lasting_folder, self._dtype(merged.largest_id))
+            shared = SharedSplit(stored, lasting_folder, backing)
+        splits = splits_of(rows, shared, merged.sources, self._packing, pad_id=self.eos or 0)
+        return _Outcome(merged, splits, with_validation_sizes(rows.shares, splits), shared)
 
     def rehearsed_splits(self) -> list[Split]:
         """The splits that this job would write. Only their counts can be used."""
@@ -254,7 +278,7 @@ class ExportJob(Job):
         with tempfile.TemporaryDirectory(prefix="lmprep-") as scratch:
             workplace = Workplace(inputs=self._sources, scratch=Path(scratch), workers=workers, run=None)
             try:
-                return self._run_steps(self._backing(), workplace)
+                return self._run_steps(self._backing(), workplace, workplace.scratch)
             finally:
                 close_files()
 

@@ -13,6 +13,7 @@ from lmprep_common.formats.format import Separator
 from lmprep_common.storage.corpus import ROW, Corpus, constant, joined_corpora, with_offsets
 from lmprep_common.storage.disk_array import DiskArray, as_backing_array, spill
 from lmprep_common.storage.manifest import MarkerIds, Recipe, Source
+from lmprep_common.storage.spans import merge_adjacent
 from lmprep_common.tokens.rows import Window, windows
 from lmprep_common.tokens.token_set import TokenSet
 
@@ -38,6 +39,12 @@ class Backing(NamedTuple):
 
     def arrays(self) -> list[DiskArray]:
         return [self.tokens] if self.mask is None else [self.tokens, self.mask]
+
+    def is_all_of(self, corpus: Corpus) -> bool:
+        """Whether the corpus has just these tokens in this order: no EOS had to be added, or moved."""
+        if corpus.tokens.backing_array is not self.tokens or len(corpus.tokens) != len(self.tokens):
+            return False
+        return len(merge_adjacent(corpus.tokens.spans(0, len(corpus.tokens))).starts) == 1
 
     def part(self, start: int, stop: int) -> "Backing":
         return Backing(self.tokens.part(start, stop), None if self.mask is None else self.mask.part(start, stop))

@@ -166,7 +166,7 @@ class _Budget(StepWithHooks):
 def shuffle(seed: int) -> RowStep:
     """A step that shuffles the documents across the whole corpus."""
 
-    def shuffled(rows: Rows) -> Iterator[np.ndarray]:
+    def shuffled(rows: Rows) -> Iterable[np.ndarray]:
         return shuffled_rows(rows.blocks, rows.count, rows.corpus.scratch, seed)
 
     return lambda rows: rows.ordered_by(shuffled)

@@ -14,7 +14,7 @@ from lmprep_common.formats import npy
 from lmprep_common.formats.format import Format
 from lmprep_common.run.layout import Layout
 from lmprep_common.storage import kept_table
-from lmprep_common.storage.corpus import DROPPED_ROW, Corpus, Written, with_columns
+from lmprep_common.storage.corpus import DROPPED_ROW, Corpus, WatchedRows, Written, with_columns
 from lmprep_common.storage.disk_array import OutputFile, concatenate, spill
 from lmprep_common.storage.manifest import DROPPED, MarkerIds, TokenSetInfo, prefixed
 
@@ -41,7 +41,8 @@ class SplitWriter:
         if self.packing and split.fit:
             packed = pack(split.fit, self.merged, self.packing.seed, self.padding)
             corpus = replace(packed.corpus, split=split.corpus.split)
-        corpus = replace(corpus, tokens=concatenate([corpus.tokens], self.dtype))
+        rows = WatchedRows(corpus)
+        corpus = replace(corpus, tokens=concatenate([corpus.tokens], self.dtype), rows=rows)
         written = self.format.write(corpus)
         if "/" in split.name:
             written = _moved(written, corpus.folder, f"{split.name}/")
@@ -56,6 +57,7 @@ class SplitWriter:
             markers=self.markers,
             counts=split.counts,
             sources=split.sources,
+            table_bytes=split.table_bytes if written.rows is rows.latest else None,
         )
         if packed and split.fit:
             table = self.layout.add(OutputFile(prefixed(stem, packed.by_row.name), packed.by_row.chunks))

@@ -13,6 +13,7 @@ from lmprep_common.export.inputs import chat_sources
 from lmprep_common.export.long_conversations import TRUNCATED, count_truncated
 from lmprep_common.export.pack import Fit, PackingRequest
 from lmprep_common.export.rows import Rows
+from lmprep_common.export.shared_split import SharedSplit
 from lmprep_common.storage.corpus import ROW, Corpus
 from lmprep_common.storage.disk_array import DiskArray, from_file, scratch_path
 from lmprep_common.storage.manifest import Counts, Share, Source
@@ -29,15 +30,20 @@ class Split:
     sources: list[Source]  # of all inputs, with what each gave to this split
     drops: list[DropList]
     fit: Fit | None  # of its documents to rows, if it is packed
+    table_bytes: DiskArray | None = None  # its document table, if any rank can make that
 
 
-def splits_of(rows: Rows, sources: list[Source], packing: PackingRequest | None, pad_id: int) -> list[Split]:
-    """Runs the steps to their end. The training split comes first."""
-    rows = rows.in_order()
+def splits_of(
+    rows: Rows, shared: SharedSplit | None, sources: list[Source], packing: PackingRequest | None, pad_id: int
+) -> list[Split]:
+    """Runs the steps to their end. The training split comes first. With `shared`, that holds its documents."""
     names = rows.hold_out.names
     paths = dealt_out(rows.blocks, rows.hold_out.split_of, len(names), rows.corpus.scratch)
     chosen = [from_file(path, ROW) for path in paths]
     corpora = [selection(rows.corpus, table) for table in chosen]
+    if shared:
+        chosen[0] = shared.unsorted_rows()
+        corpora[0] = shared.corpus(rows.corpus)
     _require_tokens(corpora, rows)
 
     # A mix's source that is left with no validation document gets no split. Its drops count under training.
@@ -61,6 +67,8 @@ def splits_of(rows: Rows, sources: list[Source], packing: PackingRequest | None,
         splits.append(
             Split(name=names[number], corpus=corpus, counts=counts, sources=own_sources, drops=drops[number], fit=fit)
         )
+    if shared:
+        splits[0].table_bytes = shared.table
     if sum(split.counts.read for split in splits) != rows.corpus.documents:
         raise UserError("A step of the script lost or added documents. Drop them with rows.drop(is_dropped, reason).")
     if rows.shares and splits[0].counts.tokens != sum(share.got for share in rows.shares):

@@ -11,7 +11,7 @@ from lmprep_common.formats.format import Format
 from lmprep_common.run.layout import Layout
 from lmprep_common.run.ledger_results import LedgerResults
 from lmprep_common.run.results import SetToWrite
-from lmprep_common.storage.corpus import Corpus, Inputs, joined_corpora, with_offsets
+from lmprep_common.storage.corpus import Corpus, Inputs, WatchedRows, joined_corpora, with_offsets
 from lmprep_common.storage.disk_array import DiskArray
 from lmprep_common.storage.manifest import TokenSetInfo
 
@@ -99,7 +99,7 @@ def add_token_set(
                 yield name, for_format(corpus)
 
     whole = select(all_inputs)
-    rows = _RowsInInputOrder(whole)
+    rows = WatchedRows(whole)
     corpus = replace(whole, inputs=Inputs(count=len(all_inputs), select=select, members=members), rows=rows)
     written = format.write(corpus)
     return layout.add_token_set(
@@ -112,18 +112,3 @@ def add_token_set(
         sources=to_write.sources,
         table_bytes=table_bytes if written.rows is rows.latest else None,
     )
-
-
-class _RowsInInputOrder:
-    """A corpus's `rows`. It remembers what it gave, to tell whether a format hands just that back as its order.
-
-    The format cannot be asked: a script's subclass may shuffle the corpus, and then have its base class write that.
-    """
-
-    def __init__(self, corpus: Corpus) -> None:
-        self._rows = corpus.rows
-        self.latest: Iterator[np.ndarray] | None = None
-
-    def __call__(self) -> Iterator[np.ndarray]:
-        self.latest = self._rows()
-        return self.latest

@@ -72,11 +72,12 @@ class Layout:
         # The plan is drafted out of the way, and the draft then renamed. The name inside is never used twice.
         self._name = secrets.token_hex(8)
         self._draft = work / f"{DRAFT_PREFIX}{self._name}"
-        self._folder = self._draft / self._name
+        self.folder = self._draft / self._name  # what a job puts here stays for as long as the plan
+        self.committed_folder = f"{PLAN}/{self._name}"  # where that will be, from the work folder
         self.scratch = self._draft / "scratch"
-        for folder in (self._draft, self._folder, self.scratch, self._folder / FENCE):
+        for folder in (self._draft, self.folder, self.scratch, self.folder / FENCE):
             folder.mkdir()
-        (self._folder / FENCE / "fence").write_text("The files of an older output are removed by moving them here.")
+        (self.folder / FENCE / "fence").write_text("The files of an older output are removed by moving them here.")
         self._files: list[PlannedFile] = []
         self._checks: list[Check] = []
         self._pieces: list[Piece] = []
@@ -192,7 +193,7 @@ class Layout:
                 )
         self._writer.sync()
         plan = CopyPlan(
-            folder=self._folder,
+            folder=self.folder,
             manifest=self.manifest,
             files=self._files,
             checks=np.array(self._checks, CHECK),
@@ -228,10 +229,10 @@ class Layout:
                 raise UserError(f"format={format}: {other} holds no tokens, so it belongs in side_files, not files.")
 
     def _draft_path(self, number: int) -> Path:
-        return self._folder / f"{number}.staged"  # not a name that a trainer's recursive glob would take
+        return self.folder / f"{number}.staged"  # not a name that a trainer's recursive glob would take
 
     def _committed_path(self, number: int) -> str:
-        return f"{PLAN}/{self._name}/{self._draft_path(number).name}"
+        return f"{self.committed_folder}/{self._draft_path(number).name}"
 
     def _new_file(self, name: str | None) -> int:
         number = len(self._files)

@@ -64,7 +64,7 @@ class Corpus:
     split: str = ""  # train or val, if there are both
     row_length: int | None = None  # if each "document" is a packed row, whose sequences are the documents in it
     inputs: Inputs | None = None  # without them, the whole corpus counts as one input
-    index_columns: IndexColumns | None = None  # only of a large corpus that is in input order
+    index_columns: IndexColumns | None = None  # only of a large corpus, if any rank can make them
 
     @property
     def folder(self) -> str:
@@ -109,6 +109,21 @@ class Corpus:
         """The blocks of ROW of each slice. Those of one must be used up before those of the next are begun."""
         bounds = list(accumulate((piece.documents for piece in slices), initial=0))
         return regrouped(self.rows(), bounds)
+
+
+class WatchedRows:
+    """A corpus's `rows`. It remembers what it gave, to tell whether a format hands just that back as its order.
+
+    The format cannot be asked: a script's subclass may shuffle the corpus, and then have its base class write that.
+    """
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._rows = corpus.rows
+        self.latest: Iterator[np.ndarray] | None = None
+
+    def __call__(self) -> Iterator[np.ndarray]:
+        self.latest = self._rows()
+        return self.latest
 
 
 @dataclass

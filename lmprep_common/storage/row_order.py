@@ -4,6 +4,7 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
@@ -23,8 +24,11 @@ SortKey = Callable[[np.ndarray], np.ndarray]  # gives a uint64 for each row of a
 
 def scramble(values: np.ndarray, *seed: object) -> np.ndarray:
     """Gives random-looking keys, distinct for distinct values. Unlike NumPy's generators, it is fixed for all time."""
-    salt = int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:8], "little")
-    return splitmix64(values.astype(np.uint64) + np.uint64(salt))
+    return splitmix64(values.astype(np.uint64) + np.uint64(_salt_of(seed)))
+
+
+def _salt_of(seed: tuple[object, ...]) -> int:
+    return int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:8], "little")
 
 
 def splitmix64(keys: np.ndarray) -> np.ndarray:
@@ -59,14 +63,40 @@ def sorted_rows(
         yield from blocks
         return
     if count <= ROWS_IN_MEMORY:
-        yield _sorted(joined_rows(blocks, dtype), key)
+        yield sorted_in_memory(joined_rows(blocks, dtype), key)
         return
+    for path in dealt_runs(blocks, count, key, scratch, bounds, dtype):
+        if path.stat().st_size <= ROWS_IN_MEMORY * dtype.itemsize:
+            yield sorted_in_memory(np.fromfile(path, dtype), key)
+        else:
+            yield from _blocks_of(path, dtype)  # which all have one key
+        path.unlink()
+
+
+def dealt_runs(
+    blocks: Iterable[np.ndarray],
+    count: int,
+    key: SortKey,
+    folder: Path,
+    bounds: tuple[int, int] = (0, 2**64),
+    dtype: np.dtype = ROW,
+) -> Iterator[Path]:
+    """Deals rows into files by ranges of their keys, the lowest first. Each fits in memory, or has only one key."""
     bucket_count = min(_MOST_BUCKETS, -(-4 * count // ROWS_IN_MEMORY))
-    paths = [scratch_path(scratch) for _ in range(bucket_count)]
+    paths = [scratch_path(folder) for _ in range(bucket_count)]
     _deal(blocks, key, bounds, paths)
     for path in paths:
-        yield from _sorted_file(path, key, scratch, dtype)
-        path.unlink()
+        size = path.stat().st_size // dtype.itemsize
+        if size > ROWS_IN_MEMORY:
+            low, high = _bounds_of(path, key, dtype)
+            if high - low > 1:
+                yield from dealt_runs(_blocks_of(path, dtype), size, key, folder, (low, high), dtype)
+                path.unlink()
+                continue
+        if size:
+            yield path
+        else:
+            path.unlink()
 
 
 def _deal(blocks: Iterable[np.ndarray], key: SortKey, bounds: tuple[int, int], paths: list[Path]) -> None:
@@ -83,21 +113,15 @@ def _deal(blocks: Iterable[np.ndarray], key: SortKey, bounds: tuple[int, int], p
                 file.write(group.data)
 
 
-def _sorted_file(path: Path, key: SortKey, scratch: Path, dtype: np.dtype) -> Iterator[np.ndarray]:
-    count = path.stat().st_size // dtype.itemsize
-    if count == 0:
-        return
-    if count <= ROWS_IN_MEMORY:
-        yield _sorted(np.fromfile(path, dtype), key)
-        return
-    # With the true range of the keys, a file that holds only one key is not dealt out again and again.
+def _bounds_of(path: Path, key: SortKey, dtype: np.dtype) -> tuple[int, int]:
+    """The lowest key in a file, and one more than the highest."""
     lowest = 2**64
     highest = 0
     for rows in _blocks_of(path, dtype):
         keys = key(rows)
         lowest = min(lowest, int(keys.min()))
         highest = max(highest, int(keys.max()))
-    yield from sorted_rows(_blocks_of(path, dtype), count, key, scratch, (lowest, highest + 1), dtype)
+    return lowest, highest + 1
 
 
 def joined_rows(blocks: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
@@ -106,7 +130,7 @@ def joined_rows(blocks: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
     return np.concatenate([np.empty(0, opaque), *(block.view(opaque) for block in blocks)]).view(dtype)
 
 
-def _sorted(rows: np.ndarray, key: SortKey) -> np.ndarray:
+def sorted_in_memory(rows: np.ndarray, key: SortKey) -> np.ndarray:
     return rows.take(_stable_order(key(rows))) if len(rows) else rows
 
 
@@ -134,15 +158,31 @@ def _blocks_of(path: Path, dtype: np.dtype) -> Iterator[np.ndarray]:
             yield rows
 
 
-def shuffled_rows(blocks: Iterable[np.ndarray], count: int, scratch: Path, *seed: object) -> Iterator[np.ndarray]:
-    """Shuffles blocks of ROW. The result does not depend on the order in which they come."""
+@dataclass(frozen=True, kw_only=True)
+class Shuffle:
+    """Blocks of ROW that are shuffled when they are gone through."""
 
+    blocks: Iterable[np.ndarray]  # not yet shuffled
+    count: int  # at most
+    scratch: Path
+    salt: int
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return sorted_rows(self.blocks, self.count, shuffle_key(self.salt), self.scratch)
+
+
+def shuffled_rows(blocks: Iterable[np.ndarray], count: int, scratch: Path, *seed: object) -> Shuffle:
+    """Shuffles blocks of ROW. The result does not depend on the order in which they come."""
+    return Shuffle(blocks=blocks, count=count, scratch=scratch, salt=_salt_of(seed))
+
+
+def shuffle_key(salt: int) -> SortKey:
     def key(rows: np.ndarray) -> np.ndarray:
         # No corpus has 2^48 tokens, so the copies of a document get keys of their own.
         copies = rows["copy"].astype(np.uint64) << np.uint64(48)
-        return scramble(rows["start"].astype(np.uint64) + copies, *seed)
+        return splitmix64(rows["start"].astype(np.uint64) + copies + np.uint64(salt))
 
-    return sorted_rows(blocks, count, key, scratch)
+    return key
 
 
 def selection(corpus: Corpus, blocks: Iterable[np.ndarray] | DiskArray) -> Corpus:
