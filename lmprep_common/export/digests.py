@@ -4,21 +4,19 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from lmprep_common.storage.corpus import Corpus
-from lmprep_common.storage.row_order import splitmix64
-from lmprep_common.storage.spans import positions_within
 
 _TOKENS_AT_ONCE = 1 << 17
 _MASK_BIT = 31  # no id is that large
 
 
 def digests(ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """A 64-bit hash for each of the documents that lie end to end in `ids`."""
-    placed_ids = (positions_within(lengths) + 1) << 32 | ids
-    sums = np.append(np.uint64(0), np.cumsum(splitmix64(placed_ids.astype(np.uint64))))
-    ends = np.cumsum(lengths, dtype=np.int64)
-    return sums[ends] - sums[ends - lengths]
+    """The XXH3-64 of each of the documents that lie end to end in `ids`, with each id as four bytes."""
+    data = ids.astype("<u4", copy=False).tobytes()
+    bounds = [0, *(4 * np.cumsum(lengths, dtype=np.int64)).tolist()]
+    return np.array([xxh3_64_intdigest(data[start:stop]) for start, stop in pairwise(bounds)], np.uint64)
 
 
 def digests_of_rows(
@@ -30,9 +28,9 @@ def digests_of_rows(
         some = rows[run]
         lengths = some["length"]
         ids = corpus.tokens.gather(some["start"], lengths)
-        values = ids.astype(np.int64)
+        values = ids.astype(np.uint32)
         if with_mask and corpus.mask is not None:
-            values |= corpus.mask.gather(some["start"], lengths).astype(np.int64) << _MASK_BIT
+            values |= corpus.mask.gather(some["start"], lengths).astype(np.uint32) << _MASK_BIT
         if ignored_ids:
             values, lengths = without(values, lengths, np.isin(ids, ignored_ids))
         found.append(digests(values, lengths))

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from lmprep_common import UserError
+from lmprep_common.export.digests import digests
 from lmprep_common.formats.format import Separator
 from lmprep_common.storage.corpus import ROW, Corpus, constant, joined_corpora, with_offsets
 from lmprep_common.storage.disk_array import DiskArray, as_backing_array, spill
@@ -159,8 +159,7 @@ class _Survey:
             self.has_empty_documents |= not is_filled.all()
             self._last_ids.update(np.unique(ids[ends[is_filled] - 1]).tolist())
             if token_set.table is None:
-                documents = np.split(ids.astype("<u4"), ends[:-1])
-                rows["hash"] = np.fromiter((xxh3_64_intdigest(each.data) for each in documents), np.uint64, len(rows))
+                rows["hash"] = digests(ids, rows["length"])
             yield rows
 
 
