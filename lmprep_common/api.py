@@ -61,7 +61,8 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from lmprep_common.command.from_python import run
     from lmprep_common.documents.format import Documents
     from lmprep_common.export.inputs import finished
-    from lmprep_common.export.job import Target, format_of
+    from lmprep_common.export.job import Target as _Target
+    from lmprep_common.export.job import format_of
     from lmprep_common.export.mix import Mix, MixSource
     from lmprep_common.export.near_duplicates.step import near_dedup
     from lmprep_common.export.rows import Rows
@@ -111,7 +112,7 @@ _NAMES_ON_USE = {
 }
 
 
-def job(source: Any, steps: Sequence[Any], format: "Format | Target | Documents") -> Job:
+def job(source: Any, steps: Sequence[Any], format: "Format | _Target | Documents") -> Job:
     """Joins a source, its steps and an output format into a job.
 
     After `read`, the steps take `Docs`, and one of them encodes. After `finished`, they take `Rows`.

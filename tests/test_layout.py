@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import lmprep_common.api as lm
 from lmprep_common.formats.registry import FORMATS
 from lmprep_common.reading.readers.registry import TEXT_FORMATS, reader_of
 from support import PREPARING_SCRIPTS, ROOT, TINY
@@ -66,6 +67,15 @@ def test_hydra_is_imported_only_once_the_tokenizer_can_load_meanwhile():
 def test_what_the_registries_name_is_there():
     assert [kind.name for kind in FORMATS.values()] == list(FORMATS)
     assert [name for name in TEXT_FORMATS if not hasattr(reader_of(name), "of_stream")] == []
+
+
+def test_type_checkers_see_the_names_that_the_api_imports_on_use():
+    body = ast.parse((LIBRARY / "api.py").read_text()).body
+    (block,) = (node for node in body if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING")
+    for_checkers = {}
+    exec(ast.unparse(block.body), for_checkers)
+    public = {name: value for name, value in for_checkers.items() if not name.startswith("_")}
+    assert public == {name: getattr(lm, name) for name in lm._NAMES_ON_USE}
 
 
 def imported_folders(path):
