@@ -19,6 +19,14 @@ from lmprep_common.storage.manifest import ChatKeys, Counts, HashOf, MarkerIds, 
 from lmprep_common.text.hugging_face import HuggingFaceTokenizer
 from lmprep_common.text.tokenizer import Tokenizer
 
+_CHOICES = {
+    "preference": ("chosen", "rejected"),
+    "reasoning": ("keep", "drop"),
+    "special_tokens": ("auto", "match"),
+    "train_on": ("assistant", "last", "all"),
+    "on_too_long": ("drop", "truncate"),
+}
+
 
 def chat(
     tokenizer: Tokenizer,
@@ -33,7 +41,9 @@ def chat(
     ignore_keys, special_tokens, train_on, max_length and on_too_long. `filter_by` gets each `Conversation`, and returns
     a `Drop` or None.
     """
-    keys.setdefault("special_tokens", "auto")
+    for key, value in keys.items():
+        if key in _CHOICES and value not in _CHOICES[key]:
+            raise UserError(f"lm.chat's {key}={value} is not one of: {', '.join(_CHOICES[key])}.")
     templates = find_templates(tokenizer, template_file)
     step = chat_from_recipe(tokenizer, filter_by=filter_by, **templates, **keys)
 
@@ -57,7 +67,7 @@ def chat_from_recipe(
     preference: str = "chosen",
     reasoning: str = "keep",
     ignore_keys: str | Sequence[str] | None = None,
-    special_tokens: str = "match",
+    special_tokens: str = "auto",
     train_on: str = "assistant",
     max_length: int | None = None,
     on_too_long: str = "drop",

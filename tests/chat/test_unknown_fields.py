@@ -62,3 +62,9 @@ def test_a_field_that_the_template_writes_or_that_repeats_is_not(read):
     writing = PLAIN.replace("{{ m.content }}", "{{ m.content }}{{ m.scratchpad }}")
     assert SENTENCE in read(replying(scratchpad=SENTENCE), writing)
     assert "«R" in read(replying(text="R", name="Ann", header={"agent": SENTENCE}))
+
+
+@pytest.mark.parametrize("keys", [{"on_too_long": "fail"}, {"reasoning": "remove"}, {"train_on": "replies"}])
+def test_the_step_refuses_a_value_that_it_does_not_know(read, keys):
+    with pytest.raises(lm.UserError, match="is not one of"):
+        read(talk("Q", "R"), **keys)
