@@ -31,13 +31,7 @@ def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | 
 def build_job(settings: Settings) -> lm.Job:
     source = lm.read(settings, txt="whole")
     tokenizer = lm.tokenizer(settings)
-    own = tokenizer.own_markers  # what the tokenizer itself puts around a text, such as [CLS] and [SEP]
-    before = None  # which leaves it to add_bos_token
-    if own.before and settings.add_bos_token is None:
-        before = own.before
-    after = list(own.after)
-    if after[-1:] != [tokenizer.eos_id]:
-        after.append(tokenizer.eos_id)
+    before, after = tokenizer.own_markers_and_eos()  # what it puts around a text, such as [CLS] and [SEP], and EOS
     steps = [
         lm.where(settings),
         lm.clean(settings),

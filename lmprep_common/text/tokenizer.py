@@ -132,6 +132,16 @@ class Tokenizer(ABC):
     def adds_bos(self) -> bool:
         """Whether the tokenizer starts a text with BOS and ends it with nothing, as Llama, Mistral and Gemma do."""
 
+    def own_markers_and_eos(self) -> tuple[list[int] | None, list[int]]:
+        """Returns `before` and `after` for `lm.encode`: what the tokenizer itself puts around a text, with EOS last."""
+        before = None  # which leaves it to add_bos_token
+        if self.own_markers.before and self.add_bos_token is None:
+            before = self.own_markers.before
+        after = list(self.own_markers.after)
+        if after[-1:] != [self.eos_id]:
+            after.append(self.eos_id)
+        return before, after
+
     @property
     def start_ids(self) -> list[int]:
         """The ids that start a document, by the key `add_bos_token`. If that is None, it is as the tokenizer does."""
