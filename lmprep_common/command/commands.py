@@ -139,7 +139,7 @@ class JobCommand(_Command):
     ) -> None:
         super().__init__(script_globals, settings_class, flags)
         self._build_job = build_job
-        self._maker.script = self._maker.script.with_values_of(settings_class, build_job)
+        self._maker.script = self._maker.script.as_started(script_globals, settings_class, build_job)
 
     def _run_point(self, point: Point) -> None:
         if self._arguments.from_flags:

@@ -4,7 +4,8 @@ Two jobs are the same if all of these are equal:
 
 1. The code: the script, and every module that it imports from outside installed packages. Comments, docstrings and
    layout do not count. (`code.py`, `imports.py`)
-2. If Python called either job: its functions, and the values that they reach, as they are in memory. (`values.py`)
+2. What that code holds in memory at the start. For two commands, that is the data in its globals (`loaded_data.py`).
+   If Python called either job, it is the functions and all the values that they reach (`values.py`).
 3. The value of each key, unless its field declares otherwise. (`keys.py`, one folder up)
 4. The contents of the tokenizer, of the inputs, and of the files that keys name. (`inputs.py`, `named_files.py`)
 

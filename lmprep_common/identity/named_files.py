@@ -1,7 +1,9 @@
 """The files that a job's keys name, such as a list of words or a classifier.
 
 If a key that the script adds names a file, a folder or a glob, those files count by their contents, the job's own
-inputs and output aside. `plain_value` says that a key is only a name, and `tracked_file` that its files must exist.
+inputs and output aside. The key's value counts too, unless all of it is one path.
+
+`plain_value` says that a key is only a name, and `tracked_file` that its files must exist.
 """
 
 import dataclasses
@@ -30,7 +32,8 @@ _MOST_BYTES_UNASKED = 20 * 10**9
 _NEVER_ENTERED = ("__pycache__", ".git", ".cache", ".ipynb_checkpoints")
 # Not every text with a star is a glob: it may be a regular expression.
 _GLOB_OF_FILES = re.compile(r"\*.*(/|\.\w+$)|/.*\*")
-# Users' copies of our scripts have these keys without a declaration, and only hand them back to us.
+# Users' copies of our scripts have these keys without a declaration, and only hand them back to us. A folder
+# that they name, as `prefix=corpus` may, is there by chance.
 _PLAIN_IN_COPIES = ("prefix", "files_filter", "json_keys", "messages_key")
 
 
@@ -38,6 +41,7 @@ class NamedFile(NamedTuple):
     key: str
     path: str
     is_declared: bool  # The key is a `tracked_file`.
+    stands_for_key: bool  # The key's value is nothing but the place of its files, and so does not count itself.
 
     @property
     def entry(self) -> str:
@@ -51,10 +55,11 @@ def named_files(settings: RunSettings, inputs: Collection[str]) -> list[NamedFil
     own_keys = _own_keys(type(settings))
     for key in keys_of(settings):
         if key.rules.role is Role.TRACKED and key.value:
-            found += [NamedFile(key.name, path, is_declared=True) for path in _declared_files(key)]
+            found += [NamedFile(key.name, path, is_declared=True, stands_for_key=True) for path in _declared_files(key)]
         elif key.rules.role is Role.DATA and not key.rules.choices and key.name.partition(".")[0] in own_keys:
             paths = _undeclared_files(key, settings.output_dir, inputs)
-            found += [NamedFile(key.name, path, is_declared=False) for path in paths]
+            is_one_path = isinstance(key.value, str | os.PathLike)
+            found += [NamedFile(key.name, path, is_declared=False, stands_for_key=is_one_path) for path in paths]
     return found
 
 
@@ -103,7 +108,7 @@ def _remembered_digest(path: str, size: int, changed_ns: int) -> str:
 
 def _own_keys(settings_class: type) -> set[str]:
     """Returns the keys that the script adds. The library knows what its own keys mean."""
-    keys = {key.name for key in dataclasses.fields(settings_class)} - set(_PLAIN_IN_COPIES)
+    keys = {key.name for key in dataclasses.fields(settings_class)}
     for base in settings_class.__mro__:
         is_library = base.__module__.startswith(f"{OUR_PACKAGE}.") and ".scripts." not in base.__module__
         if is_library and dataclasses.is_dataclass(base):
@@ -138,7 +143,8 @@ def _undeclared_files(key: Key, output_dir: str, inputs: Collection[str]) -> lis
             path = os.path.expanduser(text)
             if os.path.isfile(path) and os.path.abspath(path) not in inputs:
                 files.append(path)
-            files += _within_limits(key, filter(counts, _paths_below(path)))
+            if key.name not in _PLAIN_IN_COPIES:
+                files += _within_limits(key, filter(counts, _paths_below(path)))
     return files
 
 

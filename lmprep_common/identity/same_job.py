@@ -12,7 +12,7 @@ from lmprep_common.identity.code import code_digest
 from lmprep_common.identity.inputs import describe_inputs
 from lmprep_common.identity.named_files import contents_by_key, declared_texts, digest_of, named_files
 from lmprep_common.identity.script import Script
-from lmprep_common.keys import Role, flatten, keys_of, scrubbed
+from lmprep_common.keys import Role, flatten, keys_of, rules_of, scrubbed
 from lmprep_common.messages import some_of
 from lmprep_common.reading.files import InputFile
 from lmprep_common.settings import RunSettings
@@ -42,6 +42,8 @@ def describe_job(
     input_root, described_inputs = describe_inputs(inputs)
 
     files = named_files(settings, {file.path for file in inputs})
+    indirect_keys = [key.name for key in keys if key.rules.role in indirect_roles]
+    indirect_keys += dict.fromkeys(file.key for file in files if file.stands_for_key)
     code = script.record(settings)
     code.files = declared_texts(files)
     return Manifest(
@@ -51,7 +53,7 @@ def describe_job(
         arguments=list(script.arguments),
         working_directory=os.getcwd(),
         settings=settings.data_settings(),
-        indirect_keys=[key.name for key in keys if key.rules.role in indirect_roles],
+        indirect_keys=indirect_keys,
         aliases={key.name: key.rules.aliases[key.value] for key in keys if key.value in list(key.rules.aliases)},
         versions=dict(code.packages),
         tracked={file.entry: digest_of(file.path) for file in files},
@@ -64,7 +66,7 @@ def describe_job(
 def fingerprint(job: Manifest) -> str:
     """Returns a short name that only jobs which can share unfinished work have in common."""
     inputs = [[file.name, file.size, file.mtime_ns, file.version, file.format] for file in job.inputs]
-    facts = _facts_of(job, counts_values=not job.command)
+    facts = _facts_of(job, is_from_python=not job.command)
     text = json.dumps([WORK_VERSION, facts, inputs, job.versions], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -76,15 +78,15 @@ def changes(old: Manifest, new: Manifest, settings: RunSettings) -> list[str]:
         return [f"the code uses {obstacle}, which cannot be compared with what made it"]
     old = _with_defaults(old, new, type(settings))
     is_from_python = not (old.command and new.command)
-    was = _facts_of(old, counts_values=is_from_python)
-    now = _facts_of(new, counts_values=is_from_python)
+    was = _facts_of(old, is_from_python=is_from_python)
+    now = _facts_of(new, is_from_python=is_from_python)
     found = [f"{name} changed" for name in _differing(was.digests, now.digests)]
     found += [
         f"{name} was {was.choices[name]}, is {now.choices[name]}" for name in _differing(was.choices, now.choices)
     ]
     keys = _differing(was.settings, now.settings)
     found += differences(_given(old, keys), _given(new, keys))
-    found += [_file_change(key, old, new) for key in _differing(was.files, now.files)]
+    found += [_file_change(key, old, new, settings) for key in _differing(was.files, now.files)]
     return found
 
 
@@ -104,12 +106,15 @@ def helper_digests(script: ScriptText) -> dict[str, str]:
     return of_texts | script.compiled
 
 
-def _facts_of(job: Manifest, *, counts_values: bool) -> _Facts:
+def _facts_of(job: Manifest, *, is_from_python: bool) -> _Facts:
     script = job.script
+    in_memory: dict[str, str | None] = {f"the data in {name}": digest for name, digest in script.data.items()}
+    if is_from_python:
+        in_memory = {"the code, or a value that it uses,": script.values}
     digests = {
         "the script text": code_digest(script.text) if script.is_file else None,
         **{f"the imported code in {name}": digest for name, digest in helper_digests(script).items()},
-        "the code, or a value that it uses,": script.values if counts_values else None,
+        **in_memory,
         "the tokenizer's contents": job.tokenizer.sha256 if job.tokenizer else None,
         **job.derived,
     }
@@ -118,10 +123,9 @@ def _facts_of(job: Manifest, *, counts_values: bool) -> _Facts:
         "the choice of markers": str(job.markers) if job.markers else None,
     }
     files = contents_by_key(job.tracked)
-    uncounted = {*job.indirect_keys, *files}
     settings = {}
     for key, value in (flatten(job.settings) | job.aliases).items():
-        if key not in uncounted and key.partition(".")[0] not in uncounted:
+        if key not in job.indirect_keys and key.partition(".")[0] not in job.indirect_keys:
             settings[key] = value
     return _Facts(digests, choices, settings, files)
 
@@ -149,10 +153,11 @@ def _given(job: Manifest, keys: Collection[str]) -> dict[str, Any]:
     return {key: values.get(key) for key in sorted(keys)}
 
 
-def _file_change(key: str, old: Manifest, new: Manifest) -> str:
+def _file_change(key: str, old: Manifest, new: Manifest, settings: RunSettings) -> str:
     entries = [entry for entry in old.tracked | new.tracked if entry.partition("=")[0] == key]
     changed = [entry for entry in entries if old.tracked.get(entry) != new.tracked.get(entry)]
     change = f"the file of {some_of(changed or entries, 3)} changed"
-    if key not in new.indirect_keys and key in new.settings and not old.tracked.keys() >= set(changed):
+    is_undeclared = key in new.settings and rules_of(type(settings), key).role is Role.DATA
+    if is_undeclared and not old.tracked.keys() >= set(changed):
         change += " (if the job does not read it, give the key the default lm.plain_value(...))"
     return change

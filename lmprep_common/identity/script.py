@@ -3,13 +3,15 @@
 import dataclasses
 import importlib.util
 import secrets
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from lmprep_common import SCRIPTS_DIR
-from lmprep_common.identity.imports import Imports, imports_of_modules, imports_of_script
+from lmprep_common.identity.imports import Imports, imports_of_modules, imports_of_script, module_name
+from lmprep_common.identity.loaded_data import data_in
 from lmprep_common.identity.values import describe_values
 from lmprep_common.keys import texts_of
 from lmprep_common.storage.manifest import ScriptText
@@ -27,8 +29,9 @@ class Script:
     text: str
     path: Path | None = None  # None for code that is in no file, as in a notebook.
     imports: Imports = field(default_factory=Imports)
-    values: str | None = None  # See `ScriptText`, also for `obstacle`.
+    values: str | None = None  # See `ScriptText`, also for `obstacle` and `data`.
     obstacle: str | None = None
+    data: dict[str, str] = field(default_factory=dict)
     command: str = ""  # It runs this job alone. It is empty if Python called the job.
     arguments: tuple[str, ...] = ()  # The key=value words that the command stands for.
 
@@ -49,10 +52,14 @@ class Script:
             script = cls(name=path.stem or "python", text=values, imports=imports_of_modules(sorted(described.modules)))
         return dataclasses.replace(script, values=values, obstacle=described.obstacle)
 
-    def with_values_of(self, settings_class: type, build_job: Callable[[Any], Any]) -> Self:
-        """Adds the values that a command starts with, by which a call from Python can tell that it is the same job."""
+    def as_started(self, variables: dict[str, Any], settings_class: type, build_job: Callable[[Any], Any]) -> Self:
+        """Adds the data that a command starts with, and the values by which a call from Python can share its job."""
+        data = data_in(variables)
+        for name in map(module_name, self.imports.helpers):
+            if name in sys.modules:
+                data |= {f"{name}.{variable}": digest for variable, digest in data_in(vars(sys.modules[name])).items()}
         described = describe_values(settings_class, build_job, most_bytes=_MOST_VALUE_BYTES_OF_COMMAND)
-        return dataclasses.replace(self, values=described.digest)
+        return dataclasses.replace(self, values=described.digest, data=data)
 
     def record(self, settings: Any) -> ScriptText:
         """Returns what the manifest keeps. A key's default may be a URL with secrets, which are left out."""
@@ -73,5 +80,6 @@ class Script:
             is_file=self.path is not None,
             values=self.values,
             obstacle=self.obstacle,
+            data=self.data,
             shipped_as=self.name if is_shipped else None,
         )

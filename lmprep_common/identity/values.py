@@ -20,6 +20,7 @@ from lmprep_common.identity.installed import is_library
 from lmprep_common.messages import format_bytes
 
 _CACHED_FUNCTION = type(functools.cache(len))
+_REACH_ANY_GLOBAL = ("globals", "eval", "exec")
 # What Python adds to a class, or what only documents it.
 _UNCOUNTED_ATTRIBUTES = frozenset(
     {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__static_attributes__", "_abc_impl"}
@@ -130,6 +131,8 @@ class _Describer(pickle.Pickler):
         if is_library(module):  # A library's decorator holds the user's function in its closure.
             return [module, function.__qualname__, closure]
         names = _names_used_by(function.__code__, scope.get("__package__"))
+        for name in sorted(names.globals.intersection(_REACH_ANY_GLOBAL).difference(scope)):
+            raise _Undescribable(f"{name}(), and so any global")
         self.modules |= names.modules
         used_globals = {name: scope[name] for name in sorted(names.globals) if name in scope}
         # A module that is loaded already is not read from its file again, so it counts as it is in memory.

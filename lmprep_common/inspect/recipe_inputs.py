@@ -72,7 +72,7 @@ class Inputs:
         patterns = {}
         for key, value in flatten(job.settings).items():
             is_location = key in job.indirect_keys or key.rpartition(".")[2] == "input"
-            if is_location and value and not key.startswith("tokenizer."):
+            if is_location and value and not key.startswith("tokenizer.") and not names_files(job, key):
                 patterns[key] = patterns_in(job, value, paths)
         return patterns
 

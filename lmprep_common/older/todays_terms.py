@@ -43,6 +43,7 @@ def _translate_script(old: Manifest, new: Manifest) -> None:
     """Today's unedited script does the job of the one that shipped under its name."""
     if json.loads(SHIPPED_SCRIPTS.read_bytes()).get(old.script.shipped_as) == code_digest(new.script.text):
         old.script.text = new.script.text
+    old.script.data = new.script.data
     # Values in memory were not recorded. They follow from the script, unless another program has imported that.
     program = getattr(sys.modules["__main__"], "__file__", None) or ""
     if new.command or Path(program).stem == new.script.name:

@@ -67,6 +67,7 @@ class ScriptText:
     files: dict[str, str] = field(default_factory=dict)  # the text of those in `Manifest.tracked` that are small
     is_file: bool = True  # False for code from a notebook, whose `text` is only a description
     values: str | None = None  # A digest of its functions and values in memory. It counts if Python called the job.
+    data: dict[str, str] = field(default_factory=dict)  # A digest of each global that held data. It counts otherwise.
     obstacle: str | None = None  # A value that could not be described, so that no other job is the same as this one.
     is_runnable: bool = True  # False if it needs a library that is gone
     shipped_as: str | None = None  # The name of lmprep's own script that this is, if it is one.

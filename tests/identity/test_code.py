@@ -130,6 +130,11 @@ def test_a_mapped_file_is_not_read_to_be_described():
     assert "over 1.0 GB" in described(cells).obstacle
 
 
+@pytest.mark.parametrize("use", ["globals()['LIMIT']", "eval('LIMIT')"])
+def test_a_global_that_is_reached_by_a_computed_name_cannot_be_described(use):
+    assert "any global" in described(f"LIMIT = 1\ndef build_job(settings): return {use}").obstacle
+
+
 def test_what_cannot_be_described_is_named():
     cells = "import threading\nlock = threading.Lock()\ndef build_job(settings): return lock"
     assert "lock" in described(cells).obstacle

@@ -89,6 +89,58 @@ def test_a_plain_key_that_names_files_tracks_their_contents_but_not_their_place(
     assert "words=lists/words.txt changed" in run(script, *JOB, f"words={value}", fails=True)
 
 
+def test_the_rest_of_a_value_counts_though_a_part_of_it_names_files():
+    write_jsonl("code/a.jsonl", ["named by chance"])
+    Path("bad.txt").write_text("spam")
+    fields = ["rule: dict = field(default_factory=lambda: {'words': 'bad.txt', 'least': 5})"]
+    fields += ["keep: list[str] = field(default_factory=lambda: ['code', 'news'])"]
+    imports = {"import dataclass": "import dataclass, field"}
+    script = copy_of("prepare_megatron", ".", fields="\n    ".join(fields), replace=imports)
+    changes = ["rule.least=20", "keep=[code]"]
+    for first in (["rank=0", "world_size=2"], []):
+        run(script, *JOB, *first)
+        printed = run(script, *JOB, *changes, fails=True)
+        assert "rule.least was 5, is 20" in printed and 'keep was ["code", "news"], is ["code"]' in printed
+
+
+def test_a_file_that_prefix_names_is_tracked():
+    Path("header.txt").write_text("a")
+    run("prepare_megatron", *JOB, "prefix=header.txt")
+    assert list(manifest_of("out")["tracked"]) == ["prefix=header.txt"]
+
+
+LOADING = """
+import re, time, helpers
+HERE = os.path.dirname(os.path.abspath(__file__))
+FILES = [os.path.join(HERE, "words.txt")]
+STARTED = time.time()
+WORDS = list(set(open(FILES[0]).read().split()))
+PATTERN = re.compile("|".join(WORDS))
+
+
+def process_document"""
+
+
+def test_data_that_is_loaded_at_import_counts_but_not_its_order_or_place_or_the_time():
+    script = copy_of("prepare_megatron", "code", ["STARTED, FILES, WORDS"], replace={"def process_document": LOADING})
+    Path("code/words.txt").write_text("one two three four five")
+    Path("code/helpers.py").write_text(
+        "class Filter:\n    pass\nchosen = Filter()\nchosen.bad = set(open('bad.txt').read().split())\n"
+    )
+    Path("bad.txt").write_text("spam")
+    run(script, *JOB, "rank=0", "world_size=2")
+    Path("bad.txt").write_text("eggs")
+    assert "the data in helpers.chosen changed" in run(script, *JOB, fails=True)
+    Path("bad.txt").write_text("spam")
+    run(script, *JOB)
+
+    moved = shutil.copytree("code", Path("moved").absolute()) / script.name
+    Path("moved/words.txt").write_text("five four three two one")
+    assert FINISHED in run(moved, *JOB)
+    Path("moved/words.txt").write_text("one two three four six")
+    assert "the data in WORDS changed, the data in PATTERN changed" in run(moved, *JOB, fails=True)
+
+
 def test_only_a_declared_files_text_is_stored_and_a_plain_value_or_the_jobs_own_files_are_not_tracked():
     write_jsonl("corpus/big.jsonl", ["named by prefix=corpus"])
     for name in ("token.txt", "words.txt", "notes.log", "in/README.md"):
