@@ -19,6 +19,7 @@ from lmprep_common.documents.frames import FileContent, Frames
 from lmprep_common.reading.docs import Docs
 from lmprep_common.reading.readers.arrow_values import is_json
 from lmprep_common.reading.whole_records import arrow_table
+from lmprep_common.run.job import UnresumableError
 from lmprep_common.storage.disk_array import OutputFile
 
 _GROUP_BYTES = 32 << 20  # of a row group, before it is compressed
@@ -67,8 +68,21 @@ def _joined(frames: Frames, schema: pa.Schema) -> Iterator[pa.Table]:
 
 def _row_groups_in(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
     with pq.ParquetFile(path) as file:
+        for field in file.schema_arrow:
+            if is_json(schema.field(field.name).type) and not _keeps_spelling(field.type):
+                raise UnresumableError(
+                    f"With the new inputs, the field {field.name!r} fits no one type, and {path} no longer has its "
+                    "values as they were read. Give the new inputs an output_dir of their own or, if all the old ones "
+                    "are still there, put overwrite=true in place of extend=true."
+                )
         for number in range(file.num_row_groups):
             yield _conformed(file.read_row_group(number), schema)
+
+
+def _keeps_spelling(kind: pa.DataType) -> bool:
+    """Other types may have been widened: 1 to 1.0, or an object by the fields of others."""
+    tests = (is_json, pa.types.is_null, pa.types.is_boolean, pa.types.is_integer, pa.types.is_string)
+    return any(test(kind) for test in tests)
 
 
 def _file_bytes(row_groups: Iterable[pa.Table], schema: pa.Schema, compression: str) -> Iterator[bytes]:

@@ -19,8 +19,8 @@ class Contents:
     keys: tuple[str, ...] = ("text",)  # the JSON keys, each of which gets files of its own
     vocabulary: Vocabulary | None = None
     markers: MarkerIds | None = None  # the ids around each document
-    has_own_encoder: bool = False  # a script's function makes the ids, with whatever markers it likes
-    has_later_steps: bool = False  # a script's steps follow the encoder, and may add markers or cut them off
+    has_script_ids: bool = False  # a script's code makes the ids or may change them, so the markers need not hold
+    has_script_texts: bool = False  # a script's step may change the texts, and so add a separator to them
     has_mask: bool = False
     sentences: bool | None = None  # whether documents are split into several sequences
     chunking: Chunking | None = None  # by which the sequences are padded

@@ -1,6 +1,7 @@
 """The base class of the output formats: their rules, their writer and reader, and what to tell their trainer."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar, Self
@@ -11,6 +12,7 @@ from lmprep_common import UserError
 from lmprep_common.formats.contents import Contents
 from lmprep_common.formats.file_layout import FileLayout
 from lmprep_common.formats.megatron_index import Pair
+from lmprep_common.formats.separators import SeparatorRule
 from lmprep_common.storage.corpus import Corpus, Written
 from lmprep_common.storage.disk_array import DiskArray, from_file
 from lmprep_common.storage.manifest import Manifest, MarkerIds
@@ -62,18 +64,22 @@ class Format(FileLayout):
         self._check_id_width(contents)
         self._check_mask(contents)
         self._check_rows(contents)
-        self._check_separator(contents)
+        if self.separator_rule:
+            self.separator_rule.check_markers(contents)
         self._check_chunking(contents)
         return self
 
-    def checks_ends(self, contents: Contents) -> bool:
-        """Whether a script's code could leave a document without the separator that this format relies on.
+    @property
+    def separator_rule(self) -> SeparatorRule | None:
+        """What keeps documents from running together, if the trainer has only the ids to go by."""
+        if self.separator is not Separator.REQUIRED:
+            return None
+        return SeparatorRule(self.name, self.starts_with_separator)
 
-        A script's own encoder may separate documents as it likes, unless the format moves each one's last id.
-        """
-        if contents.has_own_encoder:
-            return self.starts_with_separator
-        return contents.has_later_steps and self.separator is Separator.REQUIRED
+    @property
+    def shuffles(self) -> bool:
+        """Whether it puts the documents into a random order of its own."""
+        return False
 
     @abstractmethod
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
@@ -159,26 +165,14 @@ class Format(FileLayout):
         if contents.has_mask and not self.mask_bytes:
             raise UserError(
                 f"{contents.origin} has a loss mask, which format={self.name} cannot hold. "
-                "Give format=parquet, olmo, npy or megatron."
+                f"Give {_formats_that(lambda kind: kind.mask_bytes > 0)}."
             )
 
     def _check_rows(self, contents: Contents) -> None:
         length = contents.row_length
         if length and (self.holds_rows is None or length > LONGEST_ROW):
-            raise UserError(f"pack={length} needs format=parquet or format=npy, and at most {LONGEST_ROW:,}.")
-
-    def _check_separator(self, contents: Contents) -> None:
-        if self.separator is not Separator.REQUIRED or (contents.markers and contents.markers.after):
-            return
-        if (contents.has_own_encoder or contents.has_later_steps) and not contents.has_mask:
-            return  # `checks_ends` says whether the documents are looked at instead
-        if contents.is_export:
-            way_out = "Give tokenizer.eos_id."
-        elif contents.has_mask:
-            way_out = f"Write lm.Megatron, and then run export_tokens.py with format={self.name}, which adds one."
-        else:
-            way_out = "Give lm.encode the argument after=[tokenizer.eos_id]."
-        raise UserError(f"format={self.name} needs an EOS between documents, or they would run together. {way_out}")
+            choices = _formats_that(lambda kind: kind.holds_rows is not None)
+            raise UserError(f"pack={length} needs {choices}, and at most {LONGEST_ROW:,}.")
 
     def _check_chunking(self, contents: Contents) -> None:
         if contents.chunking:
@@ -186,3 +180,9 @@ class Format(FileLayout):
                 f"lm.encode pads to chunks, and in format={self.name} that padding would be trained on. "
                 "Leave out its chunking, or write lm.Megatron."
             )
+
+
+def _formats_that(is_fit: Callable[[type[Format]], bool]) -> str:
+    from lmprep_common.formats.registry import FORMATS  # it imports this module
+
+    return " or ".join(f"format={name}" for name in sorted(FORMATS, reverse=True) if is_fit(FORMATS[name]))

@@ -43,6 +43,10 @@ class Npy(Format):
     def for_export(cls, prefix: str, token_per_file: int | None) -> Self:
         return cls(prefix, token_per_file or cls.token_per_file)
 
+    @property
+    def shuffles(self) -> bool:
+        return self.shuffle_seed is not None
+
     def dtype(self, vocab_size: int, max_id: int) -> np.dtype:
         largest = max(vocab_size - 1, max_id)
         if largest < 2**15:

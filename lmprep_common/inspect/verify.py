@@ -162,6 +162,10 @@ def _check_separators(token_set: TokenSet, findings: Findings) -> None:
     if markers is None:
         findings.unchecked.append("separators: give tokenizer.eos_id")
         return
+    if not markers.before and not markers.after:
+        if any(recipe.own_encoding is not False for recipe in token_set.recipes):
+            findings.unchecked.append("separators: only the script's own encoding knows them")
+        return
     if token_set.index.is_retrieval:
         findings.unchecked.append("separators outside the sample: retmmap pads after them")
         return

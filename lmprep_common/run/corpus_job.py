@@ -139,7 +139,8 @@ class CorpusJob(ExtendableJob):
         new_inputs = [manifest.inputs[input] for input in read.inputs]
         for key, total in zip(keys, results.totals, strict=True):
             recipe = self.pipeline.recipe(key, total.counts)
-            recipe.inherited_decontamination = inherited_decontamination(new_inputs, key, manifest.lineage)
+            if not recipe.edited_by_script:  # or it may have added text that was never checked
+                recipe.inherited_decontamination = inherited_decontamination(new_inputs, key, manifest.lineage)
             manifest.recipes.append(recipe)
         if kept:
             kept.add_recipes_to(manifest.recipes)

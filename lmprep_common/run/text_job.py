@@ -32,8 +32,7 @@ class TextJob(CorpusJob):
         self.pipeline = TokenPipeline(reading, steps, format)
         tokenizer = self.pipeline.tokenizer
         self.format = self.pipeline.format
-        contents = self.pipeline.contents()
-        self.knows_markers = not contents.has_own_encoder and not contents.has_later_steps
+        self.knows_markers = not self.pipeline.contents().has_script_ids
         self.dtype = self.format.dtype(tokenizer.vocab_size, tokenizer.max_id) if tokenizer else self.format.dtype(0, 0)
 
     def configure(self, settings: RunSettings) -> None:

@@ -50,7 +50,7 @@ def _requests_in(settings: RunSettings) -> Iterator[_Request]:
 
 
 def _may_apply_by_hand(script: ScriptText, names: tuple[str, ...]) -> bool:
-    """Tells whether the script or a helper uses one of `names`. A declaration, comment or docstring is no use."""
+    """Tells whether the script or a helper uses one of `names`. A declaration, comment or string is no use."""
     if not names:
         return False
     if not script.is_file:  # its code cannot be read
@@ -58,9 +58,11 @@ def _may_apply_by_hand(script: ScriptText, names: tuple[str, ...]) -> bool:
     for tree in filter(None, map(syntax_tree, [script.text, *(script.helpers or {}).values()])):
         for node in ast.walk(tree):
             match node:
-                case ast.Attribute(attr=name) | ast.Name(id=name, ctx=ast.Load()) | ast.Constant(value=name):
+                case ast.Attribute(attr=name) | ast.Name(id=name, ctx=ast.Load()):
                     if name in names:
                         return True
+                case ast.Call(func=ast.Name(id="getattr"), args=[_, ast.Constant(value=name), *_]) if name in names:
+                    return True
                 case ast.ImportFrom(module=name) if name in names:
                     return True
     return False

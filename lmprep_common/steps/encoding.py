@@ -70,8 +70,13 @@ def encode(
     return step
 
 
-def encode_with(function: Callable[[str], Sequence[np.ndarray]], tokenizer: Tokenizer | None = None) -> EncodeStep:
-    """Encodes with a script's own `function`, which gives a text's sequences of ids, or none to drop the document."""
+def encode_with(
+    function: Callable[[str], Sequence[np.ndarray]], tokenizer: Tokenizer | None = None, *, is_separated: bool = False
+) -> EncodeStep:
+    """Encodes with a script's own `function`, which gives a text's sequences of ids, or none to drop the document.
+
+    `is_separated` says that it parts documents in a way of its own, so that no format asks for an EOS.
+    """
 
     def apply(docs: Docs) -> Docs:
         if tokenizer:
@@ -88,7 +93,13 @@ def encode_with(function: Callable[[str], Sequence[np.ndarray]], tokenizer: Toke
     def fill_recipe(recipe: Recipe) -> None:
         recipe.own_encoding = True
 
-    step = EncodeStep(apply=apply, fill_recipe=fill_recipe, markers=MarkerIds(before=[], after=[]), tokenizer=tokenizer)
+    step = EncodeStep(
+        apply=apply,
+        fill_recipe=fill_recipe,
+        markers=MarkerIds(before=[], after=[]),
+        tokenizer=tokenizer,
+        is_separated=is_separated,
+    )
     if tokenizer and tokenizer.special_tokens == "auto":
         step.check_counts = refuse_if_often_spelled
     return step

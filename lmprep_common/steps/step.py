@@ -42,6 +42,7 @@ class EncodeStep(Step):
     is_user_code: bool = False
     markers: MarkerIds
     tokenizer: Tokenizer | None = None  # without one, the ids are bytes
+    is_separated: bool = False  # the script vouches that its documents do not run together, whatever their ids
     has_mask: bool = False  # whether it sets `docs.mask` too
     hash_of: HashOf = HashOf.TEXT  # another only if it sets `docs.content_hashes`
     to_prose: Callable[[str], str] | None = None  # gives what a text says, if the texts are records' JSON

@@ -393,12 +393,11 @@ def load(path: Path) -> Manifest:
     return decode(path.read_bytes(), path)
 
 
-def missing_or_resized(manifest: Manifest, folder: Path, only: Iterable[Path] | None = None) -> list[str]:
-    """Describes each file of the output, or each of `only`, that is gone or has another size."""
+def missing_or_resized(manifest: Manifest, folder: Path) -> list[str]:
+    """Describes each file of the output that is gone or has another size."""
     sizes = {folder / output.name: output.size for output in manifest.outputs}
-    paths = sizes.keys() if only is None else only
     problems = []
-    for path in paths:
+    for path in sizes:
         if not path.is_file():
             problems.append(f"{path} is missing")
             continue

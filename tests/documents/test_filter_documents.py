@@ -174,6 +174,20 @@ def test_parquet_keeps_the_records_of_a_deleted_input_when_a_new_one_brings_a_co
     assert records_in(*files_in("out")) == [*(record | {"url": None} for record in kept), new]
 
 
+def test_an_extension_that_would_respell_old_parquet_values_is_refused():
+    write_jsonl("in/0.jsonl", [{"text": "A", "n": 1, "i": 1}, {"text": "B", "n": 1.5, "i": 2}])
+    keys = "input=in", "format=parquet", "workers=0", "output_dir=out"
+    run("filter_documents", *keys)
+    write_jsonl("in/1.jsonl", [{"text": "C", "n": 2.5, "i": "x"}])
+    run("filter_documents", *keys, "extend=true")
+    assert [record["i"] for record in records_in(*files_in("out"))] == ["1", "2", '"x"']
+    write_jsonl("in/2.jsonl", [{"text": "D", "n": "x"}])
+    assert "the field 'n' fits no one type" in run("filter_documents", *keys, "extend=true", fails=True)
+    assert len(records_in(*files_in("out"))) == 3
+    run("filter_documents", *keys, "overwrite=true")
+    assert len(records_in(*files_in("out"))) == 4
+
+
 def test_no_manifest_calls_a_filters_bytes_tokens():
     kept = corpus(0)
     run("filter_documents", *KEYS, "bytes_per_file=2000", "output_dir=kept")
@@ -205,11 +219,13 @@ def test_a_filters_decontamination_counts_for_the_tokens_made_of_its_output():
     run("filter_documents", *KEYS, "decontaminate=items.jsonl", "compression=none", "output_dir=checked")
     run("prepare_megatron", "input=checked", *keys, "output_dir=inherited")
     run("prepare_megatron", "input=other.jsonl", *keys, "decontaminate=items.jsonl", "output_dir=own")
+    run(copy_of("prepare_megatron", ".", ["text += fields['id']"]), "input=checked", *keys, "output_dir=joined")
     with files_in("checked")[0].open("a") as file:
         file.write('{"text": "Added later."}\n')
     run("prepare_megatron", "input=checked/data/*", *keys, "output_dir=edited")
 
     export = "export_tokens", "format=megatron", "workers=0"
+    assert "unchecked ones" in run(*export, "input=[joined,own]", "output_dir=uneven", fails=True)
     run(*export, "input=[inherited,own]", "output_dir=even")
     assert "unchecked ones" in run(*export, "input=[inherited,edited]", "output_dir=uneven", fails=True)
 

@@ -68,7 +68,8 @@ def test_sixteen_ranks_at_once_with_random_kills():
 def test_a_rank_opens_only_its_own_files_and_one_without_work_succeeds():
     for number in range(6):
         write_jsonl(f"in/{number}.jsonl", [f"text {number}"])
-    hook = "import sys\nsys.addaudithook(lambda event, details: event == 'open' and print('opens', details[0]))\n"
+    hook = "import os, sys\n"  # one write for each line, as several threads open files
+    hook += "sys.addaudithook(lambda event, args: event == 'open' and os.write(1, f'opens {args[0]}\\n'.encode()))\n"
     script = copy_of("prepare_megatron", ".", replace={"def main": f"{hook}\n\ndef main"})
     for rank, world_size, expected in [(7, 8, 0), (1, 3, 2)]:
         printed = run(
@@ -95,7 +96,8 @@ def test_shares_cover_every_segment_once_and_are_even():
 def test_opens_grow_with_the_ranks_and_not_with_their_square():
     texts = made_up_texts(600)
     write_jsonl("in.jsonl", texts)
-    hook = "import sys\nsys.addaudithook(lambda event, details: event == 'open' and print('opens', details[0]))\n"
+    hook = "import os, sys\n"  # one write for each line, as several threads open files
+    hook += "sys.addaudithook(lambda event, args: event == 'open' and os.write(1, f'opens {args[0]}\\n'.encode()))\n"
     script = copy_of("prepare_megatron", ".", replace={"def main": f"{hook}\n\ndef main"})
     job = script, "input=in.jsonl", TINY, "output_dir=out", "batch_bytes=1024", "workers=0", "world_size=24"
     opened = [

@@ -1,16 +1,17 @@
 """What a script's own code may do to ids and keys: the output is right, or the job stops."""
 
 import inspect
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-from steps.jobs import run_here, tiny_documents, written
+from steps.jobs import job_with, run_here, tiny_documents, written
 
 import lmprep_common.api as lm
 from lmprep_common.chat.step import chat_from_recipe
 from lmprep_common.storage.manifest import ChatRecipe
-from support import TINY, TINY_EOS, made_up_texts, manifest_of, run, write_jsonl
+from support import TINY, TINY_EOS, TINY_FILE, ids_of, made_up_texts, manifest_of, run, write_jsonl
 
 TEXTS = made_up_texts(12)
 
@@ -40,11 +41,11 @@ def after_encoder(step, format, after):
     return lambda settings: lm.job(lm.read(settings), [lm.encode(lm.tokenizer(settings), after=after), step], format)
 
 
-def with_own_encoder(format, last=()):
+def with_own_encoder(format, last=(), first=(), **keys):
     def encode(text):
-        return [np.array([*text.encode(), *last])]
+        return [np.array([*first, *ids_of(text, TINY_FILE), *last])]
 
-    return lambda settings: lm.job(lm.read(settings), [lm.encode_with(encode, lm.tokenizer(settings))], format)
+    return lambda settings: lm.job(lm.read(settings), [lm.encode_with(encode, lm.tokenizer(settings), **keys)], format)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,9 @@ def with_own_encoder(format, last=()):
         after_encoder(drop_short, lm.Hdf5(), []),
         after_encoder(drop_short, lm.LlmC(), []),
         after_encoder(cut_to_five, lm.NanoGpt(), [TINY_EOS]),
-        with_own_encoder(lm.LlmC()),
+        with_own_encoder(lm.LlmC(), first=[TINY_EOS]),
+        with_own_encoder(lm.NanoGpt()),
+        job_with(lm.each(lambda text, fields: text + "!"), format=lm.NanoGpt(), after=[]),
     ],
 )
 def test_documents_that_would_run_together_are_refused(build_job):
@@ -68,8 +71,39 @@ def test_a_script_may_add_the_eos_itself():
     run_here(after_encoder(append_eos, lm.NanoGpt(), []))
     assert np.fromfile("out/train.bin", "<u2").tolist() == [token for ids in tiny_documents(TEXTS) for token in ids]
     run_here(with_own_encoder(lm.LlmC(), [TINY_EOS]), output_dir="llmc")
-    expected = [token for text in TEXTS for token in [TINY_EOS, *text.encode()]]
+    expected = [token for text in TEXTS for token in [TINY_EOS, *ids_of(text, TINY_FILE)]]
     assert np.fromfile("llmc/corpus_train_000000.bin", "<u2", offset=1024).tolist() == expected
+
+
+def before_only(settings):
+    return lm.job(lm.read(settings), [lm.encode(lm.tokenizer(settings), before=[TINY_EOS])], lm.NanoGpt())
+
+
+BLANK_LINE = ids_of("\n\n", TINY_FILE)
+
+
+@pytest.mark.parametrize(
+    ("build_job", "first", "last"),
+    [
+        (before_only, [TINY_EOS], []),
+        (job_with(lm.each(lambda text, fields: text + "\n\n"), format=lm.NanoGpt(), after=[]), [], BLANK_LINE),
+        (with_own_encoder(lm.NanoGpt(), first=[TINY_EOS]), [TINY_EOS], []),
+        (with_own_encoder(lm.NanoGpt(), last=BLANK_LINE), [], BLANK_LINE),
+        (with_own_encoder(lm.NanoGpt(), last=[70], is_separated=True), [], [70]),
+    ],
+)
+def test_a_separator_may_come_first_or_be_text(build_job, first, last):
+    write_jsonl("in.jsonl", TEXTS)
+    run_here(build_job)
+    expected = [token for text in TEXTS for token in [*first, *ids_of(text, TINY_FILE), *last]]
+    assert np.fromfile("out/train.bin", "<u2").tolist() == expected
+
+
+def test_verify_does_not_vouch_for_separators_that_it_does_not_know():
+    write_jsonl("in.jsonl", TEXTS)
+    run_here(with_own_encoder(lm.Megatron()))
+    found = json.loads(run("inspect_tokens", "input=out", "action=verify", "check_sources=false", "json=true"))
+    assert "separators" not in found["passed"] and any(line.startswith("separators") for line in found["unchecked"])
 
 
 @pytest.mark.parametrize(("step", "is_own"), [(drop_short, False), (cut_to_five, True), (overwrite_first_id, True)])
@@ -115,7 +149,7 @@ def test_a_key_that_no_step_obeys_is_refused_unless_the_script_reads_it():
     write_jsonl("in.jsonl", ["ab"])
     script = Path("own.py").resolve()
     keys = "input=in.jsonl", TINY, "workers=0", "output_dir=out"
-    script.write_text(SCRIPT.format(text="text"))
+    script.write_text(SCRIPT.format(text="text or 'clean'"))
     for key in "ftfy=true", "normalizer=NFC", "add_bos_token=true":
         assert f"{key} would do nothing" in run(script, *keys, key, fails=True)
     assert not Path("out").exists()
