@@ -1,8 +1,9 @@
 """How an export tells that two of its documents are the same. No other file looks at what a hash was taken of.
 
 A document's `hash` never changes, whatever it was taken of. So it alone picks the validation documents and orders a
-mix's draw, and documents with one hash fall to one split. But one document may have several hashes: after cleaning, or
-in sources of different kinds. Duplicates, and copies of validation documents, are then found by their tokens.
+mix's draw, and documents with one hash fall to one split. But equal tokens may have several hashes: after cleaning,
+by a tokenizer that normalizes, or in sources of different kinds. Duplicates, and copies of validation documents, are
+then found by their tokens. That would always be right, but one task has to read them all.
 """
 
 import functools
@@ -14,6 +15,7 @@ import numpy as np
 from lmprep_common import UserError
 from lmprep_common.export.digests import digests_of_rows
 from lmprep_common.export.inputs import ExportInput, tokenizer_source
+from lmprep_common.export.lossless import is_lossless
 from lmprep_common.storage.corpus import Corpus
 from lmprep_common.storage.manifest import HashOf, Recipe
 
@@ -44,7 +46,10 @@ class Comparison:
         if self._kinds != {HashOf.TEXT}:
             return True
         recipes = [source.recipe for source in self._sources if source.recipe]
-        return not all(_is_plain(recipe, like=recipes[0]) for recipe in recipes)
+        if not all(_is_plain(recipe, like=recipes[0]) for recipe in recipes):
+            return True
+        known = tokenizer_source(self._inputs)
+        return known is None or not is_lossless(known.saved_tokenizer)
 
     def for_duplicates(self) -> Digest | None:
         """Duplicates have the same tokens and the same loss mask."""
@@ -94,8 +99,6 @@ def _is_plain(recipe: Recipe, like: Recipe) -> bool:
         inherited_decontamination=recipe.inherited_decontamination,
         own_encoding=False,
         special_tokens=like.special_tokens,
-        is_bos_single=like.is_bos_single,
-        sentences=like.sentences,
         keep_newlines=like.keep_newlines,
     )
     return recipe == plain

@@ -12,7 +12,7 @@ from lmprep_common.storage.kept_table import DUPLICATE
 
 def require_keys_applied(settings: ExportSettings, rows: Rows, format: Format, packing: PackingRequest | None) -> None:
     """Goes by the `rows` that the last step gave, so a step that another one calls counts too."""
-    if settings.val_fraction and not rows.hold_out.fraction:
+    if settings.val_fraction not in (0, rows.hold_out.fraction):
         raise _ignored("val_fraction", "Put lm.hold_out(settings.val_fraction) among its steps")
     if settings.dedup and not rows.drops.has_reason(DUPLICATE):
         raise _ignored("dedup", "Put lm.dedup among its steps")
@@ -21,7 +21,8 @@ def require_keys_applied(settings: ExportSettings, rows: Rows, format: Format, p
         raise _ignored("shuffle", "Put lm.shuffle(settings.random_seed) among its steps")
     if settings.pack and not packing:
         raise _ignored("pack", "Give lm.format_of(settings) as its job's format")
-    if settings.format != format.name and {settings.format, format.name} <= FORMATS.keys():
+    is_format_given = settings.format != getattr(type(settings), "format", None)  # a script may have a default
+    if is_format_given and settings.format != format.name and {settings.format, format.name} <= FORMATS.keys():
         raise UserError(f"This script writes {format.name}, whatever format= says. Give format={format.name}.")
 
 

@@ -264,6 +264,33 @@ def test_equal_tokens_are_found_whatever_their_hashes(twin, monkeypatch):
     assert sorted(ids.tolist() for ids in export(inputs, "unsplit", dedup=True)) == expected
 
 
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+WITHOUT_MARKS = {"type": "Split", "pattern": {"Regex": "!"}, "behavior": "Removed", "invert": False}
+
+
+@pytest.mark.parametrize(
+    ("change", "twin"),
+    [
+        ({"normalizer": {"type": "NFC"}}, "Cafe\N{COMBINING ACUTE ACCENT} {}"),
+        ({"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}, " Café {}"),
+        ({"pre_tokenizer": {"type": "Sequence", "pretokenizers": [WITHOUT_MARKS, BYTE_LEVEL]}}, "Café {}!"),
+    ],
+)
+def test_texts_that_the_tokenizer_makes_equal_are_one_document(change, twin):
+    Path("lossy.json").write_text(json.dumps(json.loads(TINY_FILE.read_bytes()) | change))
+    texts = [pattern.format(number) for pattern in ("Café {}", twin) for number in range(40)]
+    prepare("made", texts, **{"tokenizer.path": "lossy.json"})
+    documents = documents_in("made", "megatron")
+    assert documents[:40] == documents[40:]
+    export("made", "out", val_fraction=0.3, dedup=True)
+    train, val = (documents_in("out", "megatron", side) for side in ("train", "val"))
+    assert sorted(train + val) == sorted(documents[:40])
+
+
+def test_tokens_are_not_read_to_compare_plain_text_of_a_lossless_tokenizer(made):
+    assert not Comparison(lm.finished(str(made / "plain"), lm.TokenizerSettings())).needs_tokens
+
+
 def test_another_tools_copy_of_a_validation_document_is_found_also_without_its_eos():
     texts = [f"Text {number} is short." for number in range(60)]
     prepare("ours", texts)

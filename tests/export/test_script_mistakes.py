@@ -1,6 +1,7 @@
 """Exports by copies of the script, and of tokens that a script's own code made."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,23 @@ def test_a_key_that_nothing_applies_is_refused(made, key, value):
     with pytest.raises(UserError, match=f"{key} is set, but|whatever {key}= says"):
         export_with(made, [], lm.Npy(), **{key: value})
     assert len(export_with(made, [], lm.Npy())) == 300
+
+
+def test_a_fraction_that_the_script_overrules_is_refused(made):
+    with pytest.raises(UserError, match="val_fraction is set, but"):
+        export_with(made, [lm.hold_out(0.1)], lm.Npy(), val_fraction=0.5)
+
+
+def test_a_scripts_own_default_for_format_does_not_bind_it(made):
+    @dataclass(kw_only=True)
+    class Settings(lm.ExportSettings):
+        format: str = "megatron"
+
+    def build_job(settings):
+        return lm.job(lm.finished(str(made / "plain"), lm.TokenizerSettings()), [], lm.NanoGpt())
+
+    lm.run(Settings, build_job, output_dir="out", workers=0)
+    assert Path("out/train.bin").exists()
 
 
 def test_a_key_may_be_applied_from_within_another_step_or_by_the_format(made):
