@@ -4,7 +4,6 @@ from lmprep_common import UserError
 from lmprep_common.export.pack import PackingRequest
 from lmprep_common.export.rows import Rows
 from lmprep_common.formats.format import Format
-from lmprep_common.formats.npy import Npy
 from lmprep_common.formats.registry import FORMATS
 from lmprep_common.settings import ExportSettings
 from lmprep_common.storage.kept_table import DUPLICATE
@@ -16,8 +15,7 @@ def require_keys_applied(settings: ExportSettings, rows: Rows, format: Format, p
         raise _ignored("val_fraction", "Put lm.hold_out(settings.val_fraction) among its steps")
     if settings.dedup and not rows.drops.has_reason(DUPLICATE):
         raise _ignored("dedup", "Put lm.dedup among its steps")
-    format_shuffles = isinstance(format, Npy) and format.shuffle_seed is not None
-    if settings.shuffle and not rows.chosen_order and not format_shuffles:
+    if settings.shuffle and not rows.chosen_order and not format.shuffles:
         raise _ignored("shuffle", "Put lm.shuffle(settings.random_seed) among its steps")
     if settings.pack and not packing:
         raise _ignored("pack", "Give lm.format_of(settings) as its job's format")
