@@ -85,14 +85,16 @@ def declared_texts(files: Sequence[NamedFile]) -> dict[str, str]:
 
 
 def contents_by_key(tracked: dict[str, str]) -> dict[str, list[str]]:
-    """Returns what counts of `Manifest.tracked`: contents, and names only where they tell a key's files apart."""
+    """Returns what counts of `Manifest.tracked`: contents, and of several files their paths below a common folder."""
     entries: dict[str, list[tuple[str, str]]] = {}
     for entry, digest in tracked.items():
         key, _, path = entry.partition("=")
-        entries.setdefault(key, []).append((os.path.basename(path), digest))
+        entries.setdefault(key, []).append((path, digest))
     contents = {}
     for key, files in entries.items():
-        contents[key] = [digest if len(files) == 1 else f"{name} {digest}" for name, digest in files]
+        root = os.path.commonprefix([path for path, _ in files]).rpartition("/")[0]  # noqa: RUF071  # It may be a URL.
+        named = [f"{path.removeprefix(root).lstrip('/')} {digest}" for path, digest in files]
+        contents[key] = named if len(files) > 1 else [digest for _, digest in files]
     return contents
 
 

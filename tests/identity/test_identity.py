@@ -103,6 +103,15 @@ def test_the_rest_of_a_value_counts_though_a_part_of_it_names_files():
         assert "rule.least was 5, is 20" in printed and 'keep was ["code", "news"], is ["code"]' in printed
 
 
+def test_the_names_of_a_tracked_folders_subfolders_count():
+    for name in ("lists/allow/words.jsonl", "lists/other/words.jsonl"):
+        write_jsonl(name, [name])
+    script = copy_of("prepare_megatron", ".", fields="lists: str = lm.tracked_file('lists')")
+    run(script, *JOB)
+    Path("lists/allow").rename("lists/block")
+    assert "lists/block/words.jsonl" in run(script, *JOB, fails=True)
+
+
 def test_a_file_that_prefix_names_is_tracked():
     Path("header.txt").write_text("a")
     run("prepare_megatron", *JOB, "prefix=header.txt")
