@@ -162,6 +162,7 @@ def earlier_export():
         (path,) = Path(folder).glob("*manifest.json")
         stored = json.loads(path.read_text())
         stored["has_older_rules"] = True
+        stored.pop("checked_for", None)  # which a run that accepted it has added
         change(stored["streams"][0])
         path.write_text(json.dumps(stored))
 
