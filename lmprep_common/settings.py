@@ -129,7 +129,7 @@ class ExportSettings(RunSettings):
     prefix: str = "corpus"  # Starts the names of megatron, npy, llmc and parquet files.
     val_fraction: float = at_least(0, 0.0)  # The share of documents to hold out, by the hash of their source text.
     shuffle: bool = False  # Shuffle the documents across the whole corpus.
-    dedup: bool = False  # Keep only the first of the documents that have the same source text and tokens.
+    dedup: bool = False  # Keep only the first of the documents that have the same tokens and loss mask.
     pack: int | None = at_least(2, None)  # For parquet and npy: shuffled rows of this many tokens, of whole documents.
     # With pack, for a conversation that is longer than a row: fail, drop, or truncate, which keeps its start.
     on_too_long: str = one_of("fail", "drop", "truncate", default="fail")

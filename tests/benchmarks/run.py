@@ -45,6 +45,7 @@ SECTIONS = {
     "near_dedup_scale": near_duplicates.at_scale,
     "near_dedup_chances": near_duplicates.chances,
     "serial": serial.serial,
+    "rates": serial.rates,
     "packing": packing.pack,
     "chat": chat.chat,
     "memory": scale.memory,
