@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import shutil
 import time
 from contextlib import suppress
@@ -23,7 +24,7 @@ from lmprep_common.run.pool import usable_cpus
 from lmprep_common.run.publisher import publish
 from lmprep_common.run.status_records import TaskRecorder
 from lmprep_common.run.summary import Summary, as_text
-from lmprep_common.run.work_folder import CLAIMS, DRAFT_PREFIX, current_plan
+from lmprep_common.run.work_folder import CLAIMS, DRAFT_PREFIX, current_plan, fresh_listing
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.disk_array import close_files
 from lmprep_common.storage.files import CorruptDataError
@@ -34,6 +35,8 @@ log = logging.getLogger(__name__)
 _MOST_REPAIRS = 4
 _LEAST_BYTES_FOR_RATE = 1e6
 _LAYOUT_TASK = "layout"
+_CACHE_SECONDS = 70  # NFS may remember for a minute that a file is missing
+_POLL_SECONDS = 0.1
 
 
 def output_of(job: Job, settings: RunSettings, script: Script) -> OutputFolder:
@@ -110,12 +113,25 @@ def _run_rank(job: Job, settings: RunSettings, output: OutputFolder) -> int:
     except (OSError, UserError) as error:
         # Another task may have finished the job, and removed the work from under this one.
         is_refusal = run is None and not isinstance(error, FileNotFoundError)
-        manifest = output.finished() if is_refusal else output.wait_if_published()
+        manifest = _finished_once_visible(output) if is_refusal else output.wait_if_published()
         if not manifest:
             if run and isinstance(error, FileNotFoundError | CorruptDataError):
                 output.require_work()
             raise
     return run.text_bytes if run else 0
+
+
+def _finished_once_visible(output: OutputFolder) -> Manifest | None:
+    """A file that is listed but cannot be looked up was just published by another node, so this waits for it."""
+    manifest = output.manifest()
+    deadline = time.monotonic() + _CACHE_SECONDS
+    for file in manifest.outputs if manifest else ():
+        path = output.folder / file.name
+        while not os.path.lexists(path):
+            if time.monotonic() > deadline or not path.parent.is_dir() or path.name not in fresh_listing(path.parent):
+                return None
+            time.sleep(_POLL_SECONDS)
+    return output.finished()
 
 
 def _new_run(settings: RunSettings, output: OutputFolder) -> Run:

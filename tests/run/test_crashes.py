@@ -269,6 +269,19 @@ def test_a_stopped_task_that_wakes_late_changes_nothing(nodes, shards):
 
 
 @pytest.mark.slow
+def test_a_task_that_starts_just_after_another_node_has_published_finds_the_job_finished(nodes):
+    job, clean = start_of("in place")
+    run(*job, "output_dir=shared/made")
+    Path("shared/out").mkdir()
+    for path in Path("shared/made").glob("*.bin"):
+        assert not Path(nodes[1], "out", path.name).exists()  # which that node now remembers
+    for path in Path("shared/made").iterdir():
+        path.rename(Path("shared/out", path.name))
+    printed = run(*job, f"output_dir={nodes[1]}/out")
+    assert "Working on" not in printed and data_of("shared/out") == clean
+
+
+@pytest.mark.slow
 def test_live_ranks_on_two_nodes_and_one_that_is_stopped_while_it_leads(nodes):
     job, clean = start_of("two ranks")
     ranks = [[*job, f"output_dir={nodes[rank % 2]}/out", "world_size=4", f"rank={rank}"] for rank in range(4)]
