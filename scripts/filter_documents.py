@@ -21,7 +21,7 @@ class Settings(lm.WhereSettings, lm.CleaningSettings):
 
 
 def process_document(text: str, fields: lm.Fields, settings: Settings) -> str | lm.Drop:
-    """Gets the cleaned text and the whole record. Returns the text to write, or lm.Drop("a reason")."""
+    """Gets the cleaned text and the whole record, read-only. Returns the text to write, or lm.Drop("a reason")."""
     return text
 
 

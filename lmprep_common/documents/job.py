@@ -1,5 +1,6 @@
 """The job that `lm.job` makes of a corpus and `lm.Documents`."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -11,6 +12,7 @@ from lmprep_common import UserError
 from lmprep_common.documents.format import Documents
 from lmprep_common.documents.frames import FileContent, cut_into_files
 from lmprep_common.documents.old_records import OldRecords
+from lmprep_common.documents.read_only import read_only
 from lmprep_common.reading.docs import Docs
 from lmprep_common.run.corpus_job import CorpusJob
 from lmprep_common.run.layout import Layout
@@ -20,7 +22,7 @@ from lmprep_common.steps.encoded_batch import DocumentRows, KeyData
 from lmprep_common.steps.guard import note_place
 from lmprep_common.steps.pipeline import Pipeline
 from lmprep_common.steps.source import Reading
-from lmprep_common.steps.step import EncodeStep
+from lmprep_common.steps.step import EncodeStep, Step
 from lmprep_common.storage.manifest import JobKind, Manifest, TokenSetInfo
 
 
@@ -31,6 +33,7 @@ class RecordPipeline(Pipeline):
         super().__init__(reading, steps)
         if any(isinstance(step, EncodeStep) for step in self.steps):
             raise UserError("lm.Documents holds no tokens. Take the step that encodes out of the job.")
+        self.steps = [_with_read_only_fields(step) if step.is_user_code else step for step in self.steps]
         self._format = format
 
     def _data_of(self, docs: Docs, dtype: np.dtype, place: Callable[[int], str]) -> KeyData:
@@ -42,6 +45,17 @@ class RecordPipeline(Pipeline):
         lengths = [len(text if isinstance(text, bytes) or text.isascii() else text.encode()) for text in docs.raw_texts]
         rows = DocumentRows(lengths=np.array(lengths, np.int64), hashes=docs.hashes, lines=docs.lines)
         return KeyData(values=np.frombuffer(frame, dtype), mask=None, rows=rows)
+
+
+def _with_read_only_fields(step: Step) -> Step:
+    def apply(docs: Docs) -> Docs:
+        docs.guard = read_only
+        result = step(docs)
+        if isinstance(result, Docs):  # the pipeline refuses anything else
+            result.guard = None
+        return result
+
+    return dataclasses.replace(step, apply=apply)
 
 
 class FilterJob(CorpusJob):

@@ -79,6 +79,8 @@ class Docs:
     # An encoder whose texts are not prose, but the JSON of conversations, sets these two.
     to_prose: Callable[[str], str] | None = None
     content_hashes: np.ndarray | None = None  # by number; they stand in for the hashes of the texts
+    # If it is set, `fields` and `column` pass each record or value through it. A job that writes records sets it.
+    guard: Callable[[Any], Any] | None = None
     dropped: tuple[Dropped, ...] = ()
     counts: Counter[str] = field(default_factory=Counter)  # a step's own are shown in the summary
     totals: Counts = field(default_factory=Counts)  # what the built-in steps count. Copies share it.
@@ -110,7 +112,12 @@ class Docs:
 
     @property
     def fields(self) -> Sequence[Fields]:
-        """Each document's whole record."""
+        """Each document's whole record. It is not to be changed."""
+        if self.guard:
+            return list(map(self.guard, self._fields()))
+        return self._fields()
+
+    def _fields(self) -> Sequence[Fields]:
         if self.added_columns:
             return [self._with_added_columns(number) for number in self.numbers.tolist()]
         if len(self) == len(self.records):
@@ -137,7 +144,7 @@ class Docs:
     def column(self, path: str) -> list[Any]:
         """Each record's value at a name or dotted path, or None where it has none."""
         if path in self.added_columns or path.partition(".")[0] in self.added_columns:
-            values = column(self.fields, path)
+            values = column(self._fields(), path)
             is_found = _has_value(values)
         else:
             values = column(self.records, path)
@@ -146,6 +153,8 @@ class Docs:
                 values = [values[number] for number in self.numbers.tolist()]
         if len(self):
             self.columns_found[path] = is_found or self.columns_found.get(path, False)
+        if self.guard:
+            return list(map(self.guard, values))
         return values
 
     def set_column(self, name: str, values: Any) -> "Docs":

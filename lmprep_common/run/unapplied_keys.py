@@ -10,6 +10,8 @@ from lmprep_common.steps.pipeline import Pipeline
 from lmprep_common.steps.where import WhereSettings, conditions_of
 from lmprep_common.storage.manifest import ScriptText
 
+_LIBRARY = "lmprep_common"
+
 
 class _Request(NamedTuple):
     """A key that asks for something."""
@@ -38,11 +40,11 @@ def _requests_in(settings: RunSettings) -> Iterator[_Request]:
     if isinstance(settings, CleaningSettings):
         add_step = "Put lm.clean(settings) among the script's steps"
         if settings.ftfy:
-            yield _Request("ftfy", "ftfy=true", f"{add_step}, or give ftfy=false.", ("ftfy", "clean"))
+            yield _Request("ftfy", "ftfy=true", f"{add_step}, or give ftfy=false.", ("ftfy", "lm.clean"))
         if settings.normalizer:
             way_out = f"{add_step}, or give normalizer=null."
             yield _Request(
-                "normalizer", f"normalizer={settings.normalizer}", way_out, ("normalizer", "normalize", "clean")
+                "normalizer", f"normalizer={settings.normalizer}", way_out, ("normalizer", "normalize", "lm.clean")
             )
     if isinstance(settings, TokenSettings) and settings.add_bos_token:
         way_out = "Only lm.encode obeys it. Leave it out, or have the script's own encoding read it."
@@ -50,19 +52,33 @@ def _requests_in(settings: RunSettings) -> Iterator[_Request]:
 
 
 def _may_apply_by_hand(script: ScriptText, names: tuple[str, ...]) -> bool:
-    """Tells whether the script or a helper uses one of `names`. A declaration, comment or string is no use."""
+    """Tells whether the script or a helper uses one of `names`. A variable, comment or string is no use."""
     if not names:
         return False
     if not script.is_file:  # its code cannot be read
         return True
-    for tree in filter(None, map(syntax_tree, [script.text, *(script.helpers or {}).values()])):
-        for node in ast.walk(tree):
-            match node:
-                case ast.Attribute(attr=name) | ast.Name(id=name, ctx=ast.Load()):
-                    if name in names:
-                        return True
-                case ast.Call(func=ast.Name(id="getattr"), args=[_, ast.Constant(value=name), *_]) if name in names:
-                    return True
-                case ast.ImportFrom(module=name) if name in names:
-                    return True
-    return False
+    trees = filter(None, map(syntax_tree, [script.text, *(script.helpers or {}).values()]))
+    return any(name in names for tree in trees for name in _names_used_in(tree))
+
+
+def _names_used_in(tree: ast.Module) -> Iterator[str]:
+    """Yields the attributes that are read and the names that are imported. lmprep's own are given as `lm.NAME` too."""
+    ours: set[str] = set()  # the names under which lmprep's modules are imported
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+            ours.update(alias.asname or alias.name for alias in node.names if alias.name.startswith(_LIBRARY))
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield node.module
+            yield from (alias.name for alias in node.names)
+            if node.module.startswith(_LIBRARY):
+                yield from (f"lm.{alias.name}" for alias in node.names)
+                ours.update(alias.asname or alias.name for alias in node.names)
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(value=owner, attr=name, ctx=ast.Load()):
+                yield name
+                if ast.unparse(owner) in ours:
+                    yield f"lm.{name}"
+            case ast.Call(func=ast.Name(id="getattr"), args=[_, ast.Constant(value=str(name)), *_]):
+                yield name

@@ -1,10 +1,12 @@
 """filter_documents.py, read back without any of lmprep's code."""
 
+import copy
 import datetime
 import gzip
 import json
 import shlex
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -228,6 +230,47 @@ def test_a_filters_decontamination_counts_for_the_tokens_made_of_its_output():
     assert "unchecked ones" in run(*export, "input=[joined,own]", "output_dir=uneven", fails=True)
     run(*export, "input=[inherited,own]", "output_dir=even")
     assert "unchecked ones" in run(*export, "input=[inherited,edited]", "output_dir=uneven", fails=True)
+
+
+@dataclass(kw_only=True)
+class Settings(lm.CleaningSettings):
+    pass
+
+
+def filter_here(step, name, format, output_dir):
+    def numbered(docs):
+        return docs.set_column("n", [0] * len(docs))
+
+    def build_job(settings):
+        return lm.job(lm.read(settings), [numbered, step], lm.Documents(format))
+
+    record = {"text": "A", "url": "u", "meta": {"tags": ["x"]}}
+    write_jsonl("in.jsonl", [record])
+    pyarrow.parquet.write_table(pa.Table.from_pylist([record]), "in.parquet")
+    lm.run(Settings, build_job, input=name, output_dir=output_dir, workers=0)
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet"])
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_an_edit_to_fields_is_refused_and_a_copy_can_be_set_instead(name, format):
+    edits = [
+        lm.each(lambda text, fields: fields.update(score=3)),
+        lm.each(lambda text, fields: fields.pop("url")),
+        lambda docs: docs.fields[0]["meta"]["tags"].append("y"),
+        lambda docs: docs.column("meta")[0].clear(),
+    ]
+    for number, edit in enumerate(edits):
+        with pytest.raises(lm.UserError, match=r"read-only.*set_column"):
+            filter_here(edit, name, format, f"refused{number}")
+
+    def by_columns(docs):
+        (meta,) = copy.deepcopy(docs.column("meta"))
+        meta["tags"].append("y")
+        return docs.set_column("old", docs.column("meta")).set_column("meta", [meta]).set_column("url", [None])
+
+    filter_here(by_columns, name, format, "out")
+    expected = {"text": "A", "url": None, "meta": {"tags": ["x", "y"]}, "n": 0, "old": {"tags": ["x"]}}
+    assert records_in(*files_in("out")) == [expected]
 
 
 def test_mistakes():

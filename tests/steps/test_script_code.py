@@ -149,10 +149,12 @@ def test_a_key_that_no_step_obeys_is_refused_unless_the_script_reads_it():
     write_jsonl("in.jsonl", ["ab"])
     script = Path("own.py").resolve()
     keys = "input=in.jsonl", TINY, "workers=0", "output_dir=out"
-    script.write_text(SCRIPT.format(text="text or 'clean'"))
+    script.write_text(SCRIPT.format(text="(clean := text or 'clean') and (ftfy := clean) and ftfy"))
     for key in "ftfy=true", "normalizer=NFC", "add_bos_token=true":
         assert f"{key} would do nothing" in run(script, *keys, key, fails=True)
     assert not Path("out").exists()
+    script.write_text(SCRIPT.format(text="lm.clean(settings)(lm.Docs.of([text])).texts[0]"))
+    run(script, *keys, "ftfy=true", "output_dir=wrapped")
     script.write_text(SCRIPT.format(text="text.upper() if settings.ftfy else text"))
     run(script, *keys, "ftfy=true")
     assert written() == [[*b"AB"]] and manifest_of("out")["settings"]["ftfy"]
