@@ -6,6 +6,7 @@ file's contents: collections, patterns and texts of several lines. A lone number
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ def data_in(variables: Mapping[str, Any]) -> dict[str, str]:
 
 
 class _Digester:
-    """Gives None for what is no data. Order never counts, since it may be that of a set, which is random."""
+    """Gives None for what is no data. The order of mere words does not count: it may be a set's, which is random."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, int], int | None] = {}  # By id and depth, as many objects may share one value.
@@ -45,8 +46,8 @@ class _Digester:
         if isinstance(value, int | float | bytes | None):
             return _hash(value)
         if isinstance(value, re.Pattern):
-            return _hash(sorted(value.pattern))
-        if depth == _MOST_DEPTH:
+            return _hash([value.flags, sorted(re.split(r"\(\?:|[|()]", value.pattern))])
+        if depth == _MOST_DEPTH or _is_command_line(value):
             return None
         if (id(value), depth) not in self._known:
             self._known[id(value), depth] = self._of_container(value, depth + 1)
@@ -59,13 +60,24 @@ class _Digester:
         if isinstance(value, dict):
             pairs = ([self._of_value(key, depth), self._of_value(item, depth)] for key, item in value.items())
             return _hash(sum(map(_hash, pairs)))
+        if isinstance(value, list | tuple) and all(isinstance(row, list) for row in value):
+            return _hash([[self._of_value(cell, depth) for cell in row] for row in value])  # It is a table.
         if isinstance(value, list | tuple | set | frozenset):
-            return _hash(sum(self._of_value(item, depth) or 0 for item in value))
+            digests = (self._of_value(item, depth) for item in value)
+            is_words = isinstance(value, list) and all(isinstance(item, str) for item in value)
+            is_ordered = isinstance(value, list | tuple) and not is_words
+            return _hash(list(digests) if is_ordered else sum(filter(None, digests)))
         owner = value if isinstance(value, type) else type(value)
         if is_library(owner.__module__):
             return None
         attributes = self.of_variables(getattr(value, "__dict__", {}), depth)
         return _hash(sum(attributes.values())) if attributes else None
+
+
+def _is_command_line(value: Any) -> bool:
+    """Its words count as keys, and some of those, such as `workers`, may differ. It may be empty."""
+    is_words = type(value) is list and all(type(word) is str for word in value)
+    return is_words and (not value or value in (sys.argv, sys.argv[1:]))
 
 
 def _hash(value: Any) -> int:
