@@ -16,7 +16,7 @@ from lmprep_common.keys import Role, flatten, keys_of, rules_of, scrubbed
 from lmprep_common.messages import some_of
 from lmprep_common.reading.files import InputFile
 from lmprep_common.settings import RunSettings
-from lmprep_common.storage.manifest import JobKind, Manifest, ScriptText
+from lmprep_common.storage.manifest import RULES, JobKind, Manifest, ScriptText
 
 WORK_VERSION = 3  # The version of the work folder. Unfinished work of another version is done again.
 
@@ -48,6 +48,7 @@ def describe_job(
     code.files = declared_texts(files)
     return Manifest(
         lmprep_version=lmprep_common.__version__,
+        rules=RULES,
         kind=kind,
         command=script.command,
         arguments=list(script.arguments),

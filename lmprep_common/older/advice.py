@@ -11,6 +11,8 @@ from lmprep_common.storage.manifest import Manifest
 
 def advice(old: Manifest, new: Manifest, settings: RunSettings) -> str:
     """A sentence for the refusal of the job `new`, which has `settings`, or nothing."""
+    if old.rules >= 3:  # This advice is for releases 0.1 and 0.2.
+        return ""
     keys = []
     if isinstance(settings, TokenSettings):
         keys += _keys_for_tokens(old, new, settings)

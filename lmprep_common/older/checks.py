@@ -21,7 +21,7 @@ _CHECKED_KEY = "checked_for"  # In an older manifest: the release and the job fo
 
 def require_same_bytes(stored: Manifest, output: OutputFolder, job: Job, inputs: Sequence[InputFile]) -> None:
     """`inputs` are those of the job's from which the output was made."""
-    if _is_noted(output):
+    if stored.rules >= 3 or _is_noted(output):  # These checks are for releases 0.1 and 0.2.
         return
     problem = None
     if isinstance(job, TextJob):

@@ -21,7 +21,7 @@ def upgrade(manifest: Json) -> None:
 
 def _upgrade_from_0_2(manifest: Json) -> None:
     """Adds what both releases left out."""
-    manifest["has_older_rules"] = True
+    manifest["rules"] = 2
     for job in [manifest, *manifest.get("lineage", [])]:
         job["script"]["is_runnable"] = not job["lmprep_version"].startswith("0.1.")
         _drop_counts_of_files(job["settings"])
@@ -71,8 +71,12 @@ def _drop_counts_of_files(settings: Json) -> None:
 
 
 def _mark_if_shipped(script: Json) -> None:
-    digest = hashlib.sha256(script["text"].encode(errors="backslashreplace")).hexdigest()
-    script["shipped_as"] = _released_names().get(digest)
+    script["shipped_as"] = released_name(script["text"])
+
+
+def released_name(text: str) -> str | None:
+    """Returns the name under which a release shipped a script of exactly this text, if one did."""
+    return _released_names().get(hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest())
 
 
 @functools.cache

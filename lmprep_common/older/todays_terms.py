@@ -13,6 +13,7 @@ from lmprep_common.identity.code import code_digest
 from lmprep_common.identity.imports import imports_of_modules, module_name
 from lmprep_common.identity.same_job import helper_digests
 from lmprep_common.keys import Role, flatten, keys_of
+from lmprep_common.older.manifests import released_name
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.settings import RecordSettings, RunSettings, TokenSettings
 from lmprep_common.storage.manifest import JobKind, Manifest
@@ -28,10 +29,13 @@ def translated(stored: Manifest, output: OutputFolder) -> Manifest:
     new = output.job
     old = copy.copy(stored)
     old.script = copy.copy(stored.script)
+    _succeed_shipped_script(old, new)
+    if old.rules >= 3:  # The rest is for releases 0.1 and 0.2.
+        return old
     old.settings = copy.deepcopy(stored.settings)
     old.inputs = [copy.copy(file) for file in stored.inputs]
     old.variant = stored.variant or new.variant
-    _translate_script(old, new)
+    _take_unrecorded_values(old, new)
     _translate_inputs(old, new)
     _translate_settings(old, new, output.settings)
     if old.script.helpers is None:
@@ -39,12 +43,15 @@ def translated(stored: Manifest, output: OutputFolder) -> Manifest:
     return old
 
 
-def _translate_script(old: Manifest, new: Manifest) -> None:
+def _succeed_shipped_script(old: Manifest, new: Manifest) -> None:
     """Today's unedited script does the job of the one that shipped under its name."""
-    if json.loads(SHIPPED_SCRIPTS.read_bytes()).get(old.script.shipped_as) == code_digest(new.script.text):
+    if json.loads(SHIPPED_SCRIPTS.read_bytes()).get(released_name(old.script.text)) == code_digest(new.script.text):
         old.script.text = new.script.text
+
+
+def _take_unrecorded_values(old: Manifest, new: Manifest) -> None:
+    """Values in memory follow from the script, unless another program has imported that."""
     old.script.data = new.script.data
-    # Values in memory were not recorded. They follow from the script, unless another program has imported that.
     program = getattr(sys.modules["__main__"], "__file__", None) or ""
     if new.command or Path(program).stem == new.script.name:
         old.script.values = new.script.values

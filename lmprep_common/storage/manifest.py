@@ -14,6 +14,7 @@ from lmprep_common import UserError, older_rules
 from lmprep_common.storage.files import checksum_of
 
 FORMAT_VERSION = 2  # It rises only when an older reader would misread an output.
+RULES = 3  # It rises with each release. The outputs of lower rules go through older/.
 MANIFEST = "manifest.json"
 TABLE = "documents.table"
 DROPPED = "dropped.table"
@@ -341,7 +342,7 @@ class Manifest(JobRecord):
     """All that is known of an output."""
 
     lmprep_format: int = FORMAT_VERSION
-    has_older_rules: bool = False  # Its release had other defaults and rules, which older/ knows.
+    rules: int = 3  # The `RULES` of its release; 2 for 0.1 and 0.2.
     aliases: dict[str, str] = field(default_factory=dict)  # by key, another value that writes the same bytes
     variant: str | None = None  # of the format, where more than the settings decides it
     # What else decides the bytes, as the job has worked it out. Each key is a phrase that fits before "changed".
@@ -351,6 +352,10 @@ class Manifest(JobRecord):
     # The rest is known only when the work is done.
     streams: list[TokenSetInfo] = field(default_factory=list)
     is_cleaning_counted: bool = True  # whether `Counts.cleaned` is known
+
+    @property
+    def has_older_rules(self) -> bool:
+        return self.rules < RULES
 
     def total(self) -> Counts:
         total = Counts()

@@ -18,7 +18,8 @@ def make_as_earlier(small, change):
     command = "prepare_chat", "input=in.jsonl", f"tokenizer.path={small}", "output_dir=out", "workers=0"
     run(*command)
     manifest = manifest_of("out")
-    manifest["has_older_rules"] = manifest["recipes"][0]["has_older_chat_rules"] = True
+    manifest["rules"] = 2
+    manifest["recipes"][0]["has_older_chat_rules"] = True
     Path("out/corpus.manifest.json").write_text(json.dumps(manifest))
     if change:
         stored = np.memmap(f"out/corpus_messages_document.{change}", np.uint8, "r+")
@@ -66,4 +67,6 @@ def test_a_released_output_extends_verifies_and_merges_without_a_leak():
     train, val = (
         megatron_documents(next(Path("both", side).glob("*.idx")).with_suffix("")) for side in ("train", "val")
     )
-    assert len(train + val) == 16 and val and not [ids for ids in val if ids in train]
+    everything = megatron_documents("new/corpus_messages_document")
+    assert set(map(tuple, train + val)) == set(map(tuple, everything))  # Copies of val's may be dropped from train.
+    assert train and val and not [ids for ids in val if ids in train]

@@ -161,7 +161,7 @@ def earlier_export():
     def rewrite(folder, change):
         (path,) = Path(folder).glob("*manifest.json")
         stored = json.loads(path.read_text())
-        stored["has_older_rules"] = True
+        stored["rules"] = 2
         stored.pop("checked_for", None)  # which a run that accepted it has added
         change(stored["streams"][0])
         path.write_text(json.dumps(stored))

@@ -314,7 +314,7 @@ def test_an_older_export_is_refused_if_it_kept_equal_tokens_that_cleaning_made(k
             patch.setattr(Comparison, "needs_tokens", False)  # only hashes were compared
             export(name, f"{name}-out", **keys)
         path = Path(f"{name}-out/corpus.manifest.json")
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"has_older_rules": True}))
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"rules": 2}))
     export("distinct", "distinct-out", **keys)
     with pytest.raises(UserError, match="twice, or in both splits"):
         export("twins", "twins-out", **keys)

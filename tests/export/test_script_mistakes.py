@@ -46,7 +46,7 @@ def test_each_document_gets_one_eos_whatever_a_scripts_code_did(code, monkeypatc
         patch.setattr(merge, "_has_sure_markers", lambda part: np.array([True]))
         export("made", "older", "nanogpt")
     (path,) = Path("older").glob("*manifest.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"has_older_rules": True}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"rules": 2}))
     with pytest.raises(UserError, match="two EOS, or none"):
         export("made", "older", "nanogpt")
 

@@ -9,16 +9,19 @@ import shutil
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from identity import list_scripts
 
 import lmprep_common.api as lm
+from lmprep_common import older_rules
 from lmprep_common.identity import inputs as identity_inputs
 from lmprep_common.identity import same_job
+from lmprep_common.identity.loaded_data import data_in
 from lmprep_common.older.todays_terms import SHIPPED_SCRIPTS
 from lmprep_common.storage import manifest as manifests
-from support import TINY, TINY_FILE, copy_of, data_of, manifest_of, run, write_jsonl
+from support import ROOT, TINY, TINY_FILE, copy_of, data_of, manifest_of, run, write_jsonl
 
 JOB = ["input=in", "output_dir=out", TINY, "workers=0"]
 FINISHED = "already finished"
@@ -321,7 +324,7 @@ def test_an_output_whose_input_is_now_read_otherwise_is_kept_by_the_key_that_the
     run(*job, f"input_format={as_read}")
     (path,) = Path("out").glob("*manifest.json")
     edit(path, f'"input_format": "{as_read}"', '"input_format": "auto"')  # which is how release 0.2 read it
-    edit(path, '"has_older_rules": false', '"has_older_rules": true')
+    edit(path, '"rules": 3', '"rules": 2')
     assert f"input_format={as_read} keeps it" in run(*job, fails=True)
     assert FINISHED in run(*job, f"input_format={as_read}")
 
@@ -397,6 +400,30 @@ def test_the_fingerprint_and_the_list_of_changes_notice_the_same():
         assert noticed == (statement in edits,) * 2, statement
 
 
+def test_a_later_release_takes_over_an_unedited_scripts_output_and_nothing_else(monkeypatch):
+    run("prepare_megatron", *JOB)
+    job = manifests.load(Path("out/corpus.manifest.json"))
+    monkeypatch.setattr(manifests, "RULES", job.rules + 1)
+    released = (ROOT / "tests/released/0.2/scripts/prepare_megatron.py").read_text()
+    for text, is_taken in [(released, True), (released + "EDITED = 1", False)]:
+        old = copy.deepcopy(job)
+        old.script.text = text
+        old.script.data = {"WORDS": "a"}
+        script = older_rules.in_todays_terms(old, SimpleNamespace(job=job)).script
+        assert (script.text == job.script.text, script.data) == (is_taken, {"WORDS": "a"})
+
+
+def test_the_order_of_loaded_data_counts_unless_it_may_be_a_sets():
+    def is_noticed(one, other):
+        return data_in({"X": one}) != data_in({"X": other})
+
+    assert is_noticed({"weights": [0.9, 0.1]}, {"weights": [0.1, 0.9]})
+    assert is_noticed([("cat", "dog")], [("dog", "cat")]) and is_noticed([["cat", "dog"]], [["dog", "cat"]])
+    assert is_noticed(re.compile("[1-2]{1,3}"), re.compile("[1-3]{1,2}"))
+    assert not is_noticed(re.compile(r"\b(?:a|b)\b"), re.compile(r"\b(?:b|a)\b"))
+    assert not is_noticed(["a", "b"], ["b", "a"]) and not is_noticed(sys.argv[1:], [])
+
+
 def test_the_shipped_scripts_are_listed():
     assert SHIPPED_SCRIPTS.read_text() == list_scripts.listing(), "run `python tests/identity/list_scripts.py`"
 
@@ -405,8 +432,8 @@ def test_only_an_unedited_script_succeeds_its_predecessor():
     job = "output_dir=out", "workers=0"
     run("prepare_openwebtext", *job)
     manifest = manifest_of("out")
-    manifest["script"] |= {"text": "older = True"}
-    manifest["has_older_rules"] = True
+    manifest["script"] |= {"text": (ROOT / "tests/released/0.2/scripts/prepare_openwebtext.py").read_text()}
+    manifest["rules"] = 2
     Path("out/manifest.json").write_text(json.dumps(manifest))
     assert FINISHED in run("prepare_openwebtext", *job)
     edited = copy_of("prepare_openwebtext", ".", replace={"text.encode()": "text.upper().encode()"})

@@ -17,7 +17,7 @@ def make_from_archive(names, input_format="jsonl"):
         for name in names:
             archive.writestr(name, json.dumps({"text": name}) + "\n")
     run(*JOB, f"input_format={input_format}")
-    manifest = manifest_of("out") | {"has_older_rules": True}
+    manifest = manifest_of("out") | {"rules": 2}
     manifest["settings"]["input_format"] = "auto"
     manifest["inputs"][0]["format"] = "zip:auto"
     Path("out/corpus.manifest.json").write_text(json.dumps(manifest))

@@ -165,7 +165,7 @@ def test_an_older_output_of_markup_is_not_finished(name, cause):
         os.utime(name, (1, 1))
 
     def as_of_release_0_2():
-        manifest = manifest_of("out") | {"has_older_rules": True, "checked_for": None}
+        manifest = manifest_of("out") | {"rules": 2, "checked_for": None}
         manifest["inputs"][0]["size"] = os.path.getsize(name)
         Path("out/corpus.manifest.json").write_text(json.dumps(manifest))
 
