@@ -70,3 +70,5 @@ def test_a_released_output_extends_verifies_and_merges_without_a_leak():
     everything = megatron_documents("new/corpus_messages_document")
     assert set(map(tuple, train + val)) == set(map(tuple, everything))  # Copies of val's may be dropped from train.
     assert train and val and not [ids for ids in val if ids in train]
+    dropped = manifest_of("both")["streams"][0]["counts"]["dropped"]
+    assert len(train + val) + dropped.get("copy of a validation document", 0) == 16

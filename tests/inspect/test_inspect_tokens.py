@@ -188,7 +188,7 @@ def test_verify_catches_wrong_tokens_under_right_checksums_and_its_repair_works(
 @pytest.mark.slow
 def test_verify_says_what_it_cannot_check_of_a_copy_and_runs_no_script():
     write_jsonl("in.jsonl", ["Collider gazed informants", "second text"])
-    own = "lm.encode_with(lambda text: [tokenizer.encode(text)[::-1] + 10000], tokenizer)"
+    own = "lm.encode_with(lambda text: [tokenizer.encode(text)[::-1] + 10000], tokenizer, is_separated=True)"
     shipped = re.search(r"lm\.encode\(.*?\)", (ROOT / "scripts" / "preprocess_pile.py").read_text())[0]
     copies = {
         "new": copy_of("preprocess_pile", "new", replace={shipped: own}),
