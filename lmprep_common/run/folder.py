@@ -26,7 +26,7 @@ from lmprep_common.run.work_folder import STATUS_FOLDER, fresh_listing, hidden_n
 from lmprep_common.settings import JobSettings, RunSettings
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.disk_array import close_files
-from lmprep_common.storage.files import save
+from lmprep_common.storage.files import remove_tree, save
 from lmprep_common.storage.manifest import JobKind, Manifest, prefixed
 from lmprep_common.urls import is_url, without_secrets
 
@@ -242,7 +242,7 @@ class OutputFolder:
             with suppress(OSError):  # it is gone already, or the finished folder is read-only
                 hidden.rename(self._new_trash_name())
         for trash in self._starting_with(self._trash_prefix):
-            shutil.rmtree(trash, ignore_errors=True)
+            remove_tree(trash)
 
     def note_where_inputs_are(self, manifest: Manifest) -> None:
         """Enters the times and places of inputs that had to be read again in this job's finished manifest.
@@ -288,7 +288,7 @@ class OutputFolder:
             self._record_start(new)
             new.rename(self.work)
         except OSError:
-            shutil.rmtree(new, ignore_errors=True)
+            remove_tree(new)
             if not self.has_work():  # or another rank has made it
                 raise
 
@@ -299,7 +299,7 @@ class OutputFolder:
         # That job may have put some of its files in place, and only these lists say which they are.
         for listing in list(moved.glob(f"{work_folder.OWNED}/*.json")):
             listing.rename(self.work / work_folder.OWNED / f"{secrets.token_hex(8)}.json")
-        shutil.rmtree(moved, ignore_errors=True)
+        remove_tree(moved)
 
     def _record_start(self, work: Path) -> None:
         batch_bytes = self.settings.batch_bytes if isinstance(self.settings, JobSettings) else None

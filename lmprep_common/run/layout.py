@@ -35,7 +35,7 @@ from lmprep_common.run.work_folder import DRAFT_PREFIX, PLAN
 from lmprep_common.storage import manifest as manifests
 from lmprep_common.storage.corpus import SPAN, TABLE_ROW, AssembledFile, Corpus, Written, with_columns
 from lmprep_common.storage.disk_array import Chunk, DiskArray, OutputFile, close_files
-from lmprep_common.storage.files import Writer, as_bytes, crc32
+from lmprep_common.storage.files import Writer, as_bytes, crc32, remove_tree
 from lmprep_common.storage.manifest import Counts, Manifest, MarkerIds, Source, TokenSetInfo, prefixed
 from lmprep_common.storage.spans import merge_adjacent
 from lmprep_common.tokens.document_set import DocumentSet
@@ -212,7 +212,7 @@ class Layout:
 
     def discard(self) -> None:
         self._writer.close()
-        shutil.rmtree(self._draft, ignore_errors=True)
+        remove_tree(self._draft)
 
     def _require_only_tokens(self, format: str, names: list[str], corpus: Corpus) -> None:
         """Refuses files that readers would take for tokens, where those with another ending hold all the tokens."""

@@ -6,7 +6,6 @@ plan's own folder, which the file server refuses once that step is over, whateve
 
 import os
 import secrets
-import shutil
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +17,7 @@ from lmprep_common.run.copy_plan import FENCE, Check, CopyPlan
 from lmprep_common.run.folder import OutputFolder
 from lmprep_common.run.work_folder import OWNED, fresh_listing
 from lmprep_common.storage import manifest as manifests
-from lmprep_common.storage.files import CorruptDataError, combined, save, sync_folder
+from lmprep_common.storage.files import CorruptDataError, combined, remove_tree, save, sync_folder
 from lmprep_common.storage.manifest import Manifest, Output
 
 _MOST_REMOVALS = 100
@@ -104,7 +103,7 @@ def _remove_old_output(plan: CopyPlan, output: OutputFolder) -> None:
             path.rename(fence / secrets.token_hex(8))
     _remove_emptied_folders(old_files, plan, output.folder)
     for _ in range(_MOST_REMOVALS):  # a fellow task may still be moving files in
-        shutil.rmtree(fence, ignore_errors=True)
+        remove_tree(fence)
         if not fence.exists():
             return
     raise CorruptDataError(f"{fence} cannot be removed.")

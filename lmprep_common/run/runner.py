@@ -3,7 +3,6 @@
 import copy
 import logging
 import os
-import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +26,7 @@ from lmprep_common.run.summary import Summary, as_text
 from lmprep_common.run.work_folder import CLAIMS, DRAFT_PREFIX, current_plan, fresh_listing
 from lmprep_common.settings import RunSettings
 from lmprep_common.storage.disk_array import close_files
-from lmprep_common.storage.files import CorruptDataError
+from lmprep_common.storage.files import CorruptDataError, remove_tree
 from lmprep_common.storage.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -177,7 +176,7 @@ def _start_over(job: Job, run: Run, plan_folder: Path | None) -> None:
     if plan_folder:
         with suppress(FileNotFoundError):  # another task has voided it
             voided = plan_folder.rename(run.output.work / f"void-{plan_folder.name}")
-            shutil.rmtree(voided, ignore_errors=True)
+            remove_tree(voided)
     run.output.restore_work_dirs()
 
 
@@ -195,7 +194,7 @@ def _lay_out(job: Job, run: Run) -> None:
     # live run's removing this one's draft, and the two would go on removing each other's.
     if run.world_size == 1 and not run.verify_all:
         for draft in run.output.work.glob(f"{DRAFT_PREFIX}*"):
-            shutil.rmtree(draft, ignore_errors=True)
+            remove_tree(draft)
     layout = Layout(run.output.work, copy.deepcopy(run.output.job), run.world_size)
     try:
         job.lay_out(run, layout)

@@ -12,7 +12,6 @@ import json
 import logging
 import os
 import secrets
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -28,6 +27,7 @@ from lmprep_common.run.liveness import BEAT_SECONDS, Process, heartbeat
 from lmprep_common.run.pool import WorkerError
 from lmprep_common.run.work_folder import STATUS_FOLDER, hidden_name, prefix_of
 from lmprep_common.storage import manifest as manifests
+from lmprep_common.storage.files import remove_tree
 from lmprep_common.urls import without_secrets
 
 LAUNCH_FILE = "launch.json"
@@ -78,7 +78,7 @@ def record_queued(output: OutputFolder, tasks: Sequence[QueuedTask] = ()) -> Non
     """Notes that a job is about to run: in this process or its children, or else as these tasks of Slurm's."""
     with suppress(OSError):
         if not tasks:  # Slurm's may have begun already
-            shutil.rmtree(output.status_folder, ignore_errors=True)
+            remove_tree(output.status_folder)
             output.status_folder.mkdir(parents=True, exist_ok=True)
         launch = _launch_of(output)
         launch.launcher = Process.current()
@@ -187,7 +187,7 @@ class TaskRecorder:
                 path.unlink(missing_ok=True)
         # A failure that came before the job knew its prefix was recorded without one.
         if output.prefix and not _has_job_without_prefix(output.folder):
-            shutil.rmtree(output.folder / hidden_name("", STATUS_FOLDER), ignore_errors=True)
+            remove_tree(output.folder / hidden_name("", STATUS_FOLDER))
 
     def _is_started_by(self, launch: LaunchRecord) -> bool:
         """The record may be that of an earlier launch, if the job has been started again by hand."""

@@ -2,8 +2,10 @@
 
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -14,6 +16,7 @@ from lmprep_common import UserError
 
 _MOST_OPEN = 64
 _CHECKSUM_BUFFER_BYTES = 1 << 18
+_REMOVAL_ATTEMPTS = 5
 
 
 class CorruptDataError(UserError):
@@ -121,3 +124,12 @@ def combined(ranges: Iterable[tuple[int, int]]) -> int:
     for size, of_range in ranges:
         checksum = crc32_combine(checksum, of_range, size)
     return checksum
+
+
+def remove_tree(folder: Path) -> None:
+    """Removes as much of a folder as it can, also while a task on another node does the same."""
+    for _ in range(_REMOVAL_ATTEMPTS):
+        # `ignore_errors` does not cover a subfolder that vanishes once it is open, which only a network mount reports.
+        with suppress(OSError):
+            shutil.rmtree(folder, ignore_errors=True)
+            return
