@@ -52,8 +52,16 @@ def rates(space, documents=3_000_000):
     _write_one_liners(space, "short.jsonl", documents)
     short = _stage_seconds(space, "short", 1, "prepare_megatron", "input=short.jsonl")  # its tokens are in place
     yield "Write the indexes and the document table", f"{documents / 1e6 / short['copy']:.1f} million documents/s"
-    shuffled = _stage_seconds(space, "shuffled", 1, "export_tokens", "input=short", "format=megatron", "shuffle=true")
-    yield "Lay out a shuffled export", f"{documents / 1e6 / shuffled['layout']:.1f} million documents/s"
+    export = "export_tokens", "input=short"
+    laid_out_alone = {
+        "an export in order": (*export, "format=megatron"),
+        "a shuffled export": (*export, "format=megatron", "shuffle=true"),
+        "a packed export": (*export, "format=npy", "pack=2049"),
+        "a shuffled preparing job": ("pre_tokenize_data", "input=short.jsonl", "tokenizer=gpt2"),
+    }
+    for title, command in laid_out_alone.items():
+        seconds = _stage_seconds(space, "laid_out", 1, *command)
+        yield f"Lay out {title}", f"{documents / 1e6 / seconds['layout']:.1f} million documents/s"
 
 
 def _write_one_liners(space, name, count):
