@@ -18,7 +18,7 @@ test: .venv/all.stamp
 test-slow: .venv/all.stamp
 	$(PYTEST) -m slow $(ARGS)
 	PYTHONPATH=$(abspath $(TOKENIZERS_1)) $(PYTEST) tests/text/test_tokenizer*.py tests/text/test_word_cache.py \
-		tests/scripts/test_preprocess_pile.py::test_golden_arrays
+		tests/text/test_preloading.py tests/scripts/test_preprocess_pile.py::test_golden_arrays
 
 test-all: test test-slow
 
