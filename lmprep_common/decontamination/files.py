@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lmprep_common import UserError
 from lmprep_common.decontamination.items import examples_in, is_known_key, is_question_key, strings_around, strings_of
+from lmprep_common.decontamination.words import words_of
 from lmprep_common.messages import some_of
 from lmprep_common.reading.batches import BadRecord, ReadOptions
 from lmprep_common.reading.fields import value_at
@@ -17,6 +18,7 @@ from lmprep_common.reading.records import records_of
 from lmprep_common.settings import JobSettings
 
 _MOST_WORDS_IN_A_COLUMNS_NAME = 3
+_MOST_WORDS_IN_AN_UNKNOWN_HEADER = JobSettings.min_item_words - 1
 _MOST_TITLE_ROWS = 10
 
 
@@ -161,7 +163,11 @@ def _is_header(cells: list[str], options: ItemOptions) -> bool:
         return True
     if len(" ".join(cells).split()) >= options.ngram:
         return False
-    return not options.as_published or not any(map(_is_prose, cells))
+    if not options.as_published:
+        return True
+    # Taking a header for an item is harmless, and the reverse is not. `words_of` also counts in Chinese and Thai.
+    is_long = len(words_of(" ".join(cells))) > _MOST_WORDS_IN_AN_UNKNOWN_HEADER
+    return not is_long and not any(map(_is_prose, cells))
 
 
 def _is_prose(cell: str) -> bool:

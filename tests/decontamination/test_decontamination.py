@@ -173,6 +173,20 @@ def test_a_table_with_or_without_a_header(header, title):
     assert facts.items - facts.too_short == 2
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        ["下列关于古代灯塔的说法中正确的一项是", "甲", "乙", "丙", "丁", "A"],
+        ["最大的行星是", "火星", "木星", "金星", "地球", "B"],
+        ["Largest known planet", "Mars", "Jupiter", "Venus", "planet Earth", "B"],
+    ],
+)
+def test_a_first_row_that_is_long_enough_to_be_found_is_no_header(row):
+    with open("test.csv", "w", newline="") as file:
+        csv.writer(file).writerows([row, [SHORT, *CHOICES, "A"]])
+    assert found([" ".join(row[:-1]), f"{SHORT} {LETTERED}", "another page"], "test.csv") == [True, True, False]
+
+
 def test_planted_items_are_all_found_in_web_pages_and_no_clean_page_is_dropped(real_data):
     generator = random.Random(0)
     pages = real_texts(real_data, "web")
