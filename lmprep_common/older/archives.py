@@ -1,4 +1,7 @@
-"""Archives were read whole, even where they held a test set or hidden files. Their manifests do not list members."""
+"""Archives were read whole, even where they held a test set or hidden files, and their text files kept any BOM and CR.
+
+Their manifests do not list members.
+"""
 
 import dataclasses
 import logging
@@ -6,39 +9,56 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from lmprep_common import UserError
-from lmprep_common.reading.batches import ReadOptions
-from lmprep_common.reading.detect import SHARD_ENDING, format_of
+from lmprep_common.reading.batches import ReadOptions, decode_record
+from lmprep_common.reading.detect import format_of
 from lmprep_common.reading.files import InputFile
+from lmprep_common.reading.readers.archives import MembersBatch, is_shard
+from lmprep_common.reading.readers.whole import text_of_file
 from lmprep_common.reading.segments import read_segment
 from lmprep_common.storage.manifest import Manifest
+from lmprep_common.text.cleaner import Cleaner
 
 log = logging.getLogger(__name__)
 
 
 def problem_with(inputs: Sequence[InputFile], options: ReadOptions, recorded: Manifest) -> str | None:
-    """Names an archive whose members' formats were guessed, and that is now refused or read otherwise."""
+    """Names an archive that is now refused or read otherwise."""
     guessed = {file.format for file in recorded.inputs if (file.format or "").endswith(":auto")}
     for file in inputs:
-        if f"{file.outer_format}:auto" not in guessed:
+        if file.outer_format not in ("tar", "zip"):
             continue
-        if file.member_format != "auto":
-            if not _is_read_as_guessed(file, options):
-                return f"which did not read every member of {file.path} as {file.member_format}."
-        elif not file.path.lower().endswith(SHARD_ENDING):  # OpenWebText's shards are never refused.
-            refusal = _refusal_of(file, options)
-            if refusal:
-                return f"which read every member of an archive that is now refused. {refusal}"
+        is_now_given = file.member_format != "auto" and f"{file.outer_format}:auto" in guessed
+        if is_now_given and not _is_read_as_guessed(file, options):
+            return f"which did not read every member of {file.path} as {file.member_format}."
+        if file.member_format in ("auto", "whole") and not is_shard(file):  # A shard is read as it always was.
+            problem = _problem_with_members(file, options, use_ftfy=bool(recorded.settings.get("ftfy")))
+            if problem:
+                return problem
     return None
 
 
-def _refusal_of(file: InputFile, options: ReadOptions) -> str | None:
+def _problem_with_members(file: InputFile, options: ReadOptions, use_ftfy: bool) -> str | None:
     log.info("Checking the members of %s against today's rules.", file.path)
+    cleaner = Cleaner(use_ftfy, normalizer=None)
     try:
-        for _ in read_segment(file, 0, options):
-            pass
+        for batch in read_segment(file, 0, options):
+            if not isinstance(batch, MembersBatch):
+                continue
+            for name, data in batch.members:
+                if data and _gives_other_text(data, options, cleaner):
+                    return f"which tokenized the BOM or the carriage returns of {name} in {file.path}."
     except UserError as error:
-        return str(error)
+        return f"which read every member of an archive that is now refused. {error}"
     return None
+
+
+def _gives_other_text(data: bytes, options: ReadOptions, cleaner: Cleaner) -> bool:
+    """ftfy takes out a BOM and carriage returns too, so with it the tokens are nearly always the same."""
+    was = decode_record(data, options)
+    now = text_of_file(data, options)
+    if not isinstance(was, str) or not isinstance(now, str) or was == now:
+        return False
+    return cleaner.fix(was) != cleaner.fix(now)
 
 
 def _is_read_as_guessed(file: InputFile, options: ReadOptions) -> bool:

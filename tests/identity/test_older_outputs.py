@@ -40,3 +40,18 @@ def test_one_of_an_archive_with_train_and_test_is_refused_with_the_key_that_keep
 def test_a_key_that_reads_the_members_otherwise_does_not_keep_it(input_format):
     make_from_archive(["a.jsonl", "unnamed"])
     assert f"did not read every member of {Path.cwd()}/in.zip" in run(*JOB, f"input_format={input_format}", fails=True)
+
+
+@pytest.mark.parametrize("input_format", ["auto", "whole"])
+@pytest.mark.parametrize(
+    ("saved", "ftfy", "is_kept"),
+    [("a\r\nb", False, False), ("\ufeffa", False, False), ("\ufeffa\r\nb", True, True), ("a\nb", False, True)],
+)
+def test_one_of_an_archive_is_refused_if_a_bom_or_cr_became_tokens(saved, ftfy, is_kept, input_format):
+    with zipfile.ZipFile("in.zip", "w") as archive:
+        archive.writestr("a.txt", saved)
+    job = *JOB, f"ftfy={ftfy}", f"input_format={input_format}"
+    run(*job)
+    Path("out/corpus.manifest.json").write_text(json.dumps(manifest_of("out") | {"rules": 2}))
+    expected = "already finished" if is_kept else "the BOM or the carriage returns of a.txt"
+    assert expected in run(*job, fails=not is_kept)

@@ -154,6 +154,23 @@ def test_lm_dataformats_containers_give_what_it_gives():
     assert h5_ids("out") == encoded(text for name in sorted(files) for text in found[name])
 
 
+@pytest.mark.parametrize("input_format", ["auto", "whole"])
+def test_a_text_file_in_an_archive_loses_its_bom_and_carriage_returns(input_format):
+    members = {"a.txt": codecs.BOM_UTF8 + b"one\r\ntwo\r\n", "b.TXT": b"one\rtwo\r", "c": b"one\ntwo\n"}
+    files = {"a.zip": zip_of(members), "a.tar": tar_of(members), "a.tar.xz": lzma.compress(tar_of(members))}
+    assert documents_by_file(files, input_format) == {name: ["one\ntwo\n"] * 3 for name in files}
+
+
+def test_articles_and_records_keep_a_bom_and_carriage_returns():
+    text = "\ufeffone\r\ntwo\r"
+    files = {
+        "urlsf_subset00-1_data.xz": shard_of([text]),
+        "shards.tar": tar_of({"urlsf_subset00-1_data.xz": shard_of([text])}),
+        "a.dat.zst": zstandard.compress(b"%016d" % len(text.encode()) + text.encode()),
+    }
+    assert documents_by_file(files) == {name: [text] for name in files}
+
+
 def test_a_lone_surrogate_is_replaced_and_counted():
     Path("in.jsonl").write_text('{"text": "a\\ud83d b \\ud83d\\ude00"}')
     assert "1 lone surrogate " in run("preprocess_pile", "input=in.jsonl", "output_dir=out", "ftfy=false", *QUICK)

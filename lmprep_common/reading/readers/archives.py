@@ -21,6 +21,7 @@ from lmprep_common.reading.files import InputFile, translate_read_errors
 from lmprep_common.reading.readers.member_checks import MemberChecks
 from lmprep_common.reading.readers.tar import Member, tar_members
 from lmprep_common.reading.readers.text import text_batches
+from lmprep_common.reading.readers.whole import text_of_file
 from lmprep_common.reading.side_files import NON_DATA_NAMES
 from lmprep_common.reading.streams import compression_of, decompressed, read_at_most
 
@@ -37,13 +38,16 @@ class MembersBatch(Batch):
     unit = "record"
 
     members: list[tuple[str, bytes | None]] = field(default_factory=list)  # name and data; None for a hard link
+    # OpenWebText's articles and the records of a .dat were never saved files, so a BOM or CR in them is text.
+    is_verbatim: bool = False
 
     @property
     def size(self) -> int:
         return sum(len(data) for _, data in self.members if data)
 
     def parse(self, options: ReadOptions) -> BatchRecords:
-        texts = [_HARD_LINK if data is None else decode_record(data, options) for _, data in self.members]
+        to_text = decode_record if self.is_verbatim else text_of_file
+        texts = [_HARD_LINK if data is None else to_text(data, options) for _, data in self.members]
         return BatchRecords.one_a_line(texts, [name for name, _ in self.members])
 
 
@@ -61,7 +65,7 @@ class ShardBatch(Batch):
 
     def parse(self, options: ReadOptions) -> BatchRecords:
         place = f"{self.file.path} ({self.member})"
-        articles = MembersBatch()
+        articles = MembersBatch(is_verbatim=True)
         with translate_read_errors(place):
             members = tar_members(decompressed(io.BytesIO(self.packed), "xz"))
             for batch in _archive_batches(members, "auto", place, options, is_guessed=False):
@@ -75,7 +79,13 @@ def tar_batches(file: InputFile, raw: IO[bytes], options: ReadOptions) -> Iterat
     members = tar_members(decompressed(raw, file.compression))
     # OpenWebText's articles are text, whatever they quote.
     is_guessed = file.is_format_guessed and not file.path.lower().endswith(SHARD_ENDING)
-    return _archive_batches(members, file.member_format, file.path, options, is_guessed)
+    return _archive_batches(members, file.member_format, file.path, options, is_guessed, is_shard(file))
+
+
+def is_shard(file: InputFile) -> bool:
+    """Tells whether a tar is named as OpenWebText's shards are, even renamed ones: .xz, with no .tar before it."""
+    name = file.path.lower()
+    return name.endswith(".xz") and not name.endswith(".tar.xz")
 
 
 def zip_batches(file: InputFile, raw: IO[bytes], options: ReadOptions) -> Iterator[Batch]:
@@ -84,11 +94,16 @@ def zip_batches(file: InputFile, raw: IO[bytes], options: ReadOptions) -> Iterat
 
 def dat_batches(file: InputFile, raw: IO[bytes], options: ReadOptions) -> Iterator[Batch]:
     members = _dat_members(decompressed(raw, "zst"), options)
-    return _archive_batches(members, "whole", file.path, options, is_guessed=False)
+    return _archive_batches(members, "whole", file.path, options, is_guessed=False, is_verbatim=True)
 
 
 def _archive_batches(
-    members: Iterable[Member], input_format: str, place: str, options: ReadOptions, is_guessed: bool
+    members: Iterable[Member],
+    input_format: str,
+    place: str,
+    options: ReadOptions,
+    is_guessed: bool,
+    is_verbatim: bool = False,
 ) -> Iterator[Batch]:
     documents: list[tuple[str, bytes | None]] = []
     size = 0
@@ -111,7 +126,7 @@ def _archive_batches(
             documents.append((name, data))
             size += len(name) + len(data) + _MEMBER_OVERHEAD
         if documents and (size >= options.batch_bytes or not is_document):
-            yield MembersBatch(members=documents, lines_before=documents_before)
+            yield MembersBatch(members=documents, lines_before=documents_before, is_verbatim=is_verbatim)
             documents_before += len(documents)
             documents = []
             size = 0
@@ -122,7 +137,7 @@ def _archive_batches(
                 yield from _inner_batches(name, stream, format, place, options, is_guessed)
     checks.require_one_corpus()
     if documents:
-        yield MembersBatch(members=documents, lines_before=documents_before)
+        yield MembersBatch(members=documents, lines_before=documents_before, is_verbatim=is_verbatim)
 
 
 def _is_data(name: str) -> bool:

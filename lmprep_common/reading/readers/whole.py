@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Self
 
-from lmprep_common.reading.batches import Batch, BatchRecords, ReadOptions, decode
+from lmprep_common.reading.batches import BadRecord, Batch, BatchRecords, ReadOptions, decode
 from lmprep_common.reading.readers.lines import with_lf
 from lmprep_common.reading.streams import read_at_most
 
@@ -27,6 +27,11 @@ class WholeBatch(Batch):
         return len(self.data)
 
     def parse(self, options: ReadOptions) -> BatchRecords:
-        if len(self.data) > options.max_record_bytes:
-            return BatchRecords.one_a_line([options.too_large])
-        return BatchRecords.one_a_line([decode(with_lf(self.data.removeprefix(codecs.BOM_UTF8)))])
+        return BatchRecords.one_a_line([text_of_file(self.data, options)])
+
+
+def text_of_file(data: bytes, options: ReadOptions) -> str | BadRecord:
+    """The text of a saved file, without a BOM and with LF for its line ends, unless it is too large."""
+    if len(data) > options.max_record_bytes:
+        return options.too_large
+    return decode(with_lf(data.removeprefix(codecs.BOM_UTF8)))
