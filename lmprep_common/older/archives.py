@@ -10,9 +10,9 @@ from itertools import zip_longest
 
 from lmprep_common import UserError
 from lmprep_common.reading.batches import ReadOptions, decode_record
-from lmprep_common.reading.detect import format_of
+from lmprep_common.reading.detect import SHARD_ENDING, format_of
 from lmprep_common.reading.files import InputFile
-from lmprep_common.reading.readers.archives import MembersBatch, is_shard
+from lmprep_common.reading.readers.archives import MembersBatch
 from lmprep_common.reading.readers.whole import text_of_file
 from lmprep_common.reading.segments import read_segment
 from lmprep_common.storage.manifest import Manifest
@@ -30,7 +30,8 @@ def problem_with(inputs: Sequence[InputFile], options: ReadOptions, recorded: Ma
         is_now_given = file.member_format != "auto" and f"{file.outer_format}:auto" in guessed
         if is_now_given and not _is_read_as_guessed(file, options):
             return f"which did not read every member of {file.path} as {file.member_format}."
-        if file.member_format in ("auto", "whole") and not is_shard(file):  # A shard is read as it always was.
+        is_shard = file.path.lower().endswith(SHARD_ENDING)  # It is never refused, and is read as it always was.
+        if file.member_format in ("auto", "whole") and not is_shard:
             problem = _problem_with_members(file, options, use_ftfy=bool(recorded.settings.get("ftfy")))
             if problem:
                 return problem
@@ -42,7 +43,7 @@ def _problem_with_members(file: InputFile, options: ReadOptions, use_ftfy: bool)
     cleaner = Cleaner(use_ftfy, normalizer=None)
     try:
         for batch in read_segment(file, 0, options):
-            if not isinstance(batch, MembersBatch):
+            if not isinstance(batch, MembersBatch) or batch.is_verbatim:
                 continue
             for name, data in batch.members:
                 if data and _gives_other_text(data, options, cleaner):

@@ -1,11 +1,13 @@
 """Outputs of an earlier release that its frozen ones do not cover. Each is made today, and given an older record."""
 
 import json
+import lzma
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from archives import tar_of
 from support import TINY, manifest_of, run
 
 JOB = "prepare_megatron", "input=in.zip", "output_dir=out", TINY, "workers=0"
@@ -55,3 +57,19 @@ def test_one_of_an_archive_is_refused_if_a_bom_or_cr_became_tokens(saved, ftfy, 
     Path("out/corpus.manifest.json").write_text(json.dumps(manifest_of("out") | {"rules": 2}))
     expected = "already finished" if is_kept else "the BOM or the carriage returns of a.txt"
     assert expected in run(*job, fails=not is_kept)
+
+
+def make_as_shard(name, members, script, *keys):
+    """Release 0.2 read every tar as a shard is read today. Gives the job's command and the path of its manifest."""
+    Path("x_data.xz").write_bytes(lzma.compress(tar_of(members)))
+    run(script, "input=x_data.xz", "output_dir=out", "workers=0", *keys)
+    Path("x_data.xz").rename(name)
+    (path,) = Path("out").glob("*manifest.json")
+    path.write_text(json.dumps(manifest_of("out") | {"rules": 2}).replace("x_data.xz", name))
+    return (script, f"input={name}", "output_dir=out", "workers=0", *keys), path
+
+
+@pytest.mark.parametrize(("names", "is_kept"), [(["a.txt", "b.txt"], True), (["train.txt", "test.txt"], False)])
+def test_one_of_a_renamed_shard_gets_the_checks_of_an_archive_but_keeps_its_carriage_returns(names, is_kept):
+    job, _ = make_as_shard("renamed.xz", dict.fromkeys(names, b"a\rb"), "prepare_openwebtext")
+    assert ("already finished" if is_kept else "held-out") in run(*job, fails=not is_kept)

@@ -77,15 +77,12 @@ class ShardBatch(Batch):
 
 def tar_batches(file: InputFile, raw: IO[bytes], options: ReadOptions) -> Iterator[Batch]:
     members = tar_members(decompressed(raw, file.compression))
-    # OpenWebText's articles are text, whatever they quote.
-    is_guessed = file.is_format_guessed and not file.path.lower().endswith(SHARD_ENDING)
-    return _archive_batches(members, file.member_format, file.path, options, is_guessed, is_shard(file))
-
-
-def is_shard(file: InputFile) -> bool:
-    """Tells whether a tar is named as OpenWebText's shards are, even renamed ones: .xz, with no .tar before it."""
     name = file.path.lower()
-    return name.endswith(".xz") and not name.endswith(".tar.xz")
+    # OpenWebText's articles are text, whatever they quote.
+    is_guessed = file.is_format_guessed and not name.endswith(SHARD_ENDING)
+    # Any other bare .xz is a tar only to prepare_openwebtext.py, and so holds articles too.
+    is_verbatim = name.endswith(".xz") and not name.endswith(".tar.xz")
+    return _archive_batches(members, file.member_format, file.path, options, is_guessed, is_verbatim)
 
 
 def zip_batches(file: InputFile, raw: IO[bytes], options: ReadOptions) -> Iterator[Batch]:
