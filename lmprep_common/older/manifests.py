@@ -30,6 +30,8 @@ def _upgrade_from_0_2(manifest: Json) -> None:
     for info in manifest.get("streams", []):
         for source in info["sources"]:
             source["hash_of"] = _hash_of(source, manifest["recipes"])
+            if source["recipe"] is not None and source["format"].startswith(("tar:", "zip:")):
+                manifest["recipes"][source["recipe"]]["reading"]["verbatim_members"] = True
     # Only a job that read a corpus had markers of its own. An export has them for each token set.
     manifest["kind"] = "prepare" if manifest.get("markers") else "export"
     _mark_if_shipped(manifest["script"])

@@ -32,6 +32,7 @@ class ReadOptions:
     strip_lines: bool = False
     record_keys: tuple[str, ...] = ()  # if there are any, a document's text is the JSON of these fields
     rows_as_lists: bool = False  # every row of a CSV file, the first too, is a list of its cells
+    verbatim_members: bool = False  # an archive's text files keep their BOM and CRs, as older outputs read them
 
     @classmethod
     def from_stored(cls, stored: StoredReading, batch_bytes: int = 2 << 20) -> "ReadOptions":

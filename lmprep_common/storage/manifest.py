@@ -132,6 +132,7 @@ class StoredReading(TypedDict, total=False):
     join_lists: bool
     strip_lines: bool
     record_keys: tuple[str, ...]
+    verbatim_members: bool
 
 
 class ChatKeys(TypedDict, total=False):

@@ -73,3 +73,13 @@ def make_as_shard(name, members, script, *keys):
 def test_one_of_a_renamed_shard_gets_the_checks_of_an_archive_but_keeps_its_carriage_returns(names, is_kept):
     job, _ = make_as_shard("renamed.xz", dict.fromkeys(names, b"a\rb"), "prepare_openwebtext")
     assert ("already finished" if is_kept else "held-out") in run(*job, fails=not is_kept)
+
+
+def test_one_that_holds_a_bom_and_carriage_returns_is_verified_as_it_was_read():
+    _, path = make_as_shard("in.tar.xz", {"a.txt": "\ufeffa\r\nb".encode()}, "prepare_megatron", TINY)
+    verify = "inspect_tokens", "input=out", "action=verify"
+    assert "has changed since it was tokenized" in run(*verify, fails=True)
+    manifest = manifest_of("out")
+    del manifest["kind"]  # by which an older manifest is known as it is loaded
+    path.write_text(json.dumps(manifest))
+    assert "1 documents, tokenized again" in run(*verify)

@@ -46,7 +46,7 @@ class MembersBatch(Batch):
         return sum(len(data) for _, data in self.members if data)
 
     def parse(self, options: ReadOptions) -> BatchRecords:
-        to_text = decode_record if self.is_verbatim else text_of_file
+        to_text = decode_record if self.is_verbatim or options.verbatim_members else text_of_file
         texts = [_HARD_LINK if data is None else to_text(data, options) for _, data in self.members]
         return BatchRecords.one_a_line(texts, [name for name, _ in self.members])
 
